@@ -1,0 +1,44 @@
+// The one exception that reads throw. Python turns it into a message that names the file.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+namespace h5feed {
+
+enum class Fault {
+  system,     // a system call failed; see `code`
+  changed,    // the file is no longer the one that was indexed
+  truncated,  // the file ends before a range does
+  damaged,    // a chunk does not decode
+};
+
+struct ReadError : std::runtime_error {
+  ReadError(Fault kind, const std::string& detail, int errno_value = 0)
+      : std::runtime_error(detail), fault(kind), code(errno_value) {}
+
+  Fault fault;
+  int code;
+  // Filled in on the way up, by whichever layer knows. -1 means unknown.
+  int64_t file = -1;
+  int64_t array = -1;
+  int64_t chunk = -1;
+  int64_t request = -1;
+};
+
+inline void require(bool holds, const char* what) {
+  if (!holds) throw std::invalid_argument(what);
+}
+
+// Sizes stay below 2^62, so the sum of two of them cannot overflow either.
+constexpr int64_t kMaxSize = int64_t{1} << 62;
+
+inline int64_t times(int64_t a, int64_t b) {
+  int64_t product = 0;
+  require(a >= 0 && b >= 0 && !__builtin_mul_overflow(a, b, &product) && product < kMaxSize,
+          "a size is negative or does not fit in 62 bits");
+  return product;
+}
+
+}  // namespace h5feed

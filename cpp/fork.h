@@ -1,0 +1,41 @@
+// The only part of the core that hears of fork. Everything else compares generations.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+
+namespace h5feed {
+
+// Advances in the child of every fork.
+uint64_t generation();
+
+// Locks that are taken around every fork, so that a child finds what they guard in one piece.
+// Hold one only briefly, and never while waiting for the GIL.
+enum class ForkLock { descriptors, interpreter };
+std::mutex& fork_lock(ForkLock which);
+
+// One T for each process. A child abandons its parent's: another thread may have been halfway
+// through it, and even destroying its locks could hang. None is ever destroyed, so threads that
+// outlive `main` stay safe too.
+template <class T>
+T& process_local() {
+  struct Held {
+    uint64_t born = generation();
+    Held* abandoned = nullptr;
+    T value;
+  };
+  static std::atomic<Held*> current{nullptr};
+  Held* held = current.load(std::memory_order_acquire);
+  while (held == nullptr || held->born != generation()) {
+    auto* fresh = new Held;
+    fresh->abandoned = held;
+    if (current.compare_exchange_strong(held, fresh, std::memory_order_acq_rel)) {
+      return fresh->value;
+    }
+    delete fresh;
+  }
+  return held->value;
+}
+
+}  // namespace h5feed
