@@ -228,10 +228,8 @@ PYBIND11_MODULE(_core, module) {
       .def(py::init(&make_files))
       .def("check",
            [](Files& files, int32_t file) { without_gil([&] { check_file(files, file, -1); }); })
-      .def("gathers",
-           [](Files& files, int64_t file) {
-             return can_gather() && files.acquire(file)->mappable();
-           })
+      .def("gathers", [](Files& files,
+                         int64_t file) { return can_gather() && files.acquire(file)->mappable(); })
       .def("duplicate", [](Files& files, int64_t file) { return files.acquire(file)->duplicate(); })
       .def("forget_chunks", [](Files& files) { ChunkCache::instance().forget(files.id()); })
       .def("close", &Files::close);

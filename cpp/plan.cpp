@@ -144,9 +144,9 @@ class Plan::Planner {
       range.file = int32_t(array_[kFile]);
       range.array = index_;
       Range* last = list.empty() ? nullptr : &list.back();
-      if (last && last->offset + last->size == range.offset && last->dst + last->size == range.dst &&
-          last->array == index_ && !last->box && !range.box &&
-          last->size + range.size <= kMaxRange) {
+      if (last && last->offset + last->size == range.offset &&
+          last->dst + last->size == range.dst && last->array == index_ && !last->box &&
+          !range.box && last->size + range.size <= kMaxRange) {
         last->size += range.size;
       } else {
         list.push_back(range);
@@ -184,8 +184,16 @@ class Plan::Planner {
                        form_->skip + block_size(*form_, shape)};
     const auto [found, fresh] = plan_.chunk_index_.try_emplace(key, plan_.chunks_.size());
     if (fresh) {
-      plan_.chunks_.push_back(
-          {key, &table_, form_, stored, word, int32_t(key.file), index_, number, work_.request, {}});
+      plan_.chunks_.push_back({key,
+                               &table_,
+                               form_,
+                               stored,
+                               word,
+                               int32_t(key.file),
+                               index_,
+                               number,
+                               work_.request,
+                               {}});
     }
     box.src += form_->skip;
     plan_.chunks_[found->second].uses.emplace_back(&box, work_.out);

@@ -41,7 +41,8 @@ Span next_span(const Range* begin, const Range* end) {
 // has many requests in flight.
 class Reader {
  public:
-  Reader(Files& files, std::byte* out, Warmth& warmth) : files_(files), out_(out), warmth_(warmth) {}
+  Reader(Files& files, std::byte* out, Warmth& warmth)
+      : files_(files), out_(out), warmth_(warmth) {}
 
   // All the ranges are in one file.
   void read(Range* begin, Range* end) {

@@ -1,0 +1,54 @@
+"""Feed PyTorch from HDF5 and npz files: fast, and right in any worker."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import FallbackWarning, FileChangedError, FormatError, H5FeedError
+
+if TYPE_CHECKING:
+    from .arrays.array import Array
+    from .arrays.group import Group, open
+    from .data.datasets import ItemDataset, RowDataset
+    from .data.fields import Attr, Field, Mask, Origin
+    from .data.loader import Loader
+    from .data.sampler import BlockShuffleSampler
+
+__all__ = [
+    "Array",
+    "Attr",
+    "BlockShuffleSampler",
+    "FallbackWarning",
+    "Field",
+    "FileChangedError",
+    "FormatError",
+    "Group",
+    "H5FeedError",
+    "ItemDataset",
+    "Loader",
+    "Mask",
+    "Origin",
+    "RowDataset",
+    "open",
+]
+
+# Imported at first use, so that `h5feed.open` and `h5feed --help` do not wait for torch.
+_MODULES = {
+    ".arrays.array": ("Array",),
+    ".arrays.group": ("Group", "open"),
+    ".data.datasets": ("ItemDataset", "RowDataset"),
+    ".data.fields": ("Attr", "Field", "Mask", "Origin"),
+    ".data.loader": ("Loader",),
+    ".data.sampler": ("BlockShuffleSampler",),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _MODULES.items():
+            if name in names:
+                return globals().setdefault(name, getattr(import_module(module, __name__), name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,194 @@
+"""An array in a file, indexed as NumPy indexes one in memory."""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from .. import _core
+from ..errors import FallbackWarning, amount, some
+from ..formats.detect import Container
+from ..storage import advice, limits, process
+from ..storage.layout import Layout
+from ..storage.reading import explain, read_into
+from ..storage.selection import Selection, select
+from ..storage.shared import Decoded
+from ..storage.table import Table
+from .attributes import Attributes
+
+_BLOCK_BYTES = 8 << 20
+_MOST_CACHED_MEMBER = 1 << 20
+_HUGE_BYTES = 1 << 30
+
+
+class Array:
+    """`a[index]` equals `whole[index]`, where `whole` is what h5py or `np.load` would return.
+
+    It can be pickled, inherited by a fork and shared by threads, and it outlives its group.
+    """
+
+    def __init__(self, container: Container, path: str, layout: Layout, table: Table) -> None:
+        self._container = container
+        self._path = path
+        self._table = table
+        self._form = layout.form
+        self._shape = layout.shape
+        self._null = layout.null
+        self._nbytes = layout.nbytes
+
+    def __getstate__(self) -> dict[str, Any]:
+        derived = ("attrs", "_rows", "_decoded")
+        return {name: value for name, value in vars(self).items() if name not in derived}
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """None for HDF5's null dataspace, as in h5py."""
+        return None if self._null else self._shape  # type: ignore[return-value]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._form.dtype
+
+    @property
+    def ndim(self) -> int:
+        return 0 if self._null else len(self._shape)
+
+    @property
+    def native(self) -> bool:
+        """True where reads do not go through h5py or NumPy."""
+        return self._form.native and self._container.native
+
+    @functools.cached_property
+    def attrs(self) -> Mapping[str, Any]:
+        return Attributes(self._container, self._path)
+
+    def explain(self) -> str:
+        """The layout, the read path, the reason for any fallback, and what would be faster."""
+        return f"{self._table.place(0)}: {advice.describe(self._form, self._shape)}"
+
+    def __repr__(self) -> str:
+        return f"<h5feed.Array {self._table.place(0)}, {self.dtype} {self.shape}>"
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError(f"{self._table.place(0)} has no axes, so no length. Read it with [()].")
+        return self._shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError(f"{self._table.place(0)} is on disk, so reading it makes a copy.")
+        return np.asarray(self.read(), dtype)
+
+    @functools.cached_property
+    def _rows(self) -> _core.RecordReader | None:
+        return self._table.record_reader(self._shape[1:]) if self._shape else None
+
+    def __getitem__(self, index: Any) -> Any:
+        if type(index) is int or isinstance(index, np.integer):
+            rows = self._rows
+            if rows is not None and 0 <= index < self._shape[0]:
+                try:
+                    row = rows.read(0, index)  # type: ignore[arg-type]
+                except _core.Fault as fault:
+                    raise explain(fault, self._table) from None
+                return row if row.ndim else row[()]
+        return self.read(index)
+
+    def read(self, index: Any = ..., out: Any = None) -> Any:
+        """Like `a[index]`. With `out`, an array of the result's shape and dtype, fills that."""
+        if self._form.caveat:
+            warnings.warn(f"{self._table.place(0)}: {self._form.caveat}.", FallbackWarning, 2)
+        if self._null:
+            if index is Ellipsis or (isinstance(index, tuple) and not index):
+                return h5py.Empty(self.dtype)
+            raise IndexError(f"{self._table.place(0)} is null: it has no elements to index.")
+        names = index if isinstance(index, list) else [index]
+        if names and all(isinstance(name, str) for name in names):
+            return self._members(index, out)
+        try:
+            selection = select(index, self._shape)
+        except (IndexError, ValueError, TypeError) as error:
+            raise type(error)(f"{self._table.place(0)}: {error}.") from None
+        target = self._target(selection.shape, self.dtype, out)
+        if target.flags.c_contiguous:
+            self._fill(selection, target)
+        else:
+            target[...] = self.read(index)
+        if out is not None:
+            return out
+        return target[()] if selection.scalar else target
+
+    def _target(self, shape: tuple[int, ...], dtype: np.dtype[Any], out: Any) -> NDArray[Any]:
+        if out is None:
+            size = math.prod(shape) * dtype.itemsize
+            if size > _HUGE_BYTES and size > limits.available_memory():
+                raise MemoryError(
+                    f"{self._table.place(0)}: this read needs {amount(size)}, which is more "
+                    "memory than is available. Read it in slices."
+                )
+            return process.empty(shape, dtype)
+        target = out if isinstance(out, np.ndarray) else _view(out, shape, dtype)
+        if target.shape != shape or target.dtype != dtype or not target.flags.writeable:
+            raise ValueError(
+                f"{self._table.place(0)}: `out` must be a writable {dtype} array of shape {shape}, "
+                f"not {'a' if target.flags.writeable else 'a read-only'} {target.dtype} array of "
+                f"shape {target.shape}."
+            )
+        return target
+
+    @functools.cached_property
+    def _decoded(self) -> Decoded:
+        return Decoded(self._table, [0])
+
+    def _fill(self, selection: Selection, out: NDArray[Any]) -> None:
+        table = self._table
+        if self._form.all_or_nothing and out.nbytes:
+            cached = self._form.native and self._nbytes <= min(
+                _MOST_CACHED_MEMBER, process.cache_budget() // 2
+            )
+            # Reading all of it is no sign that it will be read again.
+            once = selection.shape == self._shape and len(self._shape) > 0
+            if "_decoded" in vars(self) or not (cached or once):
+                table = self._decoded.table
+        read_into(table, 0, selection.factors, out)
+
+    def _members(self, names: str | list[str], out: Any) -> Any:
+        """Members of a compound, picked from a block of rows at a time."""
+        try:
+            sample = np.empty(0, self.dtype)[names]
+        except (IndexError, KeyError, ValueError) as error:
+            listed = some(self.dtype.names or ())
+            message = f"{self._table.place(0)} has no member {names!r} (it has {listed})."
+            raise type(error)(message) from None
+        target = self._target(self._shape + sample.shape[1:], sample.dtype, out)
+        if not self._shape:
+            target[...] = self.read()[names]
+        elif self._nbytes:
+            step = max(_BLOCK_BYTES * len(self) // self._nbytes, 1)
+            for start in range(0, len(self), step):
+                target[start : start + step] = self.read(slice(start, start + step))[names]
+        return target if out is None else out
+
+
+def _view(buffer: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """An array over a tensor or a writable buffer. Plain bytes take on the shape and dtype."""
+    if hasattr(buffer, "numpy"):
+        return np.asarray(buffer.numpy())
+    view = np.asarray(memoryview(buffer))
+    raw = view.dtype == np.uint8 and view.ndim == 1 and not dtype.hasobject
+    if raw and view.size == math.prod(shape) * dtype.itemsize:
+        return np.ndarray(shape, dtype, buffer)
+    return view

@@ -1,0 +1,137 @@
+"""`h5feed.open`, and the groups of a file."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..errors import FormatError, where
+from ..formats.detect import Container
+from ..formats.source import Kind, Source, join
+from ..storage import handles
+from ..storage.files import FileSet, absolute
+from ..storage.table import table_of
+from .array import Array
+from .attributes import Attributes
+
+_MOST_AHEAD = 256
+
+
+class _Index:
+    """What the groups of one file share: its descriptor, and all that has been looked up."""
+
+    def __init__(self, container: Container, files: FileSet) -> None:
+        self.container = container
+        self.files = files
+        self.arrays: dict[str, Array] = {}
+        self.listings: dict[str, dict[str, int]] = {}  # each group's keys, with their positions
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Index, (self.container, self.files)
+
+    def add(self, source: Source, path: str) -> Array | None:
+        layout = source.layout(path)
+        if layout is None:
+            return None
+        array = Array(self.container, path, layout, table_of(layout, path, self.files))
+        return self.arrays.setdefault(path, array)
+
+
+class Group(Mapping[str, Any]):
+    """A read-only mapping from keys to arrays and groups. A key may be a path, such as "a/b"."""
+
+    def __init__(self, index: _Index, path: str) -> None:
+        self._index = index
+        self._path = path
+        self._ahead = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Group, (self._index, self._path)
+
+    def __getitem__(self, key: str) -> Any:
+        """An `Array` or a `Group`."""
+        index = self._index
+        if not isinstance(key, str):
+            raise TypeError(f"{where(index.container.path)}: a key is a string, not {key!r}.")
+        path = join(self._path, key)
+        if array := index.arrays.get(path):
+            return array
+        if path in index.listings:
+            return Group(index, path)
+        with index.container.open() as source:
+            if array := index.add(source, path):
+                self._look_ahead(source, key)
+                return array
+            if key and source.kind(path) is Kind.GROUP:
+                return Group(index, path)
+            raise KeyError(f"{where(index.container.path)}: {source.why_missing(path)}.")
+
+    def _look_ahead(self, source: Source, key: str) -> None:
+        """Opening a large group is slow, so a caller who goes through it gets more each time."""
+        listing = self._index.listings.get(self._path, {})
+        if key in listing and len(listing) > _MOST_AHEAD:
+            self._ahead = min(self._ahead + 1, _MOST_AHEAD)
+            for name in self._keys[listing[key] + 1 : listing[key] + self._ahead]:
+                path = join(self._path, name)
+                if path not in self._index.arrays:
+                    try:
+                        self._index.add(source, path)
+                    except FormatError:  # it is raised again if that key is asked for
+                        continue
+
+    @functools.cached_property
+    def _keys(self) -> list[str]:
+        index = self._index
+        if self._path not in index.listings:
+            with index.container.open() as source:
+                names = source.members(self._path)
+            index.listings[self._path] = {name: i for i, name in enumerate(names)}
+        return list(index.listings[self._path])
+
+    def __contains__(self, key: object) -> bool:
+        if not isinstance(key, str) or not key:
+            return False
+        path = join(self._path, key)
+        if path in self._index.arrays or key in self._index.listings.get(self._path, ()):
+            return True
+        with self._index.container.open() as source:
+            return source.kind(path) is not None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    __eq__ = object.__eq__  # a mapping's own would compare every array
+    __hash__ = object.__hash__
+
+    @functools.cached_property
+    def attrs(self) -> Mapping[str, Any]:
+        return Attributes(self._index.container, self._path)
+
+    def close(self) -> None:
+        """Releases the file's descriptors and locks. They reopen if anything is read again."""
+        arrays = list(self._index.arrays.values())
+        for files in {self._index.files, *(array._table.files for array in arrays)}:
+            handles.close(files)
+
+    def __enter__(self) -> Group:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<h5feed.Group {where(self._index.container.path, self._path or '/')}>"
+
+
+def open(path: str | os.PathLike[str], *, native: bool = True) -> Group:
+    """Opens an HDF5, npz or npy file for reading. `native=False` reads through h5py or NumPy."""
+    container = Container(absolute(path), native)
+    with container.open() as source:
+        files = FileSet.of([source.file])
+        files.hold()
+    return Group(_Index(container, files), "")

@@ -1,0 +1,61 @@
+"""The exceptions, and the pieces that their messages are made of."""
+
+from collections.abc import Sequence
+
+
+class H5FeedError(Exception):
+    """The base of the errors for which Python has no built-in type."""
+
+
+class FormatError(H5FeedError, OSError):
+    """A file is damaged, or is not of a kind that h5feed reads."""
+
+
+class FileChangedError(H5FeedError, OSError):
+    """A file changed after it was indexed."""
+
+
+class FallbackWarning(UserWarning):
+    """A dataset reads through h5py or NumPy: the values are the same, but come more slowly."""
+
+
+def printable(text: object) -> str:
+    """Escapes control characters, so that a name from a file cannot drive the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def quoted(name: object) -> str:
+    return f'"{printable(name)}"'
+
+
+def where(path: str, key: str | None = None) -> str:
+    """How a message starts."""
+    return printable(path) if key is None else f"{printable(path)}: {quoted(key)}"
+
+
+def some(names: Sequence[str], most: int = 8) -> str:
+    """The first few names, and how many more there are."""
+    listed = ", ".join(printable(name) for name in names[:most]) or "nothing"
+    return listed if len(names) <= most else f"{listed} and {len(names) - most:,} more"
+
+
+def amount(size: float) -> str:
+    """A number of bytes, for people."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:,.1f} TiB"
+
+
+def changed(place: str, cause: str) -> FileChangedError:
+    return FileChangedError(
+        f"{place} changed after it was indexed: {cause}. "
+        "Let the writer finish, then open the file or build the dataset again."
+    )
+
+
+def damaged(place: str, cause: object) -> FormatError:
+    return FormatError(
+        f"{place} is damaged: {printable(cause)}. Download it again, or restore it from a copy."
+    )

@@ -1,0 +1,150 @@
+"""Opens a file as the format that its content shows, or says what it is instead."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+import zipfile
+from collections.abc import Iterator
+
+from ..errors import FormatError, where
+from ..storage.files import File
+from ..storage.handles import make_room
+from . import hdf5, npy, npz
+from .source import Source
+
+SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc4", ".nxs", ".npz", ".npy")
+
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_LOOKALIKES = (
+    (b"version https://git-lfs", "a Git LFS pointer, not the data. Run `git lfs pull`"),
+    (b"/annex/objects/", "a git-annex pointer, not the data. Run `git annex get`"),
+    (b"\x1f\x8b", "compressed with gzip as a whole. Run `gunzip` on it first"),
+    ((b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"), "compressed as a whole. Decompress it first"),
+    (b"MATLAB 7.3", "a truncated MATLAB 7.3 file. Download it again"),
+    (b"MATLAB", "a MATLAB file older than version 7.3. Save it again with `save -v7.3`"),
+    (
+        (b"CDF\x01", b"CDF\x02", b"CDF\x05"),
+        "a netCDF-3 file, which is not HDF5. Convert it with `nccopy -k nc4`",
+    ),
+    (b"\x0e\x03\x13\x01", "an HDF4 file. Convert it with `h4toh5`"),
+    ((b"<!DOCTYPE", b"<!doctype", b"<html", b"<?xml"), "a web page, not data. Download it again"),
+    ((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"), "a pickle. Save it with `np.savez`"),
+)
+
+
+def _describe(start: bytes) -> str:
+    if not start:
+        return "empty (0 bytes). Download or write it again"
+    if not start.strip(b"\0") or _HDF5_SIGNATURE.startswith(start):
+        return "not an HDF5, npz or npy file, and looks like an unfinished download. Fetch it again"
+    found = (what for prefix, what in _LOOKALIKES if start.startswith(prefix))
+    return next(found, "not an HDF5, npz or npy file. Check the path, or convert the file")
+
+
+@contextlib.contextmanager
+def _opened(path: str) -> Iterator[int]:
+    while True:
+        try:
+            descriptor = os.open(path, os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK)
+            break
+        except OSError as error:
+            if not make_room(error):
+                denied = error.errno in (errno.EACCES, errno.EPERM)
+                remedy = "Ask its owner for read access" if denied else "Check the path"
+                message = f"{where(path)} cannot be opened: {error.strerror}. {remedy}."
+                raise OSError(error.errno, message) from None
+    try:
+        mode = os.fstat(descriptor).st_mode
+        if stat.S_ISDIR(mode):
+            raise IsADirectoryError(
+                errno.EISDIR, f"{where(path)} is a directory. Name a file in it."
+            )
+        if not stat.S_ISREG(mode):
+            raise FormatError(f"{where(path)} is a pipe or device. Save its data to a file first.")
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _format(file: File, descriptor: int) -> str:
+    try:
+        start = os.pread(descriptor, 64, 0)
+        if start.startswith(npy.MAGIC):
+            return "npy"
+        if start.startswith(_HDF5_SIGNATURE):
+            return "hdf5"
+        with open(descriptor, "rb", closefd=False) as stream:
+            zipped = zipfile.is_zipfile(stream)
+        if zipped and start.startswith(b"PK"):
+            return "npz"
+        # HDF5 starts after a user block, whose size is a power of two.
+        offsets = (1 << power for power in range(9, file.size.bit_length()))
+        if any(os.pread(descriptor, 8, offset) == _HDF5_SIGNATURE for offset in offsets):
+            return "hdf5"
+    except OSError as error:
+        raise OSError(error.errno, f"{where(file.path)} cannot be read: {error.strerror}") from None
+    if zipped or start.startswith(b"PK\3\4"):
+        return "npz"
+    raise FormatError(f"{where(file.path)} is {_describe(start)}.")
+
+
+class Container:
+    """A file that can be indexed many times, and holds nothing open in between."""
+
+    def __init__(self, path: str, native: bool = True) -> None:
+        self.path = path
+        self.native = native
+        self.file: File | None = None
+        self.format = ""
+        self._directory: npz.Directory | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_directory": None}
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[Source]:
+        if self.file:
+            self.file.check()
+        with _opened(self.path) as descriptor:
+            file = self.file = self.file or File.of(self.path, descriptor)
+            try:
+                self.format = self.format or _format(file, descriptor)
+                if self.format == "hdf5":
+                    with hdf5.open_source(file, self.native) as source:
+                        yield source
+                elif self.format == "npy":
+                    yield npy.Npy(file, descriptor, self.native)
+                else:
+                    yield self._npz(file, descriptor)
+            except BlockingIOError:  # a writer's lock says more than the change that it made
+                raise
+            except Exception:
+                file.check(descriptor)
+                raise
+            file.check(descriptor)
+
+    def _npz(self, file: File, descriptor: int) -> Source:
+        directory = self._directory or npz.Directory(file, descriptor)
+        source = npz.Npz(file, descriptor, self.native, directory)
+        if self._directory is None and not source.holds_arrays():
+            raise FormatError(
+                f"{where(file.path)} is a zip archive with no npy arrays, so not an npz file. "
+                "Unpack it, or save the arrays with `np.savez`."
+            )
+        self._directory = directory
+        return source
+
+
+def is_data(path: str) -> bool:
+    """Whether a file with no telling suffix is HDF5, npz or npy."""
+    try:
+        with _opened(path) as descriptor:
+            file = File.of(path, descriptor)
+            if _format(file, descriptor) != "npz":
+                return True
+            return npz.Npz(file, descriptor, True, npz.Directory(file, descriptor)).holds_arrays()
+    except (FormatError, PermissionError):
+        return False

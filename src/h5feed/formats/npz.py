@@ -1,0 +1,153 @@
+"""NumPy's npz format: a zip archive of npy streams. A "/" in a name makes groups."""
+
+from __future__ import annotations
+
+import functools
+import struct
+import zipfile
+from typing import NamedTuple
+
+from ..errors import FormatError, damaged, where
+from ..storage.files import File
+from ..storage.handles import unreadable
+from ..storage.layout import ZIP_BZIP2, ZIP_DEFLATE, ZIP_LZMA, Layout
+from ..storage.members import DecodeError, read_exactly
+from . import npy
+from .source import Kind, Source, parts
+
+_METHODS = {
+    zipfile.ZIP_STORED: None,
+    zipfile.ZIP_DEFLATED: ZIP_DEFLATE,
+    zipfile.ZIP_BZIP2: ZIP_BZIP2,
+    zipfile.ZIP_LZMA: ZIP_LZMA,
+}
+_LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, and the sizes of the name and extra field
+_ENCRYPTED = 0x41
+_UTF8 = 0x800
+
+
+class _Entry(NamedTuple):
+    name: bytes
+    header: int
+    stored: int
+    size: int
+    method: int
+    crc: int
+    flags: int
+
+
+class Directory:
+    """An archive's members, by the keys that `np.load` gives them. It holds no descriptor."""
+
+    def __init__(self, file: File, descriptor: int) -> None:
+        try:
+            with (
+                open(descriptor, "rb", closefd=False) as stream,
+                zipfile.ZipFile(stream) as archive,
+            ):
+                listed = archive.infolist()
+        except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error) as error:
+            cause = f"it is a truncated or broken zip archive ({error})"
+            raise damaged(where(file.path), cause) from error
+        # The last duplicate wins, and an exact name beats that name with ".npy".
+        self.exact = {
+            info.filename: _Entry(
+                info.orig_filename.encode("utf-8" if info.flag_bits & _UTF8 else "cp437"),
+                info.header_offset,
+                info.compress_size,
+                info.file_size,
+                info.compress_type,
+                info.CRC,
+                info.flag_bits,
+            )
+            for info in listed
+            if not info.filename.endswith("/")
+        }
+        self.keys = list(dict.fromkeys(name.removesuffix(".npy") for name in self.exact))
+
+    @functools.cached_property
+    def _tidy(self) -> dict[str, str]:
+        return {"/".join(parts(key)): key for key in self.keys}
+
+    @functools.cached_property
+    def groups(self) -> dict[str, dict[str, None]]:
+        """The names in each group."""
+        groups: dict[str, dict[str, None]] = {"": {}}
+        for path in map(parts, self.keys):
+            for depth, name in enumerate(path):
+                groups.setdefault("/".join(path[:depth]), {})[name] = None
+        return groups
+
+    def find(self, key: str) -> _Entry | None:
+        entry = self.exact.get(key) or self.exact.get(key + ".npy")
+        if entry is None and (other := self._tidy.get("/".join(parts(key)))):
+            return self.find(other)
+        return entry
+
+
+class Npz(Source):
+    def __init__(self, file: File, descriptor: int, native: bool, directory: Directory) -> None:
+        self.file = file
+        self.directory = directory
+        self._descriptor = descriptor
+        self._native = native
+
+    def _extent(self, entry: _Entry, path: str) -> npy.Extent:
+        if entry.flags & _ENCRYPTED or entry.method not in _METHODS:
+            raise unreadable(
+                where(self.file.path, path),
+                f"it is encrypted, or uses the unsupported zip method {entry.method}. "
+                "Save it again with `np.savez`",
+            )
+        size = _LOCAL_HEADER.size + len(entry.name)
+        if not 0 <= entry.header <= self.file.size - size:
+            raise DecodeError("its zip header lies outside the file")
+        # The local extra field usually differs from the one in the directory.
+        header = read_exactly(self._descriptor, entry.header, size)
+        signature, name_size, extra_size = _LOCAL_HEADER.unpack_from(header)
+        if signature != b"PK\3\4" or (header[30:], name_size) != (entry.name, len(entry.name)):
+            raise DecodeError("its zip header does not match the archive's directory")
+        address = entry.header + size + extra_size
+        method = _METHODS[entry.method]
+        if address + entry.stored > self.file.size or (not method and entry.size > entry.stored):
+            raise DecodeError("it is truncated")
+        return npy.Extent(address, entry.stored, entry.size, method, entry.crc)
+
+    def _is_array(self, entry: _Entry, path: str) -> bool:
+        try:
+            return self._extent(entry, path).start(self._descriptor, 6) == npy.MAGIC
+        except (DecodeError, FormatError):  # reading it will say what is wrong
+            return entry.name.endswith(b".npy")
+
+    def kind(self, path: str) -> Kind | None:
+        entry = self.directory.find(path) if path else None
+        if entry and self._is_array(entry, path):
+            return Kind.ARRAY
+        return Kind.GROUP if "/".join(parts(path)) in self.directory.groups else None
+
+    def layout(self, path: str) -> Layout | None:
+        entry = self.directory.find(path) if path else None
+        if entry is None:
+            return None
+        try:
+            extent = self._extent(entry, path)
+        except DecodeError as error:
+            raise damaged(where(self.file.path, path), error) from None
+        return npy.layout_of(self.file, path, self._descriptor, extent, self._native)
+
+    def children(self, path: str) -> list[str]:
+        return list(self.directory.groups.get("/".join(parts(path)), ()))
+
+    def members(self, path: str) -> list[str]:
+        """Whole names, as `np.load` lists them."""
+        prefix = "".join(f"{part}/" for part in parts(path))
+        inside = (key for key in self.directory.keys if key.startswith(prefix))
+        return [key[len(prefix) :] for key in inside if self.kind(key) is Kind.ARRAY]
+
+    def arrays(self, path: str) -> list[str]:
+        return self.members(path)
+
+    def holds_arrays(self) -> bool:
+        """False for other kinds of zip archive. An empty one counts as an npz."""
+        keys = self.directory.keys
+        return not keys or any(self.kind(key) is Kind.ARRAY for key in keys)

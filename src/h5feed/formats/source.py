@@ -1,0 +1,99 @@
+"""What every format offers while its file is being indexed."""
+
+from __future__ import annotations
+
+import abc
+import enum
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from ..errors import FormatError, printable, quoted, some, where
+from ..storage.files import File
+from ..storage.layout import Layout
+
+MOST_DEPTH = 200
+
+
+class Kind(enum.Enum):
+    GROUP = "group"
+    ARRAY = "array"
+
+
+def join(base: str, key: str) -> str:
+    """The path of `key` in the group `base`. The root is the empty string."""
+    if key == ".":
+        return base
+    return f"{base}/{key}" if base and not key.startswith("/") else key
+
+
+def parts(path: str) -> list[str]:
+    return [part for part in path.split("/") if part not in ("", ".")]
+
+
+class Source(abc.ABC):
+    """An open file. Its layouts stay valid after it is closed."""
+
+    file: File
+
+    @abc.abstractmethod
+    def kind(self, path: str) -> Kind | None:
+        """None where there is neither a group nor an array."""
+
+    @abc.abstractmethod
+    def layout(self, path: str) -> Layout | None:
+        """None where there is no array."""
+
+    @abc.abstractmethod
+    def children(self, path: str) -> list[str]:
+        """The names one level below a group, whatever they lead to."""
+
+    def members(self, path: str) -> list[str]:
+        """The keys that a user sees in a group."""
+        return [name for name in self.children(path) if self.kind(join(path, name))]
+
+    def identity(self, path: str) -> Hashable:
+        """Equal for two paths that lead to one group."""
+        return path
+
+    def attribute_names(self, path: str) -> list[str]:
+        return []
+
+    def attribute(self, path: str, name: str) -> Any:
+        """Raises KeyError if there is none."""
+        raise KeyError(name)
+
+    def walk(self, path: str, above: tuple[Hashable, ...] = ()) -> Iterator[tuple[str, Kind]]:
+        """Everything below a group, by relative path. A link back to an ancestor is left out."""
+        if len(above) > MOST_DEPTH:
+            raise FormatError(
+                f"{where(self.file.path)} nests groups more than {MOST_DEPTH} deep, which is past "
+                "what h5feed searches. Name the keys that you need instead."
+            )
+        above = (*above, self.identity(path))
+        for name in self.children(path):
+            child = join(path, name)
+            kind = self.kind(child)
+            if kind is Kind.ARRAY:
+                yield name, kind
+            elif kind is Kind.GROUP and self.identity(child) not in above:
+                yield name, kind
+                yield from ((f"{name}/{rest}", kind) for rest, kind in self.walk(child, above))
+
+    def arrays(self, path: str) -> list[str]:
+        return [name for name, kind in self.walk(path) if kind is Kind.ARRAY]
+
+    def why_missing(self, path: str) -> str:
+        """Names the first part of the path that is not there, and what is there instead."""
+        reached = ""
+        for part in parts(path):
+            holder = quoted(reached) if reached else "the file"
+            if self.kind(reached) is Kind.ARRAY:
+                return f"no {quoted(path)}: {holder} is an array, not a group"
+            if self.kind(join(reached, part)) is None:
+                names = self.children(reached)
+                if part in names:
+                    return f"no {quoted(path)}: {quoted(part)} is a broken link, or holds no array"
+                return f"no {quoted(path)}: {holder} has no {quoted(part)} (it has {some(names)})"
+            reached = join(reached, part)
+        inside = some(self.children(reached))
+        return f'"{printable(path or "/")}" is a group, not an array (it has {inside})'
