@@ -15,6 +15,17 @@ class FileChangedError(H5FeedError, OSError):
     """A file changed after it was indexed."""
 
 
+class TextError(UnicodeDecodeError):
+    """Unlike its base, it is made from a message alone, as a DataLoader does for a worker's."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("utf-8", b"", 0, 0, message)
+        self.args = (message,)
+
+    def __str__(self) -> str:
+        return self.reason
+
+
 class FallbackWarning(UserWarning):
     """A dataset reads through h5py or NumPy: the values are the same, but come more slowly."""
 

@@ -17,6 +17,8 @@ from .hdf5_chunks import ChunkIndex, NotNative, filters_of
 from .hdf5_outside import Outside
 from .hdf5_types import Meaning, meaning_of
 
+OPEN_FOR_WRITING = "this process has its file open for writing"
+
 
 class _Home(NamedTuple):
     """The file that holds a dataset. Behind an external link, it is not the one that was opened."""
@@ -48,7 +50,7 @@ class Admission:
         elif descriptor is None:
             reason = "its file is not opened by HDF5's plain driver"
         elif opened.get_intent() & h5py.h5f.ACC_RDWR:
-            reason = "this process has its file open for writing"
+            reason = OPEN_FOR_WRITING
         else:
             reason = ""
         return _Home(file, opened.get_create_plist().get_userblock(), reason)
@@ -63,13 +65,13 @@ class Admission:
         known = self._types.get(code)
         if known is None:
             known = self._types[code] = _Type(meaning_of(stored), {})
-        dtype, reason, _ = known.meaning
+        dtype, reason, _, axes = known.meaning
         space = dataset.get_space()
         shape = space.get_simple_extent_dims()
         if shape is None:
             return Layout(Form(Storage.MEMORY, dtype, 1), (0,), home.file, null=True)
+        shape += axes
         size = math.prod(shape) * dtype.itemsize
-        shape += dtype.shape
         reason = home.reason or reason
         # With a user block, an unwritten dataset reports its size minus one, and not None.
         offset = dataset.get_offset()
@@ -79,24 +81,24 @@ class Admission:
                     raise damaged(where(home.file.path, key), "it is truncated")
                 form = known.contiguous.get(len(shape))
                 if form is None:
-                    form = Form(Storage.CONTIGUOUS, dtype.base, len(shape))
+                    form = Form(Storage.CONTIGUOUS, dtype, len(shape))
                     known.contiguous[len(shape)] = form
                 return Layout(form, shape, home.file, offset)
-        if math.prod(filter(None, shape)) * max(dtype.base.itemsize, 1) > MOST_BYTES:
+        if math.prod(filter(None, shape)) * max(dtype.itemsize, 1) > MOST_BYTES:
             raise damaged(where(home.file.path, key), f"it claims the impossible shape {shape}")
         try:
             if reason:
                 raise NotNative(reason)
-            return self._other_native(h5py.Dataset(dataset), shape, home)
+            return self._other_native(h5py.Dataset(dataset), shape, home, known.meaning)
         except NotNative as refusal:
             return self._fallback(dataset, shape, home, known.meaning, str(refusal))
 
-    def _other_native(self, dataset: h5py.Dataset, shape: tuple[int, ...], home: _Home) -> Layout:
+    def _other_native(self, dataset: h5py.Dataset, shape: tuple[int, ...], home: _Home, meaning: Meaning) -> Layout:
         creation = dataset.id.get_create_plist()
-        kind, dtype = creation.get_layout(), dataset.dtype
+        kind, dtype = creation.get_layout(), meaning.dtype
         if kind == h5d.COMPACT or not all(shape):
             data = dataset[...].tobytes() if all(shape) else b""
-            return Layout(Form(Storage.MEMORY, dtype.base, len(shape)), shape, home.file, data=data)
+            return Layout(Form(Storage.MEMORY, dtype, len(shape)), shape, home.file, data=data)
         if kind == h5d.VIRTUAL:
             raise NotNative("it is a virtual dataset")
         if kind != h5d.CHUNKED:
@@ -108,8 +110,8 @@ class Admission:
         addresses, sizes = index.rows[:, 1], index.rows[:, 2]
         if ((addresses < 0) | (sizes < 0) | (sizes > home.file.size - addresses)).any():
             raise damaged(where(home.file.path, dataset.name), "a chunk lies outside the file")
-        chunks = dataset.chunks + dtype.shape
-        form = Form(Storage.CHUNKED, dtype.base, len(shape), False, chunks, filters, index.fill())
+        chunks = dataset.chunks + meaning.axes
+        form = Form(Storage.CHUNKED, dtype, len(shape), False, chunks, filters, index.fill())
         return Layout(form, shape, home.file, chunks=np.ascontiguousarray(index.rows))
 
     def _fallback(
@@ -125,9 +127,9 @@ class Admission:
             outside.files[home.file] = None
         form = Form(
             Storage.H5PY,
-            meaning.dtype.base,
+            meaning.dtype,
             len(shape),
-            chunks=creation.get_chunk() + meaning.dtype.shape if chunked else (),
+            chunks=creation.get_chunk() + meaning.axes if chunked else (),
             filters=filters,
             reason=reason,
             caveat=outside.caveat,
@@ -146,8 +148,8 @@ def _missing_filter(dataset: Any, filters: tuple[tuple[int, int], ...]) -> str:
         load_plugins()
         if not h5z.filter_avail(number) and _some_chunk_uses(dataset, position):
             return (
-                f"it needs the HDF5 filter {filter_name(number)} ({number}), which is not installed. "
-                "Run `pip install hdf5plugin`, or put the filter's plugin on HDF5_PLUGIN_PATH"
+                f"it needs the HDF5 filter {filter_name(number)} ({number}), which is not "
+                "installed. Run `pip install hdf5plugin`, or put the filter's plugin on HDF5_PLUGIN_PATH"
             )
     return ""
 

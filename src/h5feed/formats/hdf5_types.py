@@ -12,6 +12,7 @@ class Meaning(NamedTuple):
     dtype: np.dtype[Any]
     reason: str = ""  # why the raw bytes will not do
     problem: str = ""  # why h5py will not do either
+    axes: tuple[int, ...] = ()  # what an array type, which may nest, adds to a dataset's shape
 
 
 def _same_integer(stored: Any, dtype: np.dtype[Any]) -> bool:
@@ -51,14 +52,17 @@ def meaning_of(stored: Any) -> Meaning:
     try:
         dtype = stored.dtype
         if dtype.hasobject:
-            return Meaning(dtype, "its values have variable length, or are references")
-        if _same_bytes(stored, dtype):
-            return Meaning(dtype)
-        if h5t.find(stored, h5t.py_create(dtype)) is None:
+            reason = "its values have variable length, or are references"
+        elif _same_bytes(stored, dtype):
+            reason = ""
+        elif h5t.find(stored, h5t.py_create(dtype)) is None:
             raise TypeError("no conversion exists")
+        else:
+            reason = "its type on disk differs from its dtype, so HDF5 has to convert it"
     except H5PY_ERRORS as error:
         problem = (
             f"h5py has no NumPy type for its HDF5 type ({error}). Save it with a standard type"
         )
         return Meaning(np.dtype("V1"), "its type is unusual", problem)
-    return Meaning(dtype, "its type on disk differs from its dtype, so HDF5 has to convert it")
+    elements = np.empty(0, dtype)
+    return Meaning(elements.dtype, reason, axes=elements.shape[1:])

@@ -30,30 +30,61 @@ def parts(path: str) -> list[str]:
     return [part for part in path.split("/") if part not in ("", ".")]
 
 
-class Source(abc.ABC):
-    """An open file. Its layouts stay valid after it is closed."""
-
-    file: File
+class Hierarchy(abc.ABC):
+    """Groups and arrays, by path."""
 
     @abc.abstractmethod
     def kind(self, path: str) -> Kind | None:
         """None where there is neither a group nor an array."""
 
     @abc.abstractmethod
-    def layout(self, path: str) -> Layout | None:
-        """None where there is no array."""
-
-    @abc.abstractmethod
     def children(self, path: str) -> list[str]:
         """The names one level below a group, whatever they lead to."""
 
-    def members(self, path: str) -> list[str]:
-        """The keys that a user sees in a group."""
-        return [name for name in self.children(path) if self.kind(join(path, name))]
+    @abc.abstractmethod
+    def place(self) -> str:
+        """How a message starts."""
 
     def identity(self, path: str) -> Hashable:
         """Equal for two paths that lead to one group."""
         return path
+
+    def walk(
+        self, path: str, hidden: bool = True, above: tuple[Hashable, ...] = ()
+    ) -> Iterator[tuple[str, Kind]]:
+        """Everything below a group, by relative path. A link back to an ancestor is left out."""
+        if len(above) > MOST_DEPTH:
+            raise FormatError(
+                f"{self.place()} nests groups more than {MOST_DEPTH} deep, which is past "
+                "what h5feed searches. Name the keys that you need instead."
+            )
+        above = (*above, self.identity(path))
+        for name in self.children(path):
+            child = join(path, name)
+            kind = self.kind(child) if hidden or not name.startswith(".") else None
+            if kind is Kind.ARRAY:
+                yield name, kind
+            elif kind is Kind.GROUP and self.identity(child) not in above:
+                yield name, kind
+                below = self.walk(child, hidden, above)
+                yield from ((f"{name}/{rest}", kind) for rest, kind in below)
+
+
+class Source(Hierarchy):
+    """An open file. Its layouts stay valid after it is closed."""
+
+    file: File
+
+    @abc.abstractmethod
+    def layout(self, path: str) -> Layout | None:
+        """None where there is no array."""
+
+    def place(self) -> str:
+        return where(self.file.path)
+
+    def members(self, path: str) -> list[str]:
+        """The keys that a user sees in a group."""
+        return [name for name in self.children(path) if self.kind(join(path, name))]
 
     def attribute_names(self, path: str) -> list[str]:
         return []
@@ -61,23 +92,6 @@ class Source(abc.ABC):
     def attribute(self, path: str, name: str) -> Any:
         """Raises KeyError if there is none."""
         raise KeyError(name)
-
-    def walk(self, path: str, above: tuple[Hashable, ...] = ()) -> Iterator[tuple[str, Kind]]:
-        """Everything below a group, by relative path. A link back to an ancestor is left out."""
-        if len(above) > MOST_DEPTH:
-            raise FormatError(
-                f"{where(self.file.path)} nests groups more than {MOST_DEPTH} deep, which is past "
-                "what h5feed searches. Name the keys that you need instead."
-            )
-        above = (*above, self.identity(path))
-        for name in self.children(path):
-            child = join(path, name)
-            kind = self.kind(child)
-            if kind is Kind.ARRAY:
-                yield name, kind
-            elif kind is Kind.GROUP and self.identity(child) not in above:
-                yield name, kind
-                yield from ((f"{name}/{rest}", kind) for rest, kind in self.walk(child, above))
 
     def arrays(self, path: str) -> list[str]:
         return [name for name, kind in self.walk(path) if kind is Kind.ARRAY]

@@ -46,6 +46,11 @@ class Names(Sequence[str]):
         index = range(len(self))[index]
         return decode(self.text[self.bounds[index] : self.bounds[index + 1]].tobytes())
 
+    def take(self, numbers: NDArray[np.int64]) -> list[str]:
+        text = self.text.data
+        spans = map(slice, self.bounds[numbers].tolist(), self.bounds[numbers + 1].tolist())
+        return [str(text[span], "utf-8", "surrogateescape") for span in spans]
+
     def __iter__(self) -> Iterator[str]:
         text, bounds = self.text.tobytes(), self.bounds.tolist()
         return (decode(text[bounds[i] : bounds[i + 1]]) for i in range(len(self)))

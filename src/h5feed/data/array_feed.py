@@ -1,0 +1,223 @@
+"""The feed that reads: rows, windows or whole arrays, from a table with an array for each unit."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .. import _core
+from ..errors import TextError
+from ..storage import advice
+from ..storage.reading import Integers, Reading, explain, groups
+from ..storage.shared import Decoded
+from ..storage.table import FORM, SHAPE, Table
+from .feeds import Feed, Finish
+from .fields import Field
+from .memory import Allocate, private
+from .positions import At, Items, Rows
+from .stacks import Ragged, Stack, merge
+from .values import Numbers, Padding
+from .variants import Variant, sort_out
+
+_MOST_EXPLAINED = 4
+_SMALL_BYTES = 1024
+
+
+class ArrayFeed(Feed):
+    def __init__(self, field: Field, stored: Table, positions: Items | Rows) -> None:
+        self.stored = stored
+        self.decoded: Decoded | None = None  # if set, it is read instead
+        self._positions = positions if isinstance(positions, Rows) and not field.whole else None
+        self._window = () if field.window is None else (len(field.window),)
+        self._steps = np.array(field.window or [0], np.int64) + field.shift
+        self._moves, self._pad = field.moves, field.pad
+        # Units with no rows are never read, so their dtypes and shapes do not matter.
+        used = np.arange(len(stored))
+        if isinstance(positions, Rows) and positions.lengths.any():
+            used = np.flatnonzero(positions.lengths)
+        self._variants, self._variant_of = sort_out(field, stored, used, bool(self._positions))
+
+        first = self._variants[0]
+        self.outcome = first.convert.outcome
+        self.shape = None
+        if first.shape is not None and all(each.shape == first.shape for each in self._variants):
+            self.shape = self._window + first.shape
+        self._direct = all(each.convert.keeps(each.dtype) for each in self._variants)
+        size = _SMALL_BYTES if self.shape is None else math.prod(self.shape) * first.dtype.itemsize
+        self._casts = not self._direct and isinstance(first.convert, Numbers) and size >= _SMALL_BYTES
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_records"}
+
+    @property
+    def table(self) -> Table:
+        return self.decoded.table if self.decoded else self.stored
+
+    @property
+    def busy(self) -> bool:
+        return self._casts or not self.table.native
+
+    @property
+    def ragged(self) -> bool:
+        return self.shape is None or self._variants[0].convert.ragged
+
+    @property
+    def buffer_kind(self) -> Hashable:
+        """Feeds that agree on this, and not on None, can `fill` one `buffer` between them."""
+        variant = self._variants[0]
+        simple = self._variant_of is None and self._pad in (None, "edge") and not self.ragged
+        if simple and isinstance(variant.convert, Numbers):
+            return variant.dtype, variant.convert, self.shape
+        return None
+
+    def buffer(self, count: int, allocate: Allocate) -> tuple[NDArray[Any], Finish]:
+        variant = self._variants[0]
+        raw = self._raw(variant, count, allocate)
+        return raw, lambda: variant.convert(raw, allocate)
+
+    def fill(self, at: At, reading: Reading, raw: NDArray[Any], slots: Integers) -> None:
+        self._add(self._variants[0], at, reading, raw, slots)
+
+    def _raw(self, variant: Variant, count: int, allocate: Allocate) -> NDArray[Any]:
+        assert variant.shape is not None
+        shape = (count, *self._window, *variant.shape)
+        return (allocate if self._direct else private)(shape, variant.dtype)
+
+    def _add(
+        self, variant: Variant, at: At, reading: Reading, raw: NDArray[Any], slots: Integers | None
+    ) -> Padding:
+        if self._positions is None:
+            reading.add(self.table, at.each_unit(), None, variant.factors, raw, slots)
+            return None
+        if not self._moves:
+            reading.add(self.table, at.units, at.rows, variant.factors, raw, slots)
+            return None
+        rows, outside = self._positions.inside(at, self._steps)
+        steps = len(self._steps)
+        units = at.units if len(at.units) == 1 else at.units.repeat(steps)
+        if slots is not None:
+            slots = (slots[:, None] * steps + np.arange(steps)).ravel()
+        records = raw.reshape(len(raw) * steps, *raw.shape[1 + len(self._window) :])
+        reading.add(self.table, units, rows.ravel(), variant.factors, records, slots)
+        if self._pad in (None, "edge") or not outside.any():
+            return None
+        return outside.reshape(at.size, *self._window), self._pad
+
+    def _request(self, variant: Variant, at: At, reading: Reading, allocate: Allocate) -> Finish:
+        raw = self._raw(variant, at.size, allocate)
+        padding = self._add(variant, at, reading, raw, None)
+
+        def finish() -> Stack:
+            try:
+                return variant.convert(raw, allocate, padding)
+            except UnicodeDecodeError:
+                raise self._bad_text(variant, at, raw) from None
+
+        return finish
+
+    def _bad_text(self, variant: Variant, at: At, raw: NDArray[Any]) -> TextError:
+        for i, unit in enumerate(at.each_unit().tolist()):
+            try:
+                variant.convert(raw[i : i + 1], private)
+            except UnicodeDecodeError as error:
+                row = "" if at.rows is None else f" at row {at.rows[i]}"
+                return TextError(
+                    f"{self.table.place(unit)} has text{row} that is not UTF-8 "
+                    f"({error.object[:40]!r}). Keep it raw with `Field(key, dtype=bytes)`."
+                )
+        raise AssertionError("some sample failed to decode")
+
+    def request(self, at: At, reading: Reading, allocate: Allocate) -> Finish:
+        first = self._variants[0]
+        if self.shape is not None and (self._variant_of is None or not at.size):
+            return self._request(first, at, reading, allocate)
+        whole_records = self._variant_of is None and first.shape is None and not self._moves
+        if whole_records and self.table.native and self._is_plain_numbers(first):
+            return self._request_flat(first, at, reading, allocate)
+        pieces = [
+            (slots, self._request(variant, at.subset(slots), reading, private))
+            for variant, slots in self._groups(at.each_unit())
+        ]
+        ragged = self.shape is None
+        return lambda: merge([(slots, finish()) for slots, finish in pieces], ragged, allocate)
+
+    @staticmethod
+    def _is_plain_numbers(variant: Variant) -> bool:
+        return isinstance(variant.convert, Numbers) and not variant.convert.columns
+
+    def _shapes(self, units: Integers) -> list[tuple[int, ...]]:
+        """Each unit's record, as it is stored."""
+        table = self.table
+        start = SHAPE + bool(self._positions)
+        stops = [SHAPE + form.ndim for form in table.forms]
+        return [tuple(row[start : stops[row[FORM]]]) for row in table.arrays[units].tolist()]
+
+    def _groups(self, units: Integers) -> Iterator[tuple[Variant, Integers]]:
+        labels = np.zeros(len(units), int) if self._variant_of is None else self._variant_of[units]
+        for number, slots in groups(labels):
+            variant = self._variants[number]
+            if variant.shape is not None:
+                yield variant, slots
+                continue
+            by_shape: dict[tuple[int, ...], list[int]] = {}
+            for slot, shape in zip(slots.tolist(), self._shapes(units[slots]), strict=True):
+                by_shape.setdefault(shape, []).append(slot)
+            for shape, alike in by_shape.items():
+                yield variant._replace(shape=shape), np.array(alike, np.int64)
+
+    def _request_flat(
+        self, variant: Variant, at: At, reading: Reading, allocate: Allocate
+    ) -> Finish:
+        """Records of many shapes, end to end in one buffer."""
+        units = at.each_unit()
+        shapes = self._shapes(units)
+        sizes = list(map(math.prod, shapes))
+        bounds = np.cumsum([0, *sizes]) * variant.dtype.itemsize
+        raw = (allocate if self._direct else private)((sum(sizes),), variant.dtype)
+        rows = at.rows if self._positions else None
+        reading.add_native(self.table, units, rows, (), raw, bounds[:-1])
+
+        def finish() -> Stack:
+            flat = variant.convert(raw, allocate)
+            assert isinstance(flat, torch.Tensor)
+            return Ragged(map(torch.Tensor.view, flat.split_with_sizes(sizes), shapes))
+
+        return finish
+
+    @functools.cached_property
+    def _records(self) -> _core.RecordReader | None:
+        simple = self._direct and not self._moves and self._variant_of is None
+        if simple and self.shape is not None and not self._variants[0].factors:
+            return self.table.record_reader(self.shape)
+        return None
+
+    def one(self, unit: int, row: int | None) -> Any:
+        records = self._records
+        if records is None:
+            return super().one(unit, row)
+        try:
+            return torch.from_numpy(records.read(unit, row if row and self._positions else 0))
+        except _core.Fault as fault:
+            raise explain(fault, self.table) from None
+
+    def explain(self) -> str:
+        stored, lines = self.stored, []
+        counts = np.bincount(stored.arrays[:, FORM])
+        for number, form in enumerate(stored.forms[:_MOST_EXPLAINED]):
+            unit = stored.first_with(number)
+            others = f" and {counts[number] - 1:,} more" if counts[number] > 1 else ""
+            cached = self.table.forms[number] != form
+            text = advice.describe(form, stored.shape(unit), bool(self._positions) and not cached)
+            note = " Decoded once, into shared memory." if cached else ""
+            lines.append(f"{stored.place(unit)}{others}: {text}{note}")
+        if len(stored.forms) > _MOST_EXPLAINED:
+            lines.append(f"and {len(stored.forms) - _MOST_EXPLAINED:,} more layouts.")
+        if self.shape is None:
+            lines.append("Shapes vary, so a batch holds a list.")
+        return "\n    ".join(lines)

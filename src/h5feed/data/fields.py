@@ -1,0 +1,122 @@
+"""What a user can ask to have in a sample."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from ..index.patterns import Files
+
+_MOST_OFFSET = 1 << 60  # so that sums of positions and offsets cannot overflow
+
+
+def _offset(value: Any, argument: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"`{argument}` counts rows, and {value!r} is not a whole number.")
+    if abs(offset := operator.index(value)) > _MOST_OFFSET:
+        raise ValueError(f"`{argument}` holds {offset}, which is more rows than any array has.")
+    return offset
+
+
+def _offsets(window: Any) -> tuple[int, ...]:
+    if not isinstance(window, Iterable) or getattr(window, "ndim", 1) == 0:
+        raise TypeError(
+            f"`window` lists row offsets, such as range(10) or [-2, -1, 0], and is not {window!r}."
+        )
+    offsets = tuple(_offset(offset, "window") for offset in window)
+    if not offsets:
+        raise ValueError("`window` is empty. List at least one row offset, such as range(10).")
+    return offsets
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """An array, with options for how each sample takes from it.
+
+    Args:
+        key: The array's path, relative to the group or item. None is the only array there.
+        select: An index into one row or item, applied before reading.
+        dtype: A NumPy or torch dtype to cast to. `bytes` keeps text raw.
+        window: Row offsets from the sample's position, which become a new leading axis.
+        shift: Reads the row at the position plus this, with no new axis.
+        pad: "edge" or a number, for steps outside the array. Without it, only positions where
+            every step fits are samples.
+        whole: In a `RowDataset`, gives every sample the entire array.
+        file: Takes the array from other files, matched one to one with the dataset's.
+        columns: Members of a compound dtype, stacked on a new last axis.
+        cache: Reads the array once, into memory that all workers share.
+    """
+
+    key: str | None
+    _: KW_ONLY
+    select: Any = None
+    dtype: Any = None
+    window: Sequence[int] | None = None
+    shift: int = 0
+    pad: Literal["edge"] | complex | None = None
+    whole: bool = False
+    file: Files | None = None
+    columns: Sequence[str] | None = None
+    cache: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.key, str | None):
+            raise TypeError(f"A field's key is a path inside the file, not {self.key!r}.")
+        object.__setattr__(self, "shift", _offset(self.shift, "shift"))
+        if self.window is not None:
+            object.__setattr__(self, "window", _offsets(self.window))
+        if isinstance(self.pad, np.generic):
+            object.__setattr__(self, "pad", self.pad.item())
+        if not isinstance(self.pad, numbers.Number | None) and str(self.pad) != "edge":
+            raise ValueError(f'`pad` is "edge" or a number, not {self.pad!r}.')
+        if self.whole and self.moves:
+            raise ValueError("A `whole` field has no rows, so takes no `window`, `shift` or `pad`.")
+        if self.columns is not None:
+            if isinstance(self.columns, str):
+                raise TypeError(f"`columns` is a list of names, such as [{self.columns!r}].")
+            object.__setattr__(self, "columns", tuple(self.columns))
+            if not self.columns:
+                raise ValueError("`columns` is empty. Name at least one member.")
+
+    @property
+    def moves(self) -> bool:
+        """Whether it has any option that concerns rows other than the sample's own."""
+        return self.window is not None or self.shift != 0 or self.pad is not None
+
+
+@dataclass(frozen=True)
+class Attr:
+    """The HDF5 attribute `name` of the object `of`, a path relative to the file, group or item."""
+
+    name: str
+    of: str = "."
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not isinstance(self.of, str):
+            raise TypeError(f"`Attr` takes a name and a path, not {self.name!r} and {self.of!r}.")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where the sample came from: its file's path, its key, or its row in the array."""
+
+    kind: Literal["file", "key", "row"]
+
+    def __post_init__(self) -> None:
+        if self.kind not in ("file", "key", "row"):
+            raise ValueError(f'`Origin` takes "file", "key" or "row", not {self.kind!r}.')
+
+
+@dataclass(frozen=True)
+class Mask:
+    """True at the steps of a window that are not padding. It never removes a position."""
+
+    window: Sequence[int]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "window", _offsets(self.window))

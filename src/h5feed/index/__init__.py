@@ -1,0 +1,1 @@
+"""Finds a dataset's files, groups and layouts, and keeps them for the next start."""

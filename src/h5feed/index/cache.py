@@ -1,0 +1,187 @@
+"""An index in a file of its own.
+
+The file is: the signature, the length of a JSON header (8 bytes, little-endian), the header, the
+flat arrays that it lists, a CRC-32 of all that (4 bytes), and the signature again. Either
+signature marks the file as one that h5feed may replace.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import errno
+import hashlib
+import json
+import math
+import os
+import stat
+import sys
+import uuid
+from typing import Any
+
+import deflate
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import where
+from ..formats.hdf5_layouts import OPEN_FOR_WRITING
+from ..storage import dtypes
+from ..storage.files import FileSet, absolute
+from ..storage.layout import Form, Storage
+from ..storage.names import Names
+from ..storage.table import Table
+from .index import Index, Paths, Query, Units
+from .patterns import Path
+from .scan import scan
+
+_SIGNATURE = b"\x89h5feed index\r\n\x1a"
+# Raise this whenever the format changes, or what a scan admits to the native path.
+_VERSION = 1
+
+
+def _fingerprint(query: Query) -> str:
+    described = json.dumps([_VERSION, sys.byteorder, query])
+    return hashlib.sha256(described.encode()).hexdigest()
+
+
+def _form_to_json(form: Form) -> dict[str, Any]:
+    plain = {each.name: getattr(form, each.name) for each in dataclasses.fields(form) if each.init}
+    return {**plain, "dtype": dtypes.to_json(form.dtype), "fill": form.fill.hex()}
+
+
+def _form_from_json(data: dict[str, Any]) -> Form:
+    rich = {
+        "storage": Storage(data["storage"]),
+        "dtype": dtypes.from_json(data["dtype"]),
+        "chunks": tuple(data["chunks"]),
+        "filters": tuple(map(tuple, data["filters"])),
+        "fill": bytes.fromhex(data["fill"]),
+    }
+    return Form(**{**data, **rich})
+
+
+def _encode(index: Index, fingerprint: str) -> list[Any]:
+    units, files = index.units, index.files
+    arrays: list[NDArray[Any]] = [units.firsts, files.identities]
+    for names in (units.files, units.keys, files.paths):
+        arrays += [names.text, names.bounds]
+    for tables in index.tables:
+        for table in tables.values():
+            assert isinstance(table.keys, Paths)
+            names = table.keys.names
+            arrays += [names.text, names.bounds, table.arrays, table.chunks, table.memory]
+    header = {
+        "fingerprint": fingerprint,
+        "arrays": [(array.itemsize, array.shape) for array in arrays],
+        "tables": [
+            {name: [*map(_form_to_json, table.forms)] for name, table in tables.items()}
+            for tables in index.tables
+        ],
+    }
+    text = json.dumps(header).encode()
+    pieces = [_SIGNATURE, len(text).to_bytes(8, "little"), text]
+    pieces += [array.ravel().view(np.uint8).data for array in arrays]  # type: ignore[misc]
+    checksum = 0
+    for piece in pieces:
+        checksum = deflate.crc32(piece, checksum)
+    return [*pieces, checksum.to_bytes(4, "little"), _SIGNATURE]
+
+
+def _decode(content: memoryview, fingerprint: str) -> Index:
+    """Raises ValueError, among others, unless the content is whole and is for this query."""
+    body, checksum = content[: -len(_SIGNATURE) - 4], content[-len(_SIGNATURE) - 4 :][:4]
+    if deflate.crc32(body) != int.from_bytes(checksum, "little"):
+        raise ValueError("damaged")
+    start = len(_SIGNATURE) + 8
+    offset = start + int.from_bytes(body[start - 8 : start], "little")
+    header = json.loads(bytes(body[start:offset]))
+    if header["fingerprint"] != fingerprint:
+        raise ValueError("made for something else")
+    arrays = []
+    for itemsize, shape in header["arrays"]:
+        flat = np.frombuffer(body, np.int64 if itemsize == 8 else np.uint8, math.prod(shape), offset)
+        arrays.append(flat.reshape(shape).copy())
+        offset += flat.nbytes
+    take = iter(arrays).__next__
+    firsts, identities = take(), take()
+    units = Units(Names(take(), take()), Names(take(), take()), firsts)
+    files = FileSet(Names(take(), take()), identities)
+
+    def table(forms: list[Any]) -> Table:
+        keys = Paths(units, Names(take(), take()))
+        return Table(files, keys, tuple(map(_form_from_json, forms)), take(), take(), take())
+
+    tables = [{name: table(forms) for name, forms in each.items()} for each in header["tables"]]
+    return Index(units, files, tables)
+
+
+def _is_current(index: Index) -> bool:
+    forms = (form for tables in index.tables for table in tables.values() for form in table.forms)
+    # These depend on more than the files.
+    if any(
+        form.problem
+        or form.caveat
+        or form.reason == OPEN_FOR_WRITING
+        or (form.folder and form.folder != os.getcwd())
+        for form in forms
+    ):
+        return False
+    return not any(index.files[number].difference() for number in range(len(index.files)))
+
+
+def _read(path: str) -> bytes:
+    """Empty where there is no cache yet. Raises where there is some other file."""
+    try:
+        regular = stat.S_ISREG(os.stat(path).st_mode)
+    except FileNotFoundError:
+        return b""
+    if regular:
+        with open(path, "rb") as file:
+            start = file.read(len(_SIGNATURE))
+            file.seek(max(file.seek(0, os.SEEK_END) - len(_SIGNATURE), 0))
+            if _SIGNATURE.startswith(start) or file.read() == _SIGNATURE:
+                file.seek(0)
+                return file.read()
+    raise _Occupied(
+        f"{where(path)} exists and is not an h5feed index cache, so it was left as it is. "
+        "Give `index_cache` the path of a new file."
+    )
+
+
+class _Occupied(FileExistsError, ValueError):
+    """Both a bad argument and a file in the way."""
+
+
+def _write(path: str, pieces: list[Any]) -> None:
+    """Ranks that start together each write a whole file, and the last rename wins."""
+    folder = os.path.dirname(path)
+    temporary = os.path.join(folder, f".h5feed-{uuid.uuid4().hex}.tmp")
+    try:
+        os.makedirs(folder, exist_ok=True)
+        with open(temporary, "xb") as file:
+            file.writelines(pieces)
+        os.replace(temporary, path)
+    except OSError as error:
+        raise OSError(
+            error.errno or errno.EIO,
+            f"{where(path)} cannot be written: {error.strerror}. "
+            "Give `index_cache` a path in a writable folder.",
+        ) from None
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+
+
+def load_or_scan(query: Query, cache: Path | None) -> Index:
+    if cache is None:
+        return scan(query)
+    path, fingerprint = os.path.realpath(absolute(cache)), _fingerprint(query)
+    content = _read(path)
+    with contextlib.suppress(ValueError, LookupError, TypeError, StopIteration):
+        index = _decode(memoryview(content), fingerprint)
+        if _is_current(index):
+            return index
+    index = scan(query)
+    _read(path)  # the scan may have taken long enough for another file to appear
+    _write(path, _encode(index, fingerprint))
+    return index

@@ -1,0 +1,148 @@
+"""Resolves the paths, directories, globs and lists that name files, and keys within them."""
+
+from __future__ import annotations
+
+import errno
+import fnmatch
+import os
+import re
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+from ..errors import where
+from ..formats.detect import SUFFIXES, is_data
+from ..formats.source import Hierarchy, Kind, join, parts
+from ..storage.files import absolute
+from ..storage.names import decode
+
+Path = str | os.PathLike[str]
+Files = Path | Iterable[Path]
+Keys = str | Iterable[str]
+
+_DIGITS = re.compile("[0-9]+")
+_MAGIC = re.compile(r"[*?\[]")
+
+
+def naturally(names: Iterable[str]) -> list[str]:
+    """Sorts `ep_2` before `ep_10`, and the contents of a folder together."""
+
+    def widen(digits: re.Match[str]) -> str:
+        return digits[0].zfill(40)
+
+    return sorted(sorted(names), key=lambda name: _DIGITS.sub(widen, name).replace("/", "\0"))
+
+
+def _match(tree: Hierarchy, base: str, segments: list[str]) -> Iterator[str]:
+    """`base` is a group."""
+    head, *rest = segments
+    if head == "**":
+        below = (join(base, name) for name, kind in tree.walk(base, False) if kind is Kind.GROUP)
+        for group in (base, *below):
+            yield from _match(tree, group, rest or ["*"])
+        return
+    if tree.kind(join(base, head)):
+        names = [head]
+    elif "**" in head:
+        before, after = re.split(r"\*\*+", head, maxsplit=1)
+        yield from _match(tree, base, [f"{before}*{after}", *rest])
+        yield from _match(tree, base, [f"{before}*", "**", f"*{after}", *rest])
+        return
+    else:
+        fits = re.compile(fnmatch.translate(head)).match
+        listed = tree.children(base) if is_glob(head) else []
+        names = [name for name in listed if fits(name) and (head[0] == "." or name[0] != ".")]
+    for path in (join(base, name) for name in names):
+        if not rest:
+            yield path
+        elif tree.kind(path) is Kind.GROUP:
+            yield from _match(tree, path, rest)
+
+
+def is_glob(pattern: str) -> bool:
+    return bool(_MAGIC.search(pattern))
+
+
+def match(tree: Hierarchy, pattern: str) -> list[str]:
+    """The paths that fit a glob, whatever they lead to. A part that exists is taken literally."""
+    return naturally(set(_match(tree, "", parts(pattern))))
+
+
+class _Disk(Hierarchy):
+    """The file system, from its root."""
+
+    def __init__(self, pattern: str) -> None:
+        self._pattern = pattern
+
+    def place(self) -> str:
+        return where(self._pattern)
+
+    def kind(self, path: str) -> Kind | None:
+        if os.path.isdir(f"/{path}"):
+            return Kind.GROUP
+        # A broken link counts, so that opening it says what is missing.
+        return Kind.ARRAY if os.path.lexists(f"/{path}") else None
+
+    def children(self, path: str) -> list[str]:
+        return os.listdir(f"/{path}")
+
+    def identity(self, path: str) -> Hashable:
+        return os.path.realpath(f"/{path}")
+
+
+def _no_files(path: str, cause: str) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, f"{where(path)} {cause}. Check the path.")
+
+
+def _literal(path: str) -> list[str]:
+    if not os.path.isdir(path):
+        return [path]
+    names = naturally(name for name in os.listdir(path) if not name.startswith("."))
+    found = [
+        each
+        for each in (os.path.join(path, name) for name in names)
+        if not os.path.isdir(each)
+        and (each.lower().endswith(SUFFIXES) or (os.path.exists(each) and is_data(each)))
+    ]
+    if not found:
+        raise _no_files(path, "is a directory with no HDF5, npz or npy file directly in it")
+    return found
+
+
+def _listed(entries: Any, argument: str, kinds: Any) -> list[Any]:
+    if not isinstance(entries, Iterable) or hasattr(entries, "read") or hasattr(entries, "attrs"):
+        if not hasattr(entries, "to_numpy"):  # a pandas Series has attributes too
+            kind = type(entries).__name__
+            raise TypeError(f"`{argument}` takes a path, a glob or a list of paths, not a {kind}.")
+    listed = list(entries)
+    for entry in listed:
+        if not isinstance(entry, kinds):
+            raise TypeError(f"`{argument}` must list paths, and {entry!r} is not one.")
+    if not listed:
+        raise ValueError(f"`{argument}` is empty. List at least one path.")
+    return listed
+
+
+def find_files(files: Files, argument: str = "files") -> list[str]:
+    """Absolute paths."""
+    if not isinstance(files, str | bytes | os.PathLike):
+        paths = [absolute(entry) for entry in _listed(files, argument, str | bytes | os.PathLike)]
+        paths = naturally(paths) if isinstance(files, set | frozenset) else paths
+        return [found for path in paths for found in _literal(path)]
+    path = absolute(files)
+    if os.path.lexists(path) or not is_glob(os.fsdecode(files)):
+        return _literal(path)
+    found = [f"/{each}" for each in match(_Disk(path), path) if not os.path.isdir(f"/{each}")]
+    if not found:
+        raise _no_files(path, "matches no file")
+    return found
+
+
+def tidy_keys(keys: Keys | None, argument: str) -> str | list[str] | None:
+    """A glob or key as it is, and anything else as a list of strings."""
+    if keys is None or isinstance(keys, str):
+        return keys
+    listed = [
+        decode(key) if isinstance(key, bytes) else str(key)
+        for key in _listed(keys, argument, (str, bytes, os.PathLike))
+    ]
+    return naturally(listed) if isinstance(keys, set | frozenset) else listed

@@ -1,0 +1,209 @@
+"""Opens each file once, and collects the layouts that a query asks for."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from typing import Any
+
+import h5py
+import numpy as np
+
+from ..errors import quoted, some, where
+from ..formats.detect import Container
+from ..formats.source import Kind, Source, join, parts
+from ..storage.files import File, FileSet
+from ..storage.layout import Form, Layout, Storage
+from ..storage.names import Names, NamesBuilder, encode
+from ..storage.table import Table, TableBuilder
+from . import patterns
+from .index import EVERY_ARRAY, Index, Paths, Query, Units, Want
+from .progress import LateProgress
+
+_MOST_LISTED = 20
+
+
+class _Absent(Exception):
+    """The arguments are a source, and the path that it lacks."""
+
+
+@functools.lru_cache(maxsize=256)
+def _attribute_form(dtype: np.dtype[Any], ndim: int) -> Form:
+    return Form(Storage.MEMORY, dtype, ndim)
+
+
+def _attribute_layout(source: Source, path: str, name: str) -> Layout:
+    if source.kind(path) is None:
+        raise _Absent(source, path)
+    place = where(source.file.path, path or "/")
+    try:
+        value = source.attribute(path, name)
+    except KeyError:
+        present = some(source.attribute_names(path))
+        raise KeyError(f"{place} has no attribute {quoted(name)} (it has {present}).") from None
+    array = np.asarray(value)
+    if array.dtype.kind in "OU" and all(isinstance(each, str | bytes) for each in array.flat):
+        text = [encode(each) if isinstance(each, str) else each for each in array.flat]
+        array = np.array(text, "S").reshape(array.shape)
+    if array.dtype.hasobject:
+        kind = "empty" if isinstance(value, h5py.Empty) else "made of references or sequences"
+        raise TypeError(f"{place}: the attribute {quoted(name)} is {kind}. Use numbers or text.")
+    form = _attribute_form(array.dtype, array.ndim)
+    return Layout(form, array.shape, source.file, data=array.tobytes())
+
+
+class _Collector:
+    """The layouts of one want."""
+
+    def __init__(self, want: Want, files: dict[File, int]) -> None:
+        self.want = want
+        self._files = files
+        self._builders: dict[str, TableBuilder] = {}
+        if want.key != EVERY_ARRAY:
+            self._builders[want.key or "."] = TableBuilder(files)
+        self._only = NamesBuilder()  # each unit's only array may have another name
+
+    def add(self, source: Source, unit: str, itself: Layout | None) -> None:
+        """`itself` is the unit's own layout, if that is at hand."""
+        if not self._builders:
+            names = self._arrays(source, unit)
+            self._builders = {name: TableBuilder(self._files) for name in names}
+        for name, builder in self._builders.items():
+            if self.want.key is None:
+                name = "." if itself else self._only_array(source, unit)
+                self._only.add(name)
+            path = join(unit, name)
+            if self.want.attribute is not None:
+                layout: Layout | None = _attribute_layout(source, path, self.want.attribute)
+            else:
+                layout = itself if itself and name == "." else source.layout(path)
+            if layout is None:
+                raise _Absent(source, path)
+            builder.add(layout)
+
+    def _arrays(self, source: Source, unit: str) -> list[str]:
+        kind = source.kind(unit)
+        if kind is None:
+            raise _Absent(source, unit)
+        names = ["."] if kind is Kind.ARRAY else source.arrays(unit)
+        if not names:
+            raise ValueError(f"{where(source.file.path, unit or None)} holds no array. Leave it out.")
+        return names
+
+    def _only_array(self, source: Source, unit: str) -> str:
+        names = self._arrays(source, unit)
+        if len(names) > 1:
+            raise ValueError(
+                f"{where(source.file.path, unit or None)} holds {len(names):,} arrays: "
+                f'{some(names, _MOST_LISTED)}. Choose with `fields`, or pass "*" for all of them.'
+            )
+        return names[0]
+
+    def build(self, units: Units, files: FileSet) -> dict[str, Table]:
+        only = self._only.build()
+        if len(only) > 1 and len(set(only)) == 1:
+            only = Names.of(only[:1])
+        return {
+            name: builder.build(files, Paths(units, only if len(only) else Names.of([name])))
+            for name, builder in self._builders.items()
+        }
+
+
+class _Scan:
+    def __init__(self, query: Query, progress: LateProgress) -> None:
+        self._query = query
+        self._progress = progress
+        self._files: dict[File, int] = {}
+        self._collectors = [_Collector(want, self._files) for want in query.wants]
+        self._keys = NamesBuilder()
+        self._firsts = [0]
+        self._absent: list[str] = []
+        self._first_absence = ""
+        own = [want for want in query.wants if want.files == 0]
+        arrays = [want.key for want in own if want.attribute is None]
+        named = [want.key for want in own if want.key not in (None, EVERY_ARRAY)]
+        # What the fields need a unit to be. A glob passes over anything else.
+        self._needs_array = "." in arrays
+        self._needs_group = any(key and parts(key) and key[0] != "/" for key in named)
+        self._reads_itself = self._needs_array or None in arrays
+
+    def _candidates(self, source: Source) -> tuple[list[str], bool]:
+        """The units of a file, and whether a glob found them."""
+        keys = self._query.keys
+        if not isinstance(keys, str):
+            return keys or [""], False
+        if source.kind(keys) or not patterns.is_glob(keys):
+            return [keys], False
+        return patterns.match(source, keys), True
+
+    def _suits(self, source: Source, unit: str, itself: Layout | None) -> bool:
+        if itself or self._needs_array:
+            return bool(itself)
+        kind = source.kind(unit)
+        return kind is Kind.GROUP if self._needs_group else kind is not None
+
+    def add_file(self, number: int, sources: list[Source]) -> None:
+        source, count = sources[0], 0
+        for each in sources:
+            self._files.setdefault(each.file, len(self._files))
+        candidates, matched = self._candidates(source)
+        for position, unit in enumerate(candidates):
+            if position % 64 == 0:
+                share = number + position / len(candidates)
+                self._progress.show(share / len(self._query.files[0]))
+            itself = source.layout(unit) if self._reads_itself and unit else None
+            if matched and not self._suits(source, unit, itself):
+                continue
+            try:
+                for collector in self._collectors:
+                    which = collector.want.files
+                    collector.add(sources[which], unit, None if which else itself)
+                if not self._collectors and source.kind(unit) is None:
+                    raise _Absent(source, unit)
+            except _Absent as absence:
+                self._note(*absence.args)
+            if self._query.keys is not None:
+                self._keys.add(unit)
+            count += 1
+        if not count:
+            raise self._no_match(source)
+        self._firsts.append(self._firsts[-1] + count)
+
+    def _no_match(self, source: Source) -> KeyError:
+        pattern = str(self._query.keys)
+        segments = parts(pattern)
+        above = "/".join(segments[: [*map(patterns.is_glob, segments)].index(True)])
+        if source.kind(above) is Kind.GROUP:
+            hint = f"{quoted(above) if above else 'the file'} has {some(source.children(above))}"
+        else:
+            hint = source.why_missing(join(above, pattern))
+        kind = "array" if self._needs_array else "group" if self._needs_group else "key"
+        return KeyError(f"{source.place()}: no {kind} matches {quoted(pattern)} ({hint}).")
+
+    def _note(self, source: Source, path: str) -> None:
+        if not self._absent:
+            self._first_absence = f"{source.place()}: {source.why_missing(path)}."
+        several = len(self._query.files[0]) > 1
+        self._absent.append(f"{path} in {os.path.basename(source.file.path)}" if several else path)
+
+    def finish(self) -> Index:
+        if self._absent:
+            count, total = len(self._absent), self._firsts[-1]
+            verb = "is" if count == 1 else "are"
+            tally = f" {count:,} of {total:,} keys {verb} missing: {some(self._absent, _MOST_LISTED)}."
+            raise KeyError(self._first_absence + (tally if total > 1 else ""))
+        firsts = np.array(self._firsts, np.int64)
+        units = Units(Names.of(self._query.files[0]), self._keys.build(), firsts)
+        files = FileSet.of(list(self._files))
+        return Index(units, files, [each.build(units, files) for each in self._collectors])
+
+
+def scan(query: Query) -> Index:
+    with LateProgress("Indexing") as progress:
+        work = _Scan(query, progress)
+        for number, paths in enumerate(zip(*query.files, strict=True)):
+            with contextlib.ExitStack() as stack:
+                opening = (Container(path, query.native).open() for path in paths)
+                work.add_file(number, [stack.enter_context(each) for each in opening])
+        return work.finish()
