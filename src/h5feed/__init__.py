@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from .arrays.group import Group, open
     from .data.datasets import ItemDataset, RowDataset
     from .data.fields import Attr, Field, Mask, Origin
-    from .data.loader import Loader
-    from .data.sampler import BlockShuffleSampler
+    from .loading.loader import Loader
+    from .loading.sampler import BlockShuffleSampler
 
 __all__ = [
     "Array",
@@ -37,8 +37,8 @@ _MODULES = {
     ".arrays.group": ("Group", "open"),
     ".data.datasets": ("ItemDataset", "RowDataset"),
     ".data.fields": ("Attr", "Field", "Mask", "Origin"),
-    ".data.loader": ("Loader",),
-    ".data.sampler": ("BlockShuffleSampler",),
+    ".loading.loader": ("Loader",),
+    ".loading.sampler": ("BlockShuffleSampler",),
 }
 
 if not TYPE_CHECKING:

@@ -1,1 +1,1 @@
-"""Datasets, the loader and the sampler: the only part of the library that imports torch."""
+"""The datasets, and how what they read becomes samples and batches."""

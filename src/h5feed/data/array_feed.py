@@ -34,6 +34,7 @@ class ArrayFeed(Feed):
         self.stored = stored
         self.decoded: Decoded | None = None  # if set, it is read instead
         self._positions = positions if isinstance(positions, Rows) and not field.whole else None
+        self.by_row = self._positions is not None
         self._window = () if field.window is None else (len(field.window),)
         self._steps = np.array(field.window or [0], np.int64) + field.shift
         self._moves, self._pad = field.moves, field.pad
@@ -41,7 +42,7 @@ class ArrayFeed(Feed):
         used = np.arange(len(stored))
         if isinstance(positions, Rows) and positions.lengths.any():
             used = np.flatnonzero(positions.lengths)
-        self._variants, self._variant_of = sort_out(field, stored, used, bool(self._positions))
+        self._variants, self._variant_of = sort_out(field, stored, used, self.by_row)
 
         first = self._variants[0]
         self.outcome = first.convert.outcome
@@ -50,7 +51,9 @@ class ArrayFeed(Feed):
             self.shape = self._window + first.shape
         self._direct = all(each.convert.keeps(each.dtype) for each in self._variants)
         size = _SMALL_BYTES if self.shape is None else math.prod(self.shape) * first.dtype.itemsize
-        self._casts = not self._direct and isinstance(first.convert, Numbers) and size >= _SMALL_BYTES
+        self._casts = (
+            not self._direct and isinstance(first.convert, Numbers) and size >= _SMALL_BYTES
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_records"}
@@ -154,7 +157,7 @@ class ArrayFeed(Feed):
     def _shapes(self, units: Integers) -> list[tuple[int, ...]]:
         """Each unit's record, as it is stored."""
         table = self.table
-        start = SHAPE + bool(self._positions)
+        start = SHAPE + self.by_row
         stops = [SHAPE + form.ndim for form in table.forms]
         return [tuple(row[start : stops[row[FORM]]]) for row in table.arrays[units].tolist()]
 
@@ -180,7 +183,7 @@ class ArrayFeed(Feed):
         sizes = list(map(math.prod, shapes))
         bounds = np.cumsum([0, *sizes]) * variant.dtype.itemsize
         raw = (allocate if self._direct else private)((sum(sizes),), variant.dtype)
-        rows = at.rows if self._positions else None
+        rows = at.rows if self.by_row else None
         reading.add_native(self.table, units, rows, (), raw, bounds[:-1])
 
         def finish() -> Stack:
@@ -202,7 +205,7 @@ class ArrayFeed(Feed):
         if records is None:
             return super().one(unit, row)
         try:
-            return torch.from_numpy(records.read(unit, row if row and self._positions else 0))
+            return torch.from_numpy(records.read(unit, row if row and self.by_row else 0))
         except _core.Fault as fault:
             raise explain(fault, self.table) from None
 
@@ -213,7 +216,7 @@ class ArrayFeed(Feed):
             unit = stored.first_with(number)
             others = f" and {counts[number] - 1:,} more" if counts[number] > 1 else ""
             cached = self.table.forms[number] != form
-            text = advice.describe(form, stored.shape(unit), bool(self._positions) and not cached)
+            text = advice.describe(form, stored.shape(unit), self.by_row and not cached)
             note = " Decoded once, into shared memory." if cached else ""
             lines.append(f"{stored.place(unit)}{others}: {text}{note}")
         if len(stored.forms) > _MOST_EXPLAINED:

@@ -89,7 +89,9 @@ def _bind(fields: Any, found: list[tuple[Any, int | None]], index: Index) -> tup
     pending = iter(found)
 
     def add(leaf: Any, table: Table | None) -> int:
-        leaves.append((_attribute_field(table) if table and isinstance(leaf, Attr) else leaf, table))
+        leaves.append(
+            (_attribute_field(table) if table and isinstance(leaf, Attr) else leaf, table)
+        )
         return len(leaves) - 1
 
     def bind(_: Any) -> Structure:

@@ -16,7 +16,9 @@ from ..storage import process
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 
 _CODES = "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16"
-TORCH_DTYPES = {np.dtype(code): torch.from_numpy(np.empty(0, code)).dtype for code in _CODES.split()}
+TORCH_DTYPES = {
+    np.dtype(code): torch.from_numpy(np.empty(0, code)).dtype for code in _CODES.split()
+}
 NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
 private: Allocate = process.empty

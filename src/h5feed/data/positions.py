@@ -33,6 +33,11 @@ class At(NamedTuple):
         return At(self.each_unit()[slots], None if self.rows is None else self.rows[slots])
 
 
+def counting(counts: Integers) -> Integers:
+    """The ranges from 0 to each count, end to end."""
+    return np.arange(counts.sum()) - (np.cumsum(counts) - counts).repeat(counts)
+
+
 def _frozen(values: Integers) -> Integers:
     view = values.view()
     view.flags.writeable = False
@@ -90,7 +95,7 @@ class Rows:
         for field, _ in fields:
             if field.pad is None:
                 steps += [field.shift + offset for offset in field.window or (0,)]
-        self._first, self._stride = -min(steps), stride
+        self._first, self.stride = -min(steps), stride
         span = max(steps) - min(steps) + 1
         counts = np.maximum((self.lengths - span) // stride + 1, 0)
         if self.lengths.any() and not counts.any():
@@ -113,8 +118,8 @@ class Rows:
         if len(self.lengths) > 1:
             units = self._offsets.searchsorted(indices, "right") - 1
             indices = indices - self._offsets[units]
-        if self._stride != 1 or self._first:
-            indices = indices * self._stride + self._first
+        if self.stride != 1 or self._first:
+            indices = indices * self.stride + self._first
         return At(units, indices)
 
     def one(self, index: int) -> tuple[int, int | None]:
@@ -122,7 +127,22 @@ class Rows:
         if len(self.lengths) > 1:
             unit = int(self._offsets.searchsorted(index, "right")) - 1
             index -= int(self._offsets[unit])
-        return unit, index * self._stride + self._first
+        return unit, index * self.stride + self._first
+
+    def _bounds(self, rows: Any, first: int) -> Integers:
+        counts = -(-self.lengths // rows)
+        units = np.arange(len(counts)).repeat(counts)
+        starts = counting(counts) * np.broadcast_to(rows, counts.shape)[units]
+        samples = np.clip(-((first - starts) // self.stride), 0, np.diff(self._offsets)[units])
+        return np.union1d(self._offsets[units] + samples, self._offsets)
+
+    def bounds_by_rows(self, rows: Integers) -> Integers:
+        """Cuts the samples at each unit, and wherever their row passes a multiple of its `rows`."""
+        return self._bounds(rows, self._first)
+
+    def bounds_by_samples(self, samples: int) -> Integers:
+        """Cuts the samples at each unit, and then after every so many."""
+        return self._bounds(samples * self.stride, 0)
 
     def inside(self, at: At, steps: Integers) -> tuple[Integers, Any]:
         """The rows that these steps reach, held within the array, and which of them had to be."""

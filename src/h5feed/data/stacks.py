@@ -42,7 +42,9 @@ def collated(stack: Stack, in_tuple: bool = False) -> Any:
 
 
 def interleave(pieces: Sequence[tuple[NDArray[np.int64], Sequence[Any]]]) -> list[Any]:
-    """Puts each piece's values in its slots."""
+    """Puts each piece's values in its slots, which rise."""
+    if len(pieces) == 1:
+        return list(pieces[0][1])
     merged: list[Any] = [None] * sum(len(slots) for slots, _ in pieces)
     for slots, values in pieces:
         for slot, value in zip(slots.tolist(), values, strict=True):

@@ -93,7 +93,9 @@ class Admission:
         except NotNative as refusal:
             return self._fallback(dataset, shape, home, known.meaning, str(refusal))
 
-    def _other_native(self, dataset: h5py.Dataset, shape: tuple[int, ...], home: _Home, meaning: Meaning) -> Layout:
+    def _other_native(
+        self, dataset: h5py.Dataset, shape: tuple[int, ...], home: _Home, meaning: Meaning
+    ) -> Layout:
         creation = dataset.id.get_create_plist()
         kind, dtype = creation.get_layout(), meaning.dtype
         if kind == h5d.COMPACT or not all(shape):

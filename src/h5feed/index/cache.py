@@ -99,7 +99,9 @@ def _decode(content: memoryview, fingerprint: str) -> Index:
         raise ValueError("made for something else")
     arrays = []
     for itemsize, shape in header["arrays"]:
-        flat = np.frombuffer(body, np.int64 if itemsize == 8 else np.uint8, math.prod(shape), offset)
+        flat = np.frombuffer(
+            body, np.int64 if itemsize == 8 else np.uint8, math.prod(shape), offset
+        )
         arrays.append(flat.reshape(shape).copy())
         offset += flat.nbytes
     take = iter(arrays).__next__

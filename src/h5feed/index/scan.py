@@ -88,7 +88,9 @@ class _Collector:
             raise _Absent(source, unit)
         names = ["."] if kind is Kind.ARRAY else source.arrays(unit)
         if not names:
-            raise ValueError(f"{where(source.file.path, unit or None)} holds no array. Leave it out.")
+            raise ValueError(
+                f"{where(source.file.path, unit or None)} holds no array. Leave it out."
+            )
         return names
 
     def _only_array(self, source: Source, unit: str) -> str:
@@ -191,7 +193,9 @@ class _Scan:
         if self._absent:
             count, total = len(self._absent), self._firsts[-1]
             verb = "is" if count == 1 else "are"
-            tally = f" {count:,} of {total:,} keys {verb} missing: {some(self._absent, _MOST_LISTED)}."
+            tally = (
+                f" {count:,} of {total:,} keys {verb} missing: {some(self._absent, _MOST_LISTED)}."
+            )
             raise KeyError(self._first_absence + (tally if total > 1 else ""))
         firsts = np.array(self._firsts, np.int64)
         units = Units(Names.of(self._query.files[0]), self._keys.build(), firsts)
