@@ -1,11 +1,17 @@
 """Comparisons with h5py and NumPy, and builders for the files that many tests need."""
 
+import multiprocessing
 import os
+import signal
+import subprocess
+import sys
+import textwrap
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
+import torch
 
 import h5feed
 
@@ -41,6 +47,72 @@ def assert_same(got, expected):
         elif got.tobytes() != expected.tobytes():  # a long double has padding too
             assert expected.dtype.char in "gG"
             np.testing.assert_array_equal(got, expected)
+
+
+def assert_equal(got, expected):
+    """Compares samples or batches. An expected array stands for a tensor of the same dtype."""
+    if isinstance(expected, np.ndarray | np.generic):
+        native = np.asarray(expected).astype(expected.dtype.newbyteorder("="))
+        expected = torch.from_numpy(native)
+    if isinstance(expected, torch.Tensor):
+        assert isinstance(got, torch.Tensor), type(got)
+        assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+        assert torch.equal(got, expected) or got.numpy().tobytes() == expected.numpy().tobytes()
+        return
+    assert type(got) is type(expected), (type(got), type(expected))
+    if isinstance(expected, dict):
+        assert list(got) == list(expected)
+        assert_equal(list(got.values()), list(expected.values()))
+    elif isinstance(expected, list | tuple):
+        for a, b in zip(got, expected, strict=True):
+            assert_equal(a, b)
+    else:
+        assert got == expected
+
+
+def assert_samples(ds, expected, collate=torch.utils.data.default_collate):
+    """Checks every way to read a dataset against a list of its samples."""
+    assert len(ds) == len(expected)
+    samples = [ds[i] for i in range(len(ds))]
+    assert_equal(samples, expected)
+    indices = np.random.default_rng(0).integers(-len(ds), len(ds), 2 * len(ds)).tolist()
+    assert_equal(ds.__getitems__(indices), [expected[i] for i in indices])
+    assert_equal(ds[indices], collate([samples[i] for i in indices]))
+    batches = [indices[:1], indices[1:]]
+    loaded = list(h5feed.Loader(ds, batch_sampler=batches))
+    assert_equal(loaded, [collate([samples[i] for i in batch]) for batch in batches])
+
+
+def run_python(script, *arguments, **options):
+    """Runs a script in a new interpreter, and returns what it printed."""
+    command = [sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def in_fork(function):
+    """Returns what a function returns in a forked child, or raises what it raises."""
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    pid = os.fork()
+    if pid == 0:
+        try:
+            sender.send((True, function()))
+        except BaseException as error:
+            sender.send((False, error))
+        finally:
+            os._exit(0)
+    sender.close()
+    try:
+        assert receiver.poll(60), "the child hangs"
+        succeeded, result = receiver.recv()
+    finally:
+        receiver.close()
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+    if not succeeded:
+        raise result
+    return result
 
 
 def mixed_indices(shape):

@@ -104,7 +104,7 @@ class FileDataset(Dataset[Any]):
         index, length = operator.index(index), self._parts.positions.length
         if not -length <= index < length:
             raise out_of_range(index, length, self._place)
-        return index % length
+        return int(index % length)
 
     def _indices(self, indices: Any) -> Integers:
         return as_indices(indices, self._parts.positions.length, self._place)

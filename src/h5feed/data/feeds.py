@@ -88,12 +88,11 @@ class ColumnFeed(Feed):
     """A user's own values, with an entry for each item or source row."""
 
     def __init__(self, positions: Items | Rows) -> None:
-        self._firsts = None
-        if isinstance(positions, Rows):
-            self._firsts = np.cumsum(positions.lengths) - positions.lengths
+        lengths = positions.lengths if isinstance(positions, Rows) else FIRST
+        self._firsts = np.cumsum(lengths) - lengths
 
     def request(self, at: At, reading: Reading, allocate: Allocate) -> Finish:
-        entries = at.units if self._firsts is None else self._firsts[at.units] + at.rows
+        entries = at.units if at.rows is None else self._firsts[at.units] + at.rows
         stack = self._take(entries, allocate)
         return lambda: stack
 
@@ -134,7 +133,7 @@ class _SequenceColumn(ColumnFeed):
 
     def __init__(self, values: list[NDArray[Any]], positions: Items | Rows) -> None:
         super().__init__(positions)
-        self._flat = np.concatenate([each.ravel() for each in values if each.size] or [[]])
+        self._flat = np.concatenate([each.ravel() for each in values if each.size] or [np.empty(0)])
         self._shapes = np.array([each.shape for each in values], np.int64)
         self._bounds = np.concatenate([FIRST, np.cumsum(self._shapes.prod(axis=1))])
         self._convert = conversion_for(self._flat.dtype)

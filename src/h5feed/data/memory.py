@@ -31,7 +31,8 @@ def shared(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         return np.empty(shape, dtype)
     # What `default_collate` does in a worker. The public `share_memory_` would copy.
     storage = torch.UntypedStorage._new_shared(size)  # type: ignore[no-untyped-call]
-    return torch.empty(0, dtype=TORCH_DTYPES[dtype], device="cpu").set_(storage, 0, shape).numpy()
+    flat = torch.empty(0, dtype=TORCH_DTYPES[dtype], device="cpu").set_(storage)
+    return flat.view(shape).numpy()
 
 
 def pinned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -35,7 +35,8 @@ class At(NamedTuple):
 
 def counting(counts: Integers) -> Integers:
     """The ranges from 0 to each count, end to end."""
-    return np.arange(counts.sum()) - (np.cumsum(counts) - counts).repeat(counts)
+    starts: Integers = np.cumsum(counts) - counts
+    return np.arange(int(counts.sum())) - starts.repeat(counts)
 
 
 def _frozen(values: Integers) -> Integers:

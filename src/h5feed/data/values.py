@@ -173,7 +173,7 @@ def _numbers(stored: np.dtype[Any], dtype: Any) -> torch.dtype:
 
 
 def _element(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return np.empty(0, dtype).dtype
+    return _element(dtype.base) if dtype.subdtype else dtype
 
 
 def _require_members(stored: np.dtype[Any], names: Sequence[str]) -> None:

@@ -75,15 +75,14 @@ class Admission:
         reason = home.reason or reason
         # With a user block, an unwritten dataset reports its size minus one, and not None.
         offset = dataset.get_offset()
-        if not reason and offset is not None and offset >= home.user_block:
-            if dataset.get_storage_size() >= size > 0:
-                if offset + size > home.file.size:
-                    raise damaged(where(home.file.path, key), "it is truncated")
-                form = known.contiguous.get(len(shape))
-                if form is None:
-                    form = Form(Storage.CONTIGUOUS, dtype, len(shape))
-                    known.contiguous[len(shape)] = form
-                return Layout(form, shape, home.file, offset)
+        placed = not reason and offset is not None and offset >= home.user_block
+        if placed and dataset.get_storage_size() >= size > 0:
+            if offset + size > home.file.size:
+                raise damaged(where(home.file.path, key), "it is truncated")
+            form = known.contiguous.get(len(shape))
+            if form is None:
+                form = known.contiguous[len(shape)] = Form(Storage.CONTIGUOUS, dtype, len(shape))
+            return Layout(form, shape, home.file, offset)
         if math.prod(filter(None, shape)) * max(dtype.itemsize, 1) > MOST_BYTES:
             raise damaged(where(home.file.path, key), f"it claims the impossible shape {shape}")
         try:
@@ -151,7 +150,7 @@ def _missing_filter(dataset: Any, filters: tuple[tuple[int, int], ...]) -> str:
         if not h5z.filter_avail(number) and _some_chunk_uses(dataset, position):
             return (
                 f"it needs the HDF5 filter {filter_name(number)} ({number}), which is not "
-                "installed. Run `pip install hdf5plugin`, or put the filter's plugin on HDF5_PLUGIN_PATH"
+                "installed. Run `pip install hdf5plugin`, or put its plugin on HDF5_PLUGIN_PATH"
             )
     return ""
 

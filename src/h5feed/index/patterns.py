@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import errno
 import fnmatch
+import io
 import os
 import re
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ..errors import where
@@ -109,10 +110,10 @@ def _literal(path: str) -> list[str]:
 
 
 def _listed(entries: Any, argument: str, kinds: Any) -> list[Any]:
-    if not isinstance(entries, Iterable) or hasattr(entries, "read") or hasattr(entries, "attrs"):
-        if not hasattr(entries, "to_numpy"):  # a pandas Series has attributes too
-            kind = type(entries).__name__
-            raise TypeError(f"`{argument}` takes a path, a glob or a list of paths, not a {kind}.")
+    opened = isinstance(entries, io.IOBase | Mapping) and argument.startswith("file")
+    if opened or not isinstance(entries, Iterable):
+        kind = type(entries).__name__
+        raise TypeError(f"`{argument}` takes a path, a glob or a list of paths, not a {kind}.")
     listed = list(entries)
     for entry in listed:
         if not isinstance(entry, kinds):

@@ -75,8 +75,8 @@ class Fetch:
         feeds: list[Any] = [piece.dataset._parts.feeds[field] for piece in self._pieces]
         parts = list(zip(feeds, ats, (piece.slots for piece in self._pieces), strict=True))
         if self._fetcher.share_a_buffer[field]:
-            finish: Finish
-            raw, finish = feeds[0].buffer(sum(at.size for at in ats), allocate)
+            first: ArrayFeed = feeds[0]
+            raw, finish = first.buffer(sum(at.size for at in ats), allocate)
             for feed, at, slots in parts:
                 feed.fill(at, self.reading, raw, slots)
             return finish

@@ -210,7 +210,7 @@ class Loader(DataLoader[Any]):
             if state["setting"].get(name) != value:
                 raise ValueError(
                     f"The state was saved with a {name} of {state['setting'].get(name)}, and this "
-                    f"loader's is {value}. Build it as before, or start a new epoch without the state."
+                    f"loader's is {value}. Build it as before, or start without the state."
                 )
         if not chance.fits(state["now"]):
             raise ValueError(
