@@ -158,7 +158,7 @@ def test_a_compound_row_is_a_dict_or_stacked_columns(tmp_path, native):
     columns = RowDataset(path, Field("tracks", columns=["id", "pt"]), native=native)
     assert_samples(columns, [np.array([t["id"], t["pt"]]) for t in tracks])
     assert_samples(RowDataset(path, Field("tracks", select="hits")), list(tracks["hits"]))
-    with pytest.raises(KeyError, match=r"a\.h5.*no member 'eta'.*pt, id"):
+    with pytest.raises(KeyError, match=r"a\.h5.*no member .eta..*pt, id"):
         RowDataset(path, Field("tracks", columns=["eta"]))
     with pytest.raises(TypeError, match="not all numbers"):
         RowDataset(path, Field("tracks", columns=["pt", "name"]))

@@ -87,7 +87,7 @@ def test_a_glob_that_matches_nothing_says_what_is_there(train):
 
 def test_labels_of_the_wrong_length_name_the_file(train):
     with pytest.raises(ValueError, match=r"train\.h5: .* 3 entries, but there are 2 items"):
-        ItemDataset(train.path, (".", [0, 1, 2]), keys="*")
+        ItemDataset(train.path, (".", [0, 1, 2]), keys=["x", "x"])
 
 
 @pytest.fixture

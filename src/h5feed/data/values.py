@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..errors import some
+from ..errors import quoted, some
 from .memory import NUMPY_DTYPES, TORCH_DTYPES, Allocate, private, tensor_of
 from .stacks import Ragged, Stack, unstack
 
@@ -181,7 +181,7 @@ def _require_members(stored: np.dtype[Any], names: Sequence[str]) -> None:
         raise TypeError(f"its dtype {stored} is not compound, so it has no columns to name")
     for name in names:
         if name not in stored.names:
-            raise KeyError(f"it has no member {name!r} (it has {some(stored.names, 40)})")
+            raise KeyError(f"it has no member {quoted(name)} (it has {some(stored.names, 40)})")
 
 
 def stacked_columns(stored: np.dtype[Any], columns: Sequence[str], dtype: Any) -> Conversion:

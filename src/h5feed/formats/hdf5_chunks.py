@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
+from ..storage.dtypes import same_values
 from ..storage.layout import filter_name
 from ..storage.members import DecodeError, read_exactly
 
@@ -99,7 +100,7 @@ class ChunkIndex:
             values = self._dataset[window]
             stored = self._dataset.id.read_direct_chunk(tuple(corner))[1]
             raw = np.ndarray(self._chunks, self._dataset.dtype, stored)
-            if _differ(raw[tuple(map(slice, values.shape))], values):
+            if not same_values(raw[tuple(map(slice, values.shape))], values):
                 return
         if len(doubtful):
             raise NotNative("its edge chunks may be stored without their filters")
@@ -137,10 +138,3 @@ def _holds(descriptor: int, address: int, expected: bytes) -> bool:
         return read_exactly(descriptor, address, len(expected)) == expected
     except DecodeError:
         return False
-
-
-def _differ(a: NDArray[Any], b: NDArray[Any]) -> bool:
-    """Compares bytes, leaving out the padding of compounds."""
-    if a.dtype.names:
-        return any(_differ(a[name], b[name]) for name in a.dtype.names)
-    return a.tobytes() != b.tobytes()

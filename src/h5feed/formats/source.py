@@ -58,6 +58,9 @@ class Hierarchy(abc.ABC):
                 f"{self.place()} nests groups more than {MOST_DEPTH} deep, which is past "
                 "what h5feed searches. Name the keys that you need instead."
             )
+        if not above:
+            steps = parts(path)
+            above = tuple(self.identity("/".join(steps[:depth])) for depth in range(len(steps)))
         above = (*above, self.identity(path))
         for name in self.children(path):
             child = join(path, name)

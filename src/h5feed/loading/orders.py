@@ -71,9 +71,13 @@ def _cut(runs: Iterator[Integers], size: int, drop_last: bool) -> Iterator[Integ
         yield rest
 
 
+def _copied(batch: Any) -> Any:
+    return np.asarray(batch).copy() if hasattr(batch, "__array__") else list(batch)
+
+
 def index_batches(batch_sampler: Iterable[Any]) -> Iterator[Any]:
     """Equal to `iter(batch_sampler)`, but the batches may be arrays."""
     if type(batch_sampler) is BatchSampler and (runs := _runs(batch_sampler.sampler)):
         return _cut(runs, batch_sampler.batch_size, batch_sampler.drop_last)
     # A sampler may refill one list, and these are kept while later ones are drawn.
-    return map(list, batch_sampler)
+    return map(_copied, batch_sampler)

@@ -1,4 +1,4 @@
-"""NumPy dtypes as JSON, with the metadata by which h5py marks text, sequences and enums."""
+"""What NumPy overlooks in a dtype: padding, and h5py's marks for text, sequences and enums."""
 
 from typing import Any
 
@@ -6,6 +6,22 @@ import h5py
 import numpy as np
 
 _CLASSES = {"str": str, "bytes": bytes, "object": h5py.Reference, "region": h5py.RegionReference}
+
+
+def same_values(a: Any, b: Any) -> bool:
+    """Compares dtypes, shapes and bytes, leaving out the padding of compounds."""
+    if isinstance(a, h5py.Reference):  # they have no equality of their own
+        return type(a) is type(b) and bool(a) == bool(b)
+    if not isinstance(a, np.ndarray | np.generic):
+        return bool(a == b)
+    if (a.dtype, a.shape) != (b.dtype, b.shape):
+        return False
+    if a.dtype.names:
+        return all(same_values(np.asarray(a)[name], b[name]) for name in a.dtype.names)
+    if a.dtype.hasobject:
+        return all(map(same_values, a.flat, b.flat))
+    padded = a.dtype.char in "gG"  # a long double
+    return a.tobytes() == b.tobytes() or (padded and np.array_equal(a, b, equal_nan=True))
 
 
 def to_json(dtype: np.dtype[Any]) -> dict[str, Any]:

@@ -1,0 +1,62 @@
+import os
+import tempfile
+from typing import Annotated, Any
+
+import typer
+
+from ..errors import amount
+from .output import Json, print_json, print_table, progress, say
+
+
+def _show(report: dict[str, Any], name: str) -> None:
+    say(
+        f"{name}: {', '.join(report['keys'])}; {report['rows']:,} rows of "
+        f"{amount(report['row_bytes'])}, in shuffled batches of {report['batch_size']}"
+    )
+    print_table(
+        ("reader", ">workers", ">samples/s", ">spread", ">MB/s", f">vs {report['baseline']}"),
+        (
+            (
+                each["reader"],
+                each["workers"],
+                f"{each['samples_per_second']:,.0f}",
+                f"{(each['fastest'] - each['slowest']) / each['samples_per_second']:.0%}",
+                f"{each['samples_per_second'] * report['row_bytes'] / 1e6:,.1f}",
+                f"{each['speedup']:.1f}x",
+            )
+            for each in report["results"]
+        ),
+    )
+    say(f"Values were checked against {report['baseline']}.")
+    for advice in report["advice"]:
+        say(advice)
+
+
+def bench(
+    file: Annotated[
+        str | None, typer.Argument(metavar="[FILE]", help="Without one, a demo file is made.")
+    ] = None,
+    keys: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY]...", help="By default, the largest array and its labels."),
+    ] = None,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, help="By default, it suits the rows.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Time shuffled loading with h5feed, beside h5py."""
+    from ..storage.files import absolute
+
+    with progress() as show, tempfile.TemporaryDirectory(prefix="h5feed-") as folder:
+        show("Starting", 0)
+        from ..tools import bench
+
+        path = os.path.join(folder, "demo.h5") if file is None else absolute(file)
+        if file is None:
+            bench.write_demo(path)
+        report = bench.bench(path, keys or [], batch_size, show)
+    if json:
+        print_json(report)
+    else:
+        _show(report, file or "A demo file")

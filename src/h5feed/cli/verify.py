@@ -1,0 +1,46 @@
+from typing import Any
+
+import typer
+
+from .output import MISTAKES, Files, Json, complain, counter, message_of, print_json, progress, say
+
+
+def _verify_one(path: str) -> list[dict[str, Any]]:
+    from ..formats.detect import Container
+    from ..storage.files import absolute
+    from ..tools import survey, verify
+
+    container = Container(absolute(path))
+    arrays = survey.survey(container)
+    total = sum(getattr(layout, "nbytes", 0) for layout in arrays.values())
+    with progress() as show:
+        verdicts = verify.verify(container, arrays, counter(show, path, total))
+    return [verdict._asdict() for verdict in verdicts]
+
+
+def verify(files: Files, json: Json = False) -> None:
+    """Read every array with h5feed and with h5py or NumPy, and compare, checksums included."""
+    reports: list[dict[str, Any]] = []
+    for path in files:
+        try:
+            arrays = _verify_one(path)
+        except MISTAKES as error:
+            complain(error)
+            reports.append({"file": path, "ok": False, "error": message_of(error)})
+            continue
+        good = sum(each["ok"] for each in arrays)
+        reports.append({"file": path, "ok": good == len(arrays), "arrays": arrays})
+        if not json:
+            verdict = "OK" if good == len(arrays) else "FAILED"
+            say(f"{path}: {verdict}, {good:,} of {len(arrays):,} arrays match")
+            for each in arrays:
+                if each["detail"]:
+                    say(
+                        f"  {each['key']}: {each['detail']}"
+                        if each["ok"]
+                        else f"  {each['detail']}"
+                    )
+    if json:
+        print_json(reports)
+    if not all(each["ok"] for each in reports):
+        raise typer.Exit(1)
