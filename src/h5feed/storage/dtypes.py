@@ -12,12 +12,12 @@ def same_values(a: Any, b: Any) -> bool:
     """Compares dtypes, shapes and bytes, leaving out the padding of compounds."""
     if isinstance(a, h5py.Reference):  # they have no equality of their own
         return type(a) is type(b) and bool(a) == bool(b)
-    if not isinstance(a, np.ndarray | np.generic):
+    if not hasattr(a, "tobytes"):
         return bool(a == b)
     if (a.dtype, a.shape) != (b.dtype, b.shape):
         return False
     if a.dtype.names:
-        return all(same_values(np.asarray(a)[name], b[name]) for name in a.dtype.names)
+        return all(same_values(a[name], b[name]) for name in a.dtype.names)
     if a.dtype.hasobject:
         return all(map(same_values, a.flat, b.flat))
     padded = a.dtype.char in "gG"  # a long double

@@ -1,4 +1,4 @@
-"""Writes a contiguous, uncompressed copy of a file: the checks, and the safe way to put it there."""
+"""Writes a contiguous, uncompressed copy of a file: the checks, and putting it in place."""
 
 from __future__ import annotations
 

@@ -49,7 +49,7 @@ def _ordered(kind: Any, like: Any) -> Any:
     creation = h5p.create(kind)
     creation.set_attr_creation_order(like.get_attr_creation_order())
     creation.set_obj_track_times(False)
-    if kind != h5p.DATASET_CREATE:
+    if kind is not h5p.DATASET_CREATE:
         creation.set_link_creation_order(like.get_link_creation_order())
     return creation
 

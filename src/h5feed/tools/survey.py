@@ -53,7 +53,7 @@ def report(key: str, layout: Layout | FormatError) -> dict[str, Any]:
 def blocks(
     shape: tuple[int, ...], dtype: Any, chunks: tuple[int, ...] = ()
 ) -> Iterator[tuple[slice, ...]]:
-    """Indices that cover an array in C order, each of whole chunks, so that none is decoded twice."""
+    """Indices that cover an array in C order. They hold whole chunks, so none is decoded twice."""
     if not all(shape):
         return
     most = BLOCK_BYTES // max(dtype.itemsize + _OBJECT_BYTES * dtype.hasobject, 1)

@@ -86,9 +86,9 @@ class Run(NamedTuple):
 def limited(loader: Iterable[Any], seconds: float, most_samples: float) -> Iterator[Any]:
     """Batches for about so long. Without a `Shuffle`, a loader runs whole epochs."""
     deadline, samples = time.perf_counter() + seconds, 0
-    order = getattr(loader, "batch_sampler", None)
-    if isinstance(order, Shuffle):
-        order.deadline, order.most_samples = deadline, most_samples
+    for order in (getattr(loader, name, None) for name in ("sampler", "batch_sampler")):
+        if isinstance(order, Shuffle):
+            order.deadline, order.most_samples = deadline, most_samples
     while not samples or (time.perf_counter() < deadline and samples < most_samples):
         for batch in loader:
             samples += len(batch[0])

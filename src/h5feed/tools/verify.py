@@ -67,8 +67,9 @@ def _oracle(container: Container) -> Iterator[Any]:
         with handles.open_hdf5(container.path) as file:
             yield file
     elif container.format == "npz":
-        with np.lib.npyio.NpzFile(container.path, max_header_size=MOST_HEADER_BYTES) as archive:
-            yield archive
+        # Not `np.load`, which refuses an archive with anything before it.
+        with open(container.path, "rb") as stream:
+            yield np.lib.npyio.NpzFile(stream, max_header_size=MOST_HEADER_BYTES)
     else:
         yield None
 

@@ -1,0 +1,138 @@
+"""What is not a rate of batches: single reads, indexing, memory, waiting, and mixing."""
+
+import statistics
+import time
+import tracemalloc
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, RandomSampler
+
+import files
+import h5feed
+import workloads
+from contest import in_child, kilobytes
+from h5feed.tools import timing
+
+
+def _seconds(function: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def single_row(folder: Path) -> dict[str, float]:
+    path = workloads.contiguous("table", folder).path
+    arrays = {"h5py": h5py.File(path)["x"], "h5feed": h5feed.open(path)["x"]}
+    rows = np.random.default_rng(0).integers(2_000_000, size=50_000).tolist()
+    assert all(np.array_equal(*(array[row] for array in arrays.values())) for row in rows)
+
+    def read(array: Any) -> None:
+        for row in rows:
+            array[row]
+
+    times = [[_seconds(partial(read, array)) for array in arrays.values()] for _ in range(9)]
+    medians = np.median(times, axis=0) / len(rows) * 1e6
+    return {f"{name}_microseconds": float(each) for name, each in zip(arrays, medians, strict=True)}
+
+
+def indexing(folder: Path) -> dict[str, float]:
+    count = 1_000_000
+    path = files.once(folder / "million.h5", partial(files.write_keys, count=count, size=16))
+    cache = folder / "million.index"
+    cache.unlink(missing_ok=True)
+    start = partial(h5feed.ItemDataset, path, keys="*", index_cache=cache)
+    path.read_bytes()
+
+    def visit() -> None:
+        found = []
+        with h5py.File(path) as file:
+            file.visititems(lambda key, x: found.append((key, x.shape, x.dtype, x.id.get_offset())))
+
+    def held() -> float:
+        tracemalloc.start()
+        dataset = start()
+        dataset[:2]
+        return tracemalloc.get_traced_memory()[0] / count - statistics.mean(map(len, dataset.keys))
+
+    return {
+        "visititems_seconds": in_child(partial(_seconds, visit)),
+        "scan_seconds": in_child(partial(_seconds, start)),
+        "cached_start_seconds": in_child(partial(_seconds, start)),
+        "bytes_per_key_beyond_its_name": in_child(held),
+    }
+
+
+def memory(folder: Path) -> dict[str, list[float]]:
+    """The rise in private memory, in MB, at the middle of each epoch."""
+
+    def epochs(work: workloads.Workload) -> list[float]:
+        before, loader, rises = kilobytes("/proc/self/status", "RssAnon"), work.loader(), []
+        for _ in range(6):
+            for step, _ in enumerate(loader):
+                if step == len(loader) // 2:
+                    rises.append(
+                        round((kilobytes("/proc/self/status", "RssAnon") - before) / 1024, 1)
+                    )
+        return rises
+
+    works = {f"thumbnail_{n}x": workloads.contiguous("thumbnail", folder, n) for n in (1, 10)}
+    return {name: in_child(partial(epochs, work)) for name, work in works.items()}
+
+
+def training(folder: Path) -> dict[str, dict[str, float]]:
+    """A small network learns on thumbnails, with one core for its arithmetic."""
+    torch.set_num_threads(1)
+    work = workloads.contiguous("thumbnail", folder)
+    work.path.read_bytes()
+    model = torch.nn.Sequential(torch.nn.Linear(3072, 32), torch.nn.ReLU(), torch.nn.Linear(32, 10))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def train(loader: Any) -> tuple[float, float]:
+        samples, busy, start = 0, 0.0, time.perf_counter()
+        for x, y in timing.limited(loader, 3, float("inf")):
+            step = time.perf_counter()
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(x.flatten(1) / 16), y % 10).backward()
+            optimizer.step()
+            samples, busy = samples + len(x), busy + time.perf_counter() - step
+        elapsed = time.perf_counter() - start
+        return samples / elapsed, 1 - busy / elapsed
+
+    loaders: dict[str, DataLoader[Any]] = {
+        **{f"h5py, {n} workers": timing.stock(work.plain(), 256, n) for n in (0, 2)},
+        "DataLoader": timing.stock(work.dataset(), 256, 0),
+        "Loader": work.loader(),
+    }
+    runs = np.median([[train(loader) for loader in loaders.values()] for _ in range(4)][1:], axis=0)
+    return {
+        name: {"samples_per_second": rate, "share_waiting": waiting}
+        for name, (rate, waiting) in zip(loaders, runs.tolist(), strict=True)
+    }
+
+
+def mixing(folder: Path) -> dict[str, float]:
+    """The mean number of classes in a batch of 256, with 100 classes of 1,000 rows, in order."""
+    labels = np.arange(100).repeat(1000)
+    with h5py.File(folder / "sorted.h5", "w") as file:
+        file.create_dataset("y", data=labels, chunks=(500,), compression="gzip")
+    dataset = h5feed.RowDataset(folder / "sorted.h5")
+    samplers = {
+        "full shuffle": RandomSampler(dataset, generator=torch.Generator().manual_seed(0)),
+        **{
+            f"{n} blocks": h5feed.BlockShuffleSampler(dataset, buffer_blocks=n) for n in (4, 16, 64)
+        },
+        "no shuffle": None,
+    }
+    return {
+        name: statistics.mean(len(y.unique()) for y in h5feed.Loader(dataset, 256, sampler=sampler))
+        for name, sampler in samplers.items()
+    }
+
+
+COSTS = {each.__name__: each for each in (single_row, indexing, memory, training, mixing)}
