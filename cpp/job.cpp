@@ -26,6 +26,11 @@ bool Job::work() {
   return true;
 }
 
+bool Job::running() {
+  std::lock_guard<std::mutex> lock(mutex_);
+  return running_ != 0;
+}
+
 bool Job::wait(std::chrono::milliseconds timeout) {
   std::unique_lock<std::mutex> lock(mutex_);
   if (running_ != 0 && !idle_.wait_for(lock, timeout, [&] { return running_ == 0; })) return false;

@@ -19,6 +19,9 @@ class Job {
   // Runs one task. Returns false if none was left to start.
   bool work();
 
+  // Whether any task is in progress.
+  bool running();
+
   // Waits for the tasks in progress, once `work` has returned false. Returns false on timeout, and
   // throws the error of the first task that failed.
   bool wait(std::chrono::milliseconds timeout);

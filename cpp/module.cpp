@@ -23,6 +23,12 @@ constexpr std::chrono::milliseconds kSignalInterval{50};
 
 PyObject* fault_type = nullptr;
 
+void raise_fault(const ReadError& error) {
+  const py::tuple details = py::make_tuple(int(error.fault), error.what(), error.code, error.file,
+                                           error.array, error.chunk, error.request);
+  PyErr_SetObject(fault_type, details.ptr());
+}
+
 View<int64_t> integers(const py::handle& object) {
   if (object.is_none()) return {};
   require(py::array_t<int64_t, py::array::c_style>::check_(object), "expected packed int64");
@@ -87,8 +93,41 @@ class RecordReader {
     require_plain(py::array(dtype_, 0));
   }
 
+  // A bare CPython function: pybind11's dispatch would add a fifth to the cost of a small read.
+  static py::object bind(py::object table, py::dtype dtype, std::vector<py::ssize_t> shape) {
+    static PyMethodDef definition{"read", PyCFunction(reinterpret_cast<void (*)()>(&call)),
+                                  METH_FASTCALL, nullptr};
+    const py::capsule self(new RecordReader(std::move(table), std::move(dtype), std::move(shape)),
+                           [](void* reader) { delete static_cast<RecordReader*>(reader); });
+    PyObject* function = PyCFunction_New(&definition, self.ptr());
+    if (function == nullptr) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(function);
+  }
+
+ private:
+  static PyObject* call(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
+    try {
+      require(count == 2, "expected an array and a row");
+      const int64_t index = PyLong_AsLongLong(arguments[0]), row = PyLong_AsLongLong(arguments[1]);
+      if (PyErr_Occurred()) return nullptr;
+      const auto* reader = static_cast<const RecordReader*>(PyCapsule_GetPointer(self, nullptr));
+      return reader->read(index, row).release().ptr();
+    } catch (const ReadError& error) {
+      raise_fault(error);
+    } catch (py::error_already_set& error) {
+      error.restore();
+    } catch (const std::exception& error) {
+      PyErr_SetString(PyExc_ValueError, error.what());
+    }
+    return nullptr;
+  }
+
   py::array read(int64_t index, int64_t row) const {
-    py::array out(dtype_, shape_);
+    const auto& numpy = py::detail::npy_api::get();
+    auto out = py::reinterpret_steal<py::array>(
+        numpy.PyArray_NewFromDescr_(numpy.PyArray_Type_, dtype_.inc_ref().ptr(), int(shape_.size()),
+                                    shape_.data(), nullptr, nullptr, 0, nullptr));
+    if (!out) throw py::error_already_set();
     require(index >= 0 && index < table_.count(), "array out of range");
     const int64_t* array = table_.array(index);
     const Form& form = table_.form(array);
@@ -104,7 +143,6 @@ class RecordReader {
     return out;
   }
 
- private:
   py::object owner_;
   const Table& table_;
   py::dtype dtype_;
@@ -147,8 +185,13 @@ class BoundJob {
     plan_->add(request);
   }
 
-  void start(BoundPool& pool, size_t threads, bool ahead) {
+  void start(const py::object& bound_pool, size_t threads, bool ahead) {
     require(!started_, "the job has started");
+    auto& pool = bound_pool.cast<BoundPool&>();
+    if (ahead) {
+      owners_.push_back(bound_pool);
+      later_ = &pool;
+    }
     started_ = true;
     born_ = generation();
     job_ = std::make_shared<Job>(plan_->tasks());
@@ -160,7 +203,9 @@ class BoundJob {
     for (bool done = false; !done;) {
       without_gil([&] {
         const auto deadline = std::chrono::steady_clock::now() + kSignalInterval;
-        while (job_->work()) {
+        // Going to sleep and being woken costs more than a small batch does, so while the last
+        // tasks of this job run elsewhere, work on the jobs that follow it.
+        while (job_->work() || (later_ && job_->running() && later_->help())) {
           if (std::chrono::steady_clock::now() > deadline) return;
         }
         done = job_->wait(kSignalInterval);
@@ -173,6 +218,7 @@ class BoundJob {
   std::vector<py::object> owners_;
   std::unique_ptr<Plan> plan_ = std::make_unique<Plan>();
   std::shared_ptr<Job> job_;
+  Pool* later_ = nullptr;
   bool started_ = false;
   uint64_t born_ = 0;
 };
@@ -208,9 +254,7 @@ void translate(std::exception_ptr pointer) {
   try {
     if (pointer) std::rethrow_exception(pointer);
   } catch (const ReadError& error) {
-    const py::tuple details = py::make_tuple(int(error.fault), error.what(), error.code, error.file,
-                                             error.array, error.chunk, error.request);
-    PyErr_SetObject(fault_type, details.ptr());
+    raise_fault(error);
   }
 }
 
@@ -237,10 +281,6 @@ PYBIND11_MODULE(_core, module) {
   py::class_<BoundTable>(module, "Table")
       .def(py::init<std::shared_ptr<Files>, py::list, py::array, py::array, py::array, bool>());
 
-  py::class_<RecordReader>(module, "RecordReader")
-      .def(py::init<py::object, py::dtype, std::vector<py::ssize_t>>())
-      .def("read", &RecordReader::read);
-
   py::class_<BoundPool>(module, "Pool").def(py::init<>()).def("close", &BoundPool::join);
 
   py::class_<BoundJob>(module, "Job")
@@ -253,6 +293,7 @@ PYBIND11_MODULE(_core, module) {
       .def(py::init<size_t, size_t>())
       .def("take", &take_buffer);
 
+  module.def("record_reader", &RecordReader::bind);
   module.def("generation", &generation);
   module.def("known_filters", &known_filters);
   module.def("set_cache_budget", &ChunkCache::set_budget);

@@ -113,6 +113,19 @@ void Pool::submit(std::shared_ptr<Job> job, size_t threads) {
   for (size_t i = 0; i < std::min(threads, tasks); ++i) pool.wake.notify_one();
 }
 
+bool Pool::help() {
+  State& pool = state();
+  std::unique_lock<std::mutex> lock(pool.mutex);
+  while (!pool.jobs.empty()) {
+    const std::shared_ptr<Job> job = pool.jobs.front();
+    lock.unlock();
+    if (job->work()) return true;
+    lock.lock();
+    if (!pool.jobs.empty() && pool.jobs.front() == job) pool.jobs.pop_front();
+  }
+  return false;
+}
+
 void Pool::close() {
   State& pool = state();
   std::list<State::Worker> workers;

@@ -21,6 +21,9 @@ class Pool {
   // Lets up to `threads` threads work on the job.
   void submit(std::shared_ptr<Job> job, size_t threads);
 
+  // Runs one task of the oldest job that has any left. Returns false if none has.
+  bool help();
+
   // Joins the threads. They leave queued jobs to their waiters.
   void close();
 

@@ -48,12 +48,6 @@ class Table:
         /,
     ) -> None: ...
 
-class RecordReader:
-    """Reads one row, or one whole array, of at most 1 MiB from contiguous C-ordered arrays."""
-
-    def __init__(self, table: Table, dtype: np.dtype[Any], shape: Sequence[int], /) -> None: ...
-    def read(self, array: int, row: int, /) -> NDArray[Any]: ...
-
 class Pool:
     """Threads that start on demand and leave when idle."""
 
@@ -78,7 +72,10 @@ class Job:
         """
 
     def start(self, pool: Pool, threads: int, ahead: bool, /) -> None:
-        """Lets `threads` threads help, if the job is large or is being read ahead."""
+        """Lets `threads` threads help, if the job is large or is being read ahead.
+
+        Whoever waits for a job that is read ahead also works on the pool's later jobs.
+        """
 
     def wait(self) -> None: ...
 
@@ -87,6 +84,11 @@ class Buffers:
 
     def __init__(self, most_blocks: int, most_bytes: int, /) -> None: ...
     def take(self, size: int, /) -> NDArray[np.uint8]: ...
+
+def record_reader(
+    table: Table, dtype: np.dtype[Any], shape: Sequence[int], /
+) -> Callable[[int, int], NDArray[Any]]:
+    """Reads up to 1 MiB of a contiguous C-ordered array, by number and row. All of it is row 0."""
 
 def generation() -> int:
     """A number that advances in the child of every fork."""

@@ -20,7 +20,7 @@ from ..storage.layout import Layout
 from ..storage.reading import explain, read_into
 from ..storage.selection import Selection, select
 from ..storage.shared import Decoded
-from ..storage.table import Table
+from ..storage.table import RecordReader, Table
 from .attributes import Attributes
 
 _BLOCK_BYTES = 8 << 20
@@ -93,7 +93,7 @@ class Array:
         return np.asarray(self.read(), dtype)
 
     @functools.cached_property
-    def _rows(self) -> _core.RecordReader | None:
+    def _rows(self) -> RecordReader | None:
         return self._table.record_reader(self._shape[1:]) if self._shape else None
 
     def __getitem__(self, index: Any) -> Any:
@@ -101,7 +101,7 @@ class Array:
             rows = self._rows
             if rows is not None and 0 <= index < self._shape[0]:
                 try:
-                    row = rows.read(0, index)  # type: ignore[arg-type]
+                    row = rows(0, index)  # type: ignore[arg-type]
                 except _core.Fault as fault:
                     raise explain(fault, self._table) from None
                 return row if row.ndim else row[()]

@@ -16,7 +16,7 @@ from ..errors import TextError
 from ..storage import advice
 from ..storage.reading import Integers, Reading, explain, groups
 from ..storage.shared import Decoded
-from ..storage.table import FORM, SHAPE, Table
+from ..storage.table import FORM, SHAPE, RecordReader, Table
 from .feeds import Feed, Finish
 from .fields import Field
 from .memory import Allocate, private
@@ -194,7 +194,7 @@ class ArrayFeed(Feed):
         return finish
 
     @functools.cached_property
-    def _records(self) -> _core.RecordReader | None:
+    def _records(self) -> RecordReader | None:
         simple = self._direct and not self._moves and self._variant_of is None
         if simple and self.shape is not None and not self._variants[0].factors:
             return self.table.record_reader(self.shape)
@@ -205,7 +205,7 @@ class ArrayFeed(Feed):
         if records is None:
             return super().one(unit, row)
         try:
-            return torch.from_numpy(records.read(unit, row if row and self.by_row else 0))
+            return torch.from_numpy(records(unit, row if row and self.by_row else 0))
         except _core.Fault as fault:
             raise explain(fault, self.table) from None
 

@@ -55,8 +55,8 @@ class Loader(DataLoader[Any]):
     """Yields the same batches as a `DataLoader` with the same arguments, faster.
 
     With `num_workers=0`, `num_threads` threads each read `prefetch_factor` batches ahead. By
-    default, there is a thread for each core that this rank may use, up to 8. The sampler,
-    `transform` and `collate_fn` run in the thread that iterates.
+    default, there is one for each further core that this rank may use: from 1 to 7. The thread
+    that iterates reads while it would wait, and runs the sampler, `transform` and `collate_fn`.
     """
 
     def __init__(
@@ -132,7 +132,8 @@ class Loader(DataLoader[Any]):
         if fetcher and not self.num_workers:
             epoch.open()
             torch.empty((), dtype=torch.int64).random_(generator=seeds)
-            threads = limits.default_threads() if self.num_threads is None else self.num_threads
+            spare_cores = max(limits.default_threads() - 1, 1)
+            threads = spare_cores if self.num_threads is None else self.num_threads
             pin = self.pin_memory and can_pin()
             batches: Iterator[Any] = ReadAhead(fetcher, epoch, threads, threads * self._ahead, pin)
         else:

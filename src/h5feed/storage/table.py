@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -20,6 +20,8 @@ from .layout import Form, Layout, Storage
 
 # The columns of `Table.arrays`. The shape starts at SHAPE, and is padded with zeros.
 FILE, FORM, OFFSET, COUNT, SHAPE = range(5)
+
+RecordReader = Callable[[int, int], NDArray[Any]]
 
 _MOST_RECORD_BYTES = 1 << 20
 _MOST_RESIDENT_ROW_BYTES = 64
@@ -106,7 +108,7 @@ class Table:
         except _core.Fault:  # the read that needs this file will report it
             return False
 
-    def record_reader(self, shape: tuple[int, ...]) -> _core.RecordReader | None:
+    def record_reader(self, shape: tuple[int, ...]) -> RecordReader | None:
         """A short cut to single records of this shape, if every array allows it."""
         form = self.forms[0]
         simple = all(
@@ -114,7 +116,7 @@ class Table:
             for each in self.forms
         )
         if simple and 0 < math.prod(shape) * form.dtype.itemsize <= _MOST_RECORD_BYTES:
-            return _core.RecordReader(self._bind(False), form.dtype, shape)
+            return _core.record_reader(self._bind(False), form.dtype, shape)
         return None
 
 

@@ -145,8 +145,9 @@ class _Copy:
                 path = self.paths.get(_address(h5r.dereference(value, self._source.id)))
                 if path is None:
                     raise Refusal("it refers to an object that no link leads to")
-                region = h5r.get_region(value, self._source.id)
-                kind = h5r.OBJECT if region is None else h5r.DATASET_REGION
+                regional = isinstance(value, h5py.RegionReference)
+                region = h5r.get_region(value, self._source.id) if regional else None
+                kind = h5r.DATASET_REGION if regional else h5r.OBJECT
                 values[index] = h5r.create(self._target.id, path, kind, region)
 
     def _attributes(self, old: Any, new: Any, names: list[Any]) -> None:
