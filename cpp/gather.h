@@ -11,7 +11,7 @@
 namespace h5feed {
 
 // Above this, a system call for each range costs nothing that matters, and pread copies faster.
-constexpr int64_t kMaxGathered = 32 << 10;
+constexpr int64_t kMaxGathered = 256 << 10;
 
 // False off Linux, and once the system has refused the call.
 bool can_gather();

@@ -13,6 +13,8 @@ namespace {
 // Copying this many unwanted bytes costs less than one more system call.
 constexpr int64_t kMaxGap = 2048;
 constexpr int64_t kMaxMerged = 256 << 10;
+// Merged ranges are copied twice, which for a larger one costs more than its own call.
+constexpr int64_t kMaxStaged = 32 << 10;
 // Files that are kept open while the disk works on their announced ranges.
 constexpr size_t kMaxWaitingFiles = 8;
 
@@ -30,7 +32,7 @@ Span next_span(const Range* begin, const Range* end) {
   for (; span.end < end; ++span.end) {
     const int64_t start = span.end->offset - begin->offset;
     const int64_t size = std::max(span.size, start + span.end->size);
-    const bool small = span.end->size <= kMaxGathered && span.end[-1].size <= kMaxGathered;
+    const bool small = span.end->size <= kMaxStaged && span.end[-1].size <= kMaxStaged;
     if (!small || start - span.size > kMaxGap || size > kMaxMerged) break;
     span.size = size;
   }

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from ..errors import where
 from ..storage import handles
+from ..storage.dtypes import same_values
 from ..storage.names import decode
 from .survey import Advance, blocks
 from .verify import named
@@ -28,6 +29,10 @@ def _address(opened: Any) -> Any:
     return h5g.get_objinfo(opened).objno
 
 
+def _raw(stored: Any) -> tuple[np.dtype[Any], Any]:
+    return np.dtype(f"V{stored.get_size()}"), stored
+
+
 def _carrier(stored: Any) -> tuple[np.dtype[Any], Any]:
     """A dtype to hold values in transit, and its HDF5 type: raw bytes, wherever those will do."""
     try:
@@ -36,7 +41,7 @@ def _carrier(stored: Any) -> tuple[np.dtype[Any], Any]:
     except handles.H5PY_ERRORS:
         if any(stored.detect_class(kind) for kind in (h5t.VLEN, h5t.REFERENCE, h5t.STRING)):
             raise Refusal("h5py cannot read its type") from None
-    return np.dtype(f"V{stored.get_size()}"), stored
+    return _raw(stored)
 
 
 def _fixed(space: Any) -> Any:
@@ -156,7 +161,10 @@ class _Copy:
             stored = attribute.get_type().copy()
             copied = h5a.create(new, attribute.name, stored, _fixed(attribute.get_space()))
             if attribute.shape is not None and all(attribute.shape):
-                dtype, carried = _carrier(stored)
+                # h5py's conversions can lose bytes, so only references go through them. HDF5's
+                # buffers for sequences are then never freed, which attributes can afford.
+                raw = not stored.detect_class(h5t.REFERENCE)
+                dtype, carried = _raw(stored) if raw else _carrier(stored)
                 values = np.zeros(attribute.shape, dtype)
                 attribute.read(values, carried)
                 self._repoint(values)
@@ -175,6 +183,11 @@ class _Copy:
             old.read(memory, spaces[0], values, carried)
             self._repoint(values)
             new.write(memory, spaces[1], values, carried)
+            if dtype.hasobject:
+                written = np.zeros(shape, dtype)
+                new.read(memory, spaces[1], written, carried)
+                if not same_values(written, values):
+                    raise Refusal("h5py alters its values of variable length in writing them")
             advance(math.prod(shape) * stored.get_size())
 
     def fill(self, advance: Advance) -> None:
