@@ -10,7 +10,7 @@
 
 namespace h5feed {
 
-// Above this, a system call for each range costs nothing that matters, and pread copies faster.
+// Above this, pread is as fast, and does not have to map each page first.
 constexpr int64_t kMaxGathered = 256 << 10;
 
 // False off Linux, and once the system has refused the call.

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
+from ..storage import process
 from ..storage.reading import Integers
 from .sampler import BlockShuffleSampler
 
@@ -28,9 +29,11 @@ def _shuffled(sampler: RandomSampler) -> Iterator[Integers]:
     if generator is None:
         seed = int(torch.empty((), dtype=torch.int64).random_().item())
         generator = torch.Generator().manual_seed(seed)
-    yield torch.randperm(len(sampler), generator=generator).numpy()
+    length = len(sampler)
+    order = process.empty((length,), np.dtype(np.int32 if length < 2**31 else np.int64))
+    yield torch.randperm(length, generator=generator, out=torch.from_numpy(order)).numpy()
     if sampler.generator is not None:  # a second permutation, of which it uses nothing
-        torch.randperm(len(sampler), generator=generator)
+        torch.randperm(length, generator=generator, out=torch.from_numpy(order))
 
 
 @functools.cache
@@ -41,7 +44,7 @@ def _shuffles_as_known() -> bool:
         with torch.random.fork_rng(devices=[]):
             source = (generator or torch.default_generator).manual_seed(0)
             order = run(RandomSampler(range(9), generator=generator))
-            return np.hstack(list(order)).tolist(), source.get_state().tolist()
+            return [i for part in order for i in np.ravel(part).tolist()], source.get_state().tolist()
 
     return all(trial(iter, each) == trial(_shuffled, each) for each in (None, torch.Generator()))
 
@@ -63,10 +66,9 @@ def _cut(runs: Iterator[Integers], size: int, drop_last: bool) -> Iterator[Integ
     for run in runs:
         run = np.concatenate([rest, run]) if len(rest) else run
         whole = len(run) - len(run) % size
-        # Copies, so that a batch in flight does not keep a whole permutation alive.
-        yield from (run[start : start + size].copy() for start in range(0, whole, size))
-        rest = run[whole:].copy()
-        del run
+        # Copies, because a run's memory may be written to again.
+        yield from (run[start : start + size].astype(np.int64) for start in range(0, whole, size))
+        rest = run[whole:].astype(np.int64)
     if len(rest) and not drop_last:
         yield rest
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import h5py
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,12 +16,17 @@ from .members import Member
 from .selection import Factor
 from .table import FILE, Table
 
+T = TypeVar("T")
 # What one axis is read with: a rising slice, or sorted positions without repeats.
 _Wanted = slice | NDArray[np.int64]
 
 _MOST_LISTED = 1024  # HDF5 takes quadratic time to build a longer list
 _MOST_SPANNED_CHUNKS = 64  # it visits every chunk between a list's ends, wanted or not
+_MOST_LISTED_ELEMENTS = 256  # for each position: it walks a list element by element
+_MOST_BRIDGED_BYTES = 64 << 20
+_HDF5_CACHE_BYTES = h5py.h5p.create(h5py.h5p.FILE_ACCESS).get_cache()[2]
 _SMALL_BYTES = 1 << 20
+_TINY_BYTES = 32 << 10
 
 
 class _Source(NamedTuple):
@@ -29,12 +35,27 @@ class _Source(NamedTuple):
     dtype: np.dtype[Any]
     rank: int  # the leading axes that `read` takes an index for; the rest come whole
     spans: tuple[int, ...]  # for each of them, how far one list may reach; 0 for runs only
+    # For each of them, the stretch that is decoded as one. Empty for none.
+    bridges: tuple[int, ...] = ()
 
 
 def _extent(wanted: _Wanted) -> int:
     if isinstance(wanted, slice):
         return len(range(wanted.start, wanted.stop, wanted.step))
     return len(wanted)
+
+
+def _lists_well(source: _Source, axis: int, elements: int) -> bool:
+    return bool(source.spans[axis]) and elements <= _MOST_LISTED_ELEMENTS
+
+
+def _bridge(source: _Source, axis: int, elements: int) -> int:
+    """How many positions to read as one, wanted or not."""
+    size, stretch = max(elements * source.dtype.itemsize, 1), source.bridges[axis : axis + 1]
+    # In between, a read is worth its call, and HDF5's cache spares it a second decoding.
+    if not stretch or _TINY_BYTES < stretch[0] * size <= _HDF5_CACHE_BYTES:
+        return 1
+    return max(min(stretch[0], _MOST_BRIDGED_BYTES // size), 1)
 
 
 def _read_outer(source: _Source, index: list[_Wanted]) -> NDArray[Any]:
@@ -44,19 +65,26 @@ def _read_outer(source: _Source, index: list[_Wanted]) -> NDArray[Any]:
         return source.read(tuple(index))
     axis = lists[0]
     positions = np.asarray(index[axis])
-    if len(lists) > 1 or not source.spans[axis]:
-        breaks = np.diff(positions) != 1
-    else:
+    elements = math.prod(map(_extent, index)) // len(positions)
+    bridge = _bridge(source, axis, elements)
+    listing = len(lists) == 1 and _lists_well(source, axis, elements)
+    if listing:
         breaks = np.diff(positions // source.spans[axis]) != 0
         breaks[_MOST_LISTED - 1 :: _MOST_LISTED] = True
+    elif bridge > 1:
+        breaks = np.diff(positions // bridge) != 0
+    else:
+        breaks = np.diff(positions) != 1
     stops = [*(np.flatnonzero(breaks) + 1).tolist(), len(positions)]
     out = np.empty((*map(_extent, index), *source.shape[source.rank :]), source.dtype)
     index, values, start = list(index), positions.tolist(), 0
     for stop in stops:
         first, last = values[start], values[stop - 1]
-        run = last - first == stop - start - 1
-        index[axis] = slice(first, last + 1, 1) if run else positions[start:stop]
+        gaps = last - first >= stop - start
+        index[axis] = positions[start:stop] if gaps and listing else slice(first, last + 1, 1)
         part = _read_outer(source, index) if len(lists) > 1 else source.read(tuple(index))
+        if gaps and not listing:
+            part = part.take(positions[start:stop] - first, axis)
         if len(stops) == 1:
             return part
         out[(slice(None),) * axis + (slice(start, stop),)] = part
@@ -106,6 +134,8 @@ def _gather(source: _Source, factors: list[Factor]) -> NDArray[Any]:
 def _spans(form: Form, shape: tuple[int, ...]) -> tuple[int, ...]:
     if not form.chunks:
         return shape
+    if len(shape) > 1 and form.dtype.kind in "iuf":  # h5py has a quick way to slice these
+        return (0,) * len(shape)
     grid = [-(-extent // chunk) for extent, chunk in zip(shape, form.chunks, strict=True)]
     return tuple(
         chunk * max(_MOST_SPANNED_CHUNKS * count // math.prod(grid), 1)
@@ -113,7 +143,7 @@ def _spans(form: Form, shape: tuple[int, ...]) -> tuple[int, ...]:
     )
 
 
-def _through_h5py(table: Table, number: int, factors: list[Factor]) -> NDArray[Any]:
+def _through_h5py(table: Table, number: int, task: Callable[[_Source], T]) -> T:
     form, shape, key = table.form(number), table.shape(number), table.keys[number]
     while True:
         handle = handles.handle_for(table.files, int(table.arrays[number, FILE]), key)
@@ -121,7 +151,8 @@ def _through_h5py(table: Table, number: int, factors: list[Factor]) -> NDArray[A
             dataset = handle.dataset(key, form.folder)
             rank = len(dataset.shape)
             read = dataset.__getitem__ if rank else lambda _, dataset=dataset: dataset[...]
-            return _gather(_Source(read, shape, form.dtype, rank, _spans(form, shape)), factors)
+            bridges = form.chunks if form.filters and not form.dtype.hasobject else ()
+            return task(_Source(read, shape, form.dtype, rank, _spans(form, shape), bridges))
         except handles.H5PY_ERRORS as error:
             if not handles.make_room(error):
                 raise handles.explain_failure(error, table.place(number)) from error
@@ -132,12 +163,12 @@ def _through_h5py(table: Table, number: int, factors: list[Factor]) -> NDArray[A
                 table.files[other].check(key=key)
 
 
-def _through_numpy(table: Table, number: int, factors: list[Factor]) -> NDArray[Any]:
+def _through_numpy(table: Table, number: int, task: Callable[[_Source], T]) -> T:
     form, shape = table.form(number), table.shape(number)
     with table.files.descriptor(int(table.arrays[number, FILE]), table.keys[number]) as descriptor:
         member = Member(table, number, descriptor)
         if form.all_or_nothing or not shape:
-            return _gather(_Source(lambda _: member.whole(), shape, form.dtype, 0, ()), factors)
+            return task(_Source(lambda _: member.whole(), shape, form.dtype, 0, ()))
 
         def read(index: tuple[slice, ...]) -> NDArray[Any]:
             start, stop, step = index[0].indices(shape[0])
@@ -145,17 +176,50 @@ def _through_numpy(table: Table, number: int, factors: list[Factor]) -> NDArray[
                 return member.rows(start, stop)
             return np.concatenate([member.rows(row, row + 1) for row in range(start, stop, step)])
 
-        return _gather(_Source(read, shape, form.dtype, 1, (0,)), factors)
+        return task(_Source(read, shape, form.dtype, 1, (0,)))
+
+
+def _run(table: Table, number: int, task: Callable[[_Source], T]) -> T:
+    form = table.form(number)
+    if form.problem:
+        raise handles.unreadable(table.place(number), form.problem)
+    return (_through_h5py if form.storage == Storage.H5PY else _through_numpy)(table, number, task)
+
+
+def _select(source: _Source, factors: tuple[Factor, ...]) -> NDArray[Any]:
+    used = {axis for factor in factors for axis in factor.axes}
+    rest = (Factor((axis,), extent) for axis, extent in enumerate(source.shape) if axis not in used)
+    every = [*factors, *rest]
+    if not all(factor.length for factor in every):
+        return np.empty(0, source.dtype)
+    return _gather(source, every)
 
 
 def read(table: Table, number: int, factors: tuple[Factor, ...]) -> NDArray[Any]:
     """The elements that the factors select from one array, in C order, in some shape."""
-    form, shape = table.form(number), table.shape(number)
-    if form.problem:
-        raise handles.unreadable(table.place(number), form.problem)
-    used = {axis for factor in factors for axis in factor.axes}
-    every = [*factors, *(Factor((a,), shape[a]) for a in range(len(shape)) if a not in used)]
-    if not all(factor.length for factor in every):
-        return np.empty(0, form.dtype)
-    through = _through_h5py if form.storage == Storage.H5PY else _through_numpy
-    return through(table, number, every)
+    return _run(table, number, lambda source: _select(source, factors))
+
+
+def read_rows(
+    table: Table,
+    number: int,
+    rows: NDArray[np.int64],
+    factors: tuple[Factor, ...],
+    out: NDArray[Any],
+    slots: NDArray[np.int64],
+) -> None:
+    """Puts what the factors select from each row in that row's slot of `out`."""
+
+    def task(source: _Source) -> None:
+        elements, order = math.prod(source.shape[1:]), np.argsort(rows)
+        if source.rank and out.size and not factors and not _lists_well(source, 0, elements):
+            reach = _bridge(source, 0, elements)
+            if np.count_nonzero(np.diff(rows[order]) <= reach // 2 + 1) <= len(rows) // 4:
+                # Each is a read of its own anyway, so it can go straight to its place.
+                for row, slot in zip(rows[order].tolist(), slots[order].tolist(), strict=True):
+                    out[slot : slot + 1] = source.read((slice(row, row + 1),))
+                return
+        wanted = Factor((0,), len(rows), points=rows[:, None])
+        out[slots] = _select(source, (wanted, *factors)).reshape(len(rows), *out.shape[1:])
+
+    _run(table, number, task)

@@ -123,9 +123,7 @@ def _fall_back(
         if rows is None:
             out[slots[records]] = fallback.read(table, number, factors).reshape(1, *out.shape[1:])
         else:
-            wanted = Factor((0,), len(records), points=rows[records, None])
-            values = fallback.read(table, number, (wanted, *factors))
-            out[slots[records]] = values.reshape(len(records), *out.shape[1:])
+            fallback.read_rows(table, number, rows[records], factors, out, slots[records])
 
 
 def read_into(table: Table, number: int, factors: tuple[Factor, ...], out: NDArray[Any]) -> None:
