@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -22,8 +23,10 @@ from ..storage.handles import (
 from ..storage.layout import Layout
 from ..storage.names import decode, encode
 from .hdf5_layouts import Admission
+from .hdf5_twins import Twins
 from .source import Kind, Source
 
+_FEW_DATASETS = 8
 _KINDS = {h5g.GROUP: Kind.GROUP, h5g.DATASET: Kind.ARRAY}
 # How HDF5 words a path that leads nowhere. Any other failure is damage, a lock or the system's.
 _ABSENT = (
@@ -47,6 +50,7 @@ class Hdf5(Source):
         self._root = root
         self._id = root.id
         self._admission = Admission(root.id, file, native)
+        self._lookups = 0
 
     def _failure(self, error: Exception, path: str) -> Exception:
         if isinstance(error, H5FeedError | BlockingIOError):
@@ -69,11 +73,25 @@ class Hdf5(Source):
     def layout(self, path: str) -> Layout | None:
         if "\0" in path:  # HDF5 would stop reading the name there
             return None
+        self._lookups += 1
+        header = self._twins.header(_name(path)) if self._lookups > _FEW_DATASETS else b""
+        if not header:
+            return self._open(path)
+        layout = self._twins.find(header)
+        if layout is None and (layout := self._open(path)):
+            self._twins.learn(header, layout)
+        return layout
+
+    @functools.cached_property
+    def _twins(self) -> Twins:
+        return Twins(self._id, self.file)
+
+    def _open(self, path: str) -> Layout | None:
         try:
             dataset = h5d.open(self._id, _name(path))
         except H5PY_ERRORS as error:
             if make_room(error):
-                return self.layout(path)
+                return self._open(path)
             if self.kind(path) is not Kind.ARRAY:
                 return None
             raise self._failure(error, path) from error
