@@ -174,3 +174,10 @@ def patch(path, offset, data):
     with open(path, "r+b") as file:
         file.seek(offset)
         file.write(data)
+
+
+def bytes_read():
+    """By this process's system calls so far."""
+    if not os.path.exists("/proc/self/io"):
+        pytest.skip("needs /proc")
+    return int(Path("/proc/self/io").read_text().split()[1])

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from h5feed import Attr, Field, ItemDataset, Mask, Origin, RowDataset
-from oracle import assert_equal, assert_samples, numbers, write_h5
+from oracle import assert_equal, assert_samples, bytes_read, numbers, write_h5
 
 pytestmark = pytest.mark.filterwarnings("ignore::h5feed.FallbackWarning")
 
@@ -73,10 +73,6 @@ def test_select_indexes_each_row(tmp_path, native, chunks, select):
 
 
 def test_a_crop_reads_little_more_than_it_returns(tmp_path):
-    def bytes_read():
-        with open("/proc/self/io") as file:
-            return int(file.readline().split()[1])
-
     path = write_h5(tmp_path / "a.h5", {"x": numbers((3, 1024, 1024))})
     ds = RowDataset(path, Field("x", select=np.s_[100:110, 200:456]))
     before = bytes_read()

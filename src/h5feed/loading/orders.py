@@ -44,7 +44,9 @@ def _shuffles_as_known() -> bool:
         with torch.random.fork_rng(devices=[]):
             source = (generator or torch.default_generator).manual_seed(0)
             order = run(RandomSampler(range(9), generator=generator))
-            return [i for part in order for i in np.ravel(part).tolist()], source.get_state().tolist()
+            return [
+                i for part in order for i in np.ravel(part).tolist()
+            ], source.get_state().tolist()
 
     return all(trial(iter, each) == trial(_shuffled, each) for each in (None, torch.Generator()))
 

@@ -1,0 +1,238 @@
+import ctypes
+import itertools
+import os
+import zlib
+
+import h5py
+import hdf5plugin
+import numpy as np
+import pytest
+from h5py import h5d, h5p, h5s, h5t, h5z
+
+import h5feed
+from h5feed import Field, RowDataset
+from oracle import (
+    assert_equal,
+    assert_matches_h5py,
+    bytes_read,
+    numbers,
+    patch,
+    run_python,
+    write_h5,
+)
+
+FILTERS = {
+    "gzip": lambda creation: creation.set_deflate(4),
+    "shuffle": lambda creation: creation.set_shuffle(),
+    "fletcher": lambda creation: creation.set_fletcher32(),
+    "lzf": lambda creation: creation.set_filter(h5z.FILTER_LZF, h5z.FLAG_OPTIONAL),
+}
+
+
+def write_chunked(path, values, chunks, *steps):
+    creation = h5p.create(h5p.DATASET_CREATE)
+    creation.set_chunk(chunks)
+    for step in steps:
+        step(creation)
+    with h5py.File(path, "w") as file:
+        space, stored = h5s.create_simple(values.shape), h5t.py_create(values.dtype)
+        h5d.create(file.id, b"x", stored, space, creation).write(h5s.ALL, h5s.ALL, values)
+    return path
+
+
+def chunk_info(path, corner):
+    with h5py.File(path) as file:
+        return file["x"].id.get_chunk_info_by_coord(corner)
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+@pytest.mark.parametrize("user_block", [None, 512])
+@pytest.mark.parametrize("compression", [None, "gzip"])
+@pytest.mark.parametrize("chunks", [(1, 7, 5), (4, 3, 2), (11, 7, 5), (16, 8, 8)])
+def test_chunks_of_any_shape_are_native(tmp_path, libver, user_block, compression, chunks):
+    options = {"chunks": chunks, "compression": compression, "maxshape": (None, 8, 8)}
+    path = write_h5(tmp_path / "a.h5", {"x": numbers((11, 7, 5))}, libver, user_block, **options)
+    assert_matches_h5py(path, native=True)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [order for n in (1, 2, 4) for order in itertools.permutations(FILTERS, n)],
+    ids="+".join,
+)
+def test_filters_are_undone_in_any_order(tmp_path, names):
+    values = numbers((12, 21), "f8")  # eight does not divide a chunk with its checksum
+    path = write_chunked(tmp_path / "a.h5", values, (3, 7), *map(FILTERS.get, names))
+    assert_matches_h5py(path, native=True)
+
+
+@pytest.mark.parametrize("compression", ["gzip", "lzf"])
+def test_incompressible_chunks(tmp_path, compression):
+    values = np.random.default_rng(0).integers(0, 256, (8, 99), "u1")
+    values[4:] = 0
+    path = write_h5(tmp_path / "a.h5", {"x": values}, chunks=(2, 99), compression=compression)
+    assert chunk_info(path, (0, 0)).size >= 198
+    assert_matches_h5py(path, native=True)
+
+
+def test_a_chunk_skips_the_filters_in_its_mask(tmp_path):
+    x = numbers((8, 10), "i4")
+    path = write_h5(tmp_path / "a.h5", {"x": x}, chunks=(2, 10), compression="gzip", shuffle=True)
+    with h5py.File(path, "a") as file:
+        write = file["x"].id.write_direct_chunk
+        write((0, 0), zlib.compress(x[:2].tobytes()), filter_mask=1)
+        write((2, 0), x[2:4].view("u1").reshape(-1, 4).T.tobytes(), filter_mask=2)
+        write((4, 0), x[4:6].tobytes(), filter_mask=3)
+    np.testing.assert_array_equal(assert_matches_h5py(path, native=True)[:], x)
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+@pytest.mark.parametrize(
+    ("dtype", "fill"),
+    [("f4", None), (">i4", 258), ("S5", b"ab"), ([("a", "u1"), ("b", ">i2")], (1, 2))],
+)
+def test_missing_chunks_read_as_h5py_reads_them(tmp_path, dtype, fill, compression):
+    fill = fill if fill is None else np.array(fill, dtype)[()]
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        options = {"chunks": (4, 4), "fillvalue": fill, "compression": compression}
+        x = file.create_dataset("x", (12, 12), dtype, **options)
+        x[9:], x[1, 5:7] = numbers((3, 12), dtype), numbers(2, dtype)  # not in the grid's order
+        file.create_dataset("never", (5, 5), dtype, **options)
+    assert_matches_h5py(tmp_path / "a.h5", native=True)
+    assert_matches_h5py(tmp_path / "a.h5", "never", native=True)
+
+
+@pytest.mark.parametrize(("libver", "native"), [("earliest", True), ("latest", False)])
+def test_a_later_unlimited_axis_falls_back_in_the_new_format(tmp_path, libver, native):
+    options = {"chunks": (2, 2), "maxshape": (6, None)}
+    path = write_h5(tmp_path / "a.h5", {"x": numbers((6, 6))}, libver, **options)
+    assert_matches_h5py(path, native=native)
+
+
+def test_edge_chunks_that_were_stored_unfiltered_fall_back(tmp_path):
+    def leave_edges_raw(creation):
+        library = ctypes.CDLL(h5py.defs.__file__)  # h5py has no wrapper for this option
+        assert library.H5Pset_chunk_opts(ctypes.c_int64(creation.id), 2) >= 0
+
+    values = numbers((10, 6), "i4")
+    path = write_chunked(tmp_path / "a.h5", values, (4, 4), FILTERS["shuffle"], leave_edges_raw)
+    np.testing.assert_array_equal(assert_matches_h5py(path, native=False)[:], values)
+    assert_matches_h5py(
+        write_chunked(tmp_path / "b.h5", values, (4, 4), FILTERS["shuffle"]), native=True
+    )
+
+
+@pytest.mark.parametrize(
+    "options", [{"scaleoffset": 0}, hdf5plugin.Zstd()], ids=["scale-offset", "zstd"]
+)
+def test_other_filters_fall_back(tmp_path, options):
+    path = write_h5(tmp_path / "a.h5", {"x": numbers((40, 300), "i4")}, chunks=(8, 300), **options)
+    assert_matches_h5py(path, native=False)
+
+
+def test_a_plugin_is_loaded_or_else_named(tmp_path):
+    path = write_h5(tmp_path / "a.h5", {"x": np.zeros(5000) + 3}, **hdf5plugin.Zstd())
+    script = """
+        import sys, h5feed
+        if sys.argv[2] == "absent":
+            sys.modules["hdf5plugin"] = None
+        try:
+            print(h5feed.open(sys.argv[1])["x"][7])
+        except h5feed.FormatError as error:
+            print(error)
+    """
+    assert run_python(script, path, "installed") == "3.0\n"
+    message = run_python(script, path, "absent")
+    assert "zstd (32015)" in message and "pip install hdf5plugin" in message
+
+
+@pytest.mark.parametrize("name", ["gzip", "fletcher", "lzf"])
+def test_a_damaged_chunk_is_named(tmp_path, name):
+    values = numbers((8, 200), "i4")
+    path = write_chunked(tmp_path / "a.h5", values, (4, 100), FILTERS[name])
+    patch(path, chunk_info(path, (4, 100)).byte_offset, b"\xff" * 9)
+    array = h5feed.open(path)["x"]
+    with pytest.raises(h5feed.FormatError, match=r'a\.h5: "x" \(chunk at \(4, 100\)\) is damaged'):
+        array[5]
+    np.testing.assert_array_equal(array[:, :100], values[:, :100])
+
+
+@pytest.mark.parametrize("size", [0, 399, 401, 10_000_000])
+@pytest.mark.parametrize("compression", ["gzip", "lzf"])
+def test_a_chunk_that_decodes_to_the_wrong_size_is_refused(tmp_path, compression, size):
+    path = write_h5(
+        tmp_path / "a.h5", {"x": np.ones(800, "u1")}, chunks=(400,), compression=compression
+    )
+    literals = b"\0a" * min(size, 5000) or b"\0"
+    with h5py.File(path, "a") as file:
+        stored = zlib.compress(bytes(size)) if compression == "gzip" else literals
+        file["x"].id.write_direct_chunk((400,), stored)
+    with pytest.raises(h5feed.FormatError, match=r"chunk at \(400,\)"):
+        h5feed.open(path)["x"][400]
+
+
+@pytest.mark.parametrize(("budget", "times"), [("0", 2), ("", 1)])
+def test_a_chunk_is_decoded_once_a_batch_or_once_while_cached(tmp_path, monkeypatch, budget, times):
+    monkeypatch.setenv("H5FEED_CACHE_BYTES", budget)
+    path = write_h5(
+        tmp_path / "a.h5", {"x": numbers((100, 5000))}, chunks=(100, 5000), compression=1
+    )
+    ds, before = RowDataset(path, ("x", Field("x", shift=1))), bytes_read()
+    for _ in range(2):
+        ds[[5, 90, 5, 40]]
+    assert round((bytes_read() - before) / chunk_info(path, (0, 0)).size) == times
+
+
+def test_only_the_wanted_part_of_an_unfiltered_chunk_is_read(tmp_path):
+    path = write_h5(tmp_path / "a.h5", {"x": numbers((100, 5000))}, chunks=(100, 2500))
+    array, before = h5feed.open(path)["x"], bytes_read()
+    assert array[50].nbytes * 2 > bytes_read() - before
+
+
+def test_a_bad_budget_is_named(train, monkeypatch):
+    monkeypatch.setenv("H5FEED_CACHE_BYTES", "1GB")
+    with pytest.raises(ValueError, match="H5FEED_CACHE_BYTES is '1GB'"):
+        RowDataset(train.path, "x")[:2]
+
+
+def test_five_hundred_compressed_files_share_one_budget(tmp_path):
+    first = write_h5(
+        tmp_path / "0.h5", {"x": np.ones((16, 65536), "u1")}, chunks=(8, 65536), compression=1
+    )
+    for i in range(1, 500):
+        (tmp_path / f"{i}.h5").write_bytes(first.read_bytes())
+    script = """
+        import sys, h5feed
+        def private():
+            return int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0]) >> 10
+        loader = h5feed.Loader(h5feed.RowDataset(sys.argv[1]), 16, shuffle=True, num_threads=2)
+        before = private()
+        print(max(private() for batch in loader if batch[:, -1].all()) - before)
+    """
+    environment = {**os.environ, "H5FEED_CACHE_BYTES": str(32 << 20)}
+    assert int(run_python(script, tmp_path, env=environment)) < 32 + 24
+
+
+@pytest.mark.parametrize("options", [{"compression": "gzip"}, {"scaleoffset": 0}, {}])
+def test_a_cached_field_is_read_once_into_nameless_memory(tmp_path, options):
+    x, names = numbers((300, 1000), "i4"), set(os.listdir("/dev/shm"))
+    ds = RowDataset(write_h5(tmp_path / "a.h5", {"x": x}, **options), Field("x", cache=True))
+    before = bytes_read()
+    assert_equal(ds[::-1], x[::-1])
+    assert bytes_read() - before < 1000
+    assert not [name for name in set(os.listdir("/dev/shm")) - names if "h5feed" in name]
+    assert "shared memory" in ds.explain()
+
+
+def test_a_field_that_cannot_fit_says_so_before_trying(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", (1 << 25, 1 << 20), "f4", compression="gzip")
+    with pytest.raises(MemoryError, match=r'a\.h5: "x" needs 128\.0 TiB.*h5feed repack'):
+        RowDataset(tmp_path / "a.h5", Field("x", cache=True))
+
+
+def test_explain_gives_the_waste_and_the_remedy(tmp_path):
+    path = write_h5(tmp_path / "a.h5", {"x": numbers((100, 6))}, chunks=(50, 3), compression="gzip")
+    for text in (h5feed.open(path)["x"].explain(), RowDataset(path).explain()):
+        assert "decodes 50.0 bytes per byte" in text
+        assert "BlockShuffleSampler" in text
