@@ -3,8 +3,13 @@ import types
 
 import numpy as np
 import pytest
+from hypothesis import HealthCheck, settings
 
 from oracle import numbers, write_h5
+
+patient = settings(deadline=None, suppress_health_check=list(HealthCheck), database=None)
+settings.register_profile("quick", patient, max_examples=200, derandomize=True)
+settings.register_profile("long", patient, max_examples=20_000, derandomize=False)
 
 # Each worker of a fork server would otherwise import torch anew.
 multiprocessing.set_forkserver_preload(["torch", "h5py"])

@@ -147,8 +147,9 @@ def assert_matches_h5py(path, key="x", *, native):
         whole = file[key][...]
     array = h5feed.open(path)[key]
     assert array.native == native, array.explain()
+    forced = h5feed.open(path, native=False)[key]
     assert_reads_like(array, whole)
-    assert_reads_like(h5feed.open(path, native=False)[key], whole)
+    assert_reads_like(forced, whole)
     return array
 
 

@@ -7,9 +7,9 @@ import h5py
 import hdf5plugin
 import numpy as np
 import pytest
-from h5py import h5d, h5p, h5s, h5t, h5z
 
 import h5feed
+from builders import FILTERS, write_chunked
 from h5feed import Field, RowDataset
 from oracle import (
     assert_equal,
@@ -20,24 +20,6 @@ from oracle import (
     run_python,
     write_h5,
 )
-
-FILTERS = {
-    "gzip": lambda creation: creation.set_deflate(4),
-    "shuffle": lambda creation: creation.set_shuffle(),
-    "fletcher": lambda creation: creation.set_fletcher32(),
-    "lzf": lambda creation: creation.set_filter(h5z.FILTER_LZF, h5z.FLAG_OPTIONAL),
-}
-
-
-def write_chunked(path, values, chunks, *steps):
-    creation = h5p.create(h5p.DATASET_CREATE)
-    creation.set_chunk(chunks)
-    for step in steps:
-        step(creation)
-    with h5py.File(path, "w") as file:
-        space, stored = h5s.create_simple(values.shape), h5t.py_create(values.dtype)
-        h5d.create(file.id, b"x", stored, space, creation).write(h5s.ALL, h5s.ALL, values)
-    return path
 
 
 def chunk_info(path, corner):

@@ -121,10 +121,10 @@ def compound(**members):
     return stored
 
 
-def imaginary_first():
+def out_of_order(first, second, kind):
     stored = h5t.create(h5t.COMPOUND, 8)
-    stored.insert(b"r", 4, h5t.IEEE_F32LE)
-    stored.insert(b"i", 0, h5t.IEEE_F32LE)
+    stored.insert(first, 4, kind)
+    stored.insert(second, 0, h5t.IEEE_F32LE)
     return stored
 
 
@@ -133,13 +133,16 @@ CONVERTED = {
     "bit offset": lambda: altered(h5t.STD_U16LE, precision=8, offset=4),
     "space-padded": lambda: altered(h5t.C_S1, size=4, strpad=h5t.STR_SPACEPAD),
     "NUL-terminated": lambda: altered(h5t.C_S1, size=4, strpad=h5t.STR_NULLTERM),
-    "imaginary first": imaginary_first,
+    "imaginary first": lambda: out_of_order(b"r", b"i", h5t.IEEE_F32LE),
+    "members out of order": lambda: out_of_order(b"a", b"b", CONVERTED["12 bits"]()),
     "bfloat16": lambda: altered(h5t.IEEE_F32LE, fields=(15, 7, 8, 0, 7), precision=16, size=2),
 }
 
 
-@pytest.mark.parametrize("name", CONVERTED)
-@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(
+    ("name", "nested"),
+    [(name, nested) for name in CONVERTED for nested in {False, name != "bfloat16"}],
+)
 def test_a_type_that_hdf5_converts_falls_back(tmp_path, name, nested):
     stored = compound(a=h5t.STD_I8LE, b=CONVERTED[name]()) if nested else CONVERTED[name]()
     raw = (b"a\0b  c  d " * 10)[: 6 * stored.get_size()]

@@ -1,12 +1,11 @@
 import io
-import struct
-import warnings
 import zipfile
 
 import numpy as np
 import pytest
 
 import h5feed
+from builders import npy, with_header, write_zip
 from oracle import (
     assert_matches_numpy,
     assert_reads_like,
@@ -15,26 +14,6 @@ from oracle import (
     numbers,
     patch,
 )
-
-
-def npy(values, version=None):
-    stream = io.BytesIO()
-    np.lib.format.write_array(stream, values, version)
-    return stream.getvalue()
-
-
-def with_header(text, data=b""):
-    return b"\x93NUMPY\1\0" + struct.pack("<H", len(text)) + text + data
-
-
-def write_zip(target, members, method=zipfile.ZIP_STORED, **options):
-    with zipfile.ZipFile(target, "w", method) as archive, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about duplicates
-        for name, content in members:
-            with archive.open(name, "w", **options) as stream:
-                stream.write(content)
-    return target
-
 
 X = numbers((9, 4, 3), ">i4")
 
@@ -122,7 +101,7 @@ def test_a_compressed_member_is_not_inflated_for_each_row(tmp_path, native, size
     array = h5feed.open(tmp_path / "a.npz", native=native)["x"]
     array[0]
     before = bytes_read()
-    np.testing.assert_array_equal(list(array), x)
+    assert np.array_equal(list(array), x)
     assert bytes_read() - before < size
 
 

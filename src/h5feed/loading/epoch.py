@@ -36,11 +36,16 @@ def _same(a: Snapshot, b: Snapshot) -> bool:
 
 class Epoch:
     def __init__(
-        self, start: Callable[[], Iterator[Any]], chance: Chance, shadow: Shadow, replay: Progress
+        self,
+        start: Callable[[], Iterator[Any]],
+        chance: Chance,
+        shadow: Shadow,
+        replay: Progress | None,
     ) -> None:
         self._start, self._chance, self._shadow = start, chance, shadow
-        self._replay = replay
-        self.progress = dict(replay)
+        self._replay = replay or NOT_BEGUN
+        self._openings = 1 if replay else 2
+        self.progress = dict(self._replay)
         self._source: Iterator[Any] = iter(())
         self._peeked: deque[Any] = deque()
         self._drawn: int | None = None
@@ -66,9 +71,11 @@ class Epoch:
         self.progress[name] = None if lazy else before
 
     def open(self) -> Epoch:
-        """A DataLoader with workers does this twice, and uses the second."""
-        with self._step("opening"):
-            self._source = self._start()
+        """A DataLoader with workers does this twice, and uses the second. A replay needs one."""
+        if self._openings:
+            self._openings -= 1
+            with self._step("opening"):
+                self._source = self._start()
         return self
 
     def _begin(self) -> None:

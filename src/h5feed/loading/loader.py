@@ -124,7 +124,7 @@ class Loader(DataLoader[Any]):
 
         self._shadow.review()
         loaded, self._loaded = self._loaded, None
-        epoch = self._epoch = Epoch(start, Chance(self), self._shadow, loaded or NOT_BEGUN)
+        epoch = self._epoch = Epoch(start, Chance(self), self._shadow, loaded)
         # A DataLoader draws a seed for its workers, even if it has none.
         seeds = self.generator or self._shadow.generator
         if loaded is not None:
@@ -186,7 +186,8 @@ class Loader(DataLoader[Any]):
             # A private copy of the global generator is no use if the training loop draws from it.
             left = epoch.left_global if epoch else None
             shared = left is not None and not torch.equal(left, now["global"])
-            if shared or progress["drawing"]["global"] is None:
+            steps = (progress["opening"], progress["drawing"])
+            if shared or all(step is None or step["global"] is None for step in steps):
                 now["global"] = None
         state = {
             "version": _STATE_VERSION,

@@ -150,6 +150,14 @@ def _through_h5py(table: Table, number: int, task: Callable[[_Source], T]) -> T:
         try:
             dataset = handle.dataset(key, form.folder)
             rank = len(dataset.shape)
+            # Reading can sort the members of an open dataset's type, and so change its dtype.
+            wanted = np.dtype((form.dtype, shape[rank:])) if shape[rank:] else form.dtype
+            if (
+                form.dtype.kind in "Vc"
+                and not dataset.dtype.base.subdtype
+                and dataset.dtype != wanted
+            ):
+                dataset = dataset.astype(wanted)
             read = dataset.__getitem__ if rank else lambda _, dataset=dataset: dataset[...]
             bridges = form.chunks if form.filters and not form.dtype.hasobject else ()
             return task(_Source(read, shape, form.dtype, rank, _spans(form, shape), bridges))

@@ -1,0 +1,73 @@
+/* Preloaded by the tests, to make system calls misbehave as the variable FAULT says. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#define REAL(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
+#define FAIL(code) (errno = (code), -1)
+
+_Atomic long injected;
+static _Thread_local unsigned calls;
+
+static int fault(const char* name) {
+  const char* wanted = getenv("FAULT");
+  const int active = wanted != NULL && strstr(wanted, name) != NULL;
+  injected += active;
+  return active;
+}
+
+ssize_t pread64(int fd, void* out, size_t size, off64_t offset) {
+  if (fault("EIO")) return FAIL(EIO);
+  if (fault("EINTR") && ++calls % 3 != 0) return FAIL(EINTR);
+  return REAL(pread64)(fd, out, fault("short") ? (size + 2) / 3 : size, offset);
+}
+
+ssize_t preadv64v2(int fd, const struct iovec* parts, int count, off64_t offset, int flags) {
+  if (fault("EIO")) return FAIL(EIO);
+  if (fault("EINTR")) return FAIL(EINTR);
+  if (fault("no-nowait")) return FAIL(EOPNOTSUPP);
+  if (fault("uncached")) return ++calls % 2 ? FAIL(EAGAIN) : 0;
+  const struct iovec half = {parts->iov_base, parts->iov_len / 2};
+  return REAL(preadv64v2)(fd, fault("short") ? &half : parts, count, offset, flags);
+}
+
+ssize_t process_vm_writev(pid_t pid, const struct iovec* from, unsigned long sources,
+                          const struct iovec* to, unsigned long targets, unsigned long flags) {
+  if (fault("EIO")) return FAIL(EFAULT);
+  if (fault("no-gather")) return FAIL(EPERM);
+  return REAL(process_vm_writev)(pid, from, fault("short") ? sources / 2 : sources, to, targets,
+                                 flags);
+}
+
+int posix_fadvise64(int fd, off64_t offset, off64_t size, int advice) {
+  return fault("no-fadvise") ? ENOSYS : REAL(posix_fadvise64)(fd, offset, size, advice);
+}
+
+void* mmap64(void* address, size_t size, int protection, int flags, int fd, off64_t offset) {
+  if (fd >= 0 && protection == PROT_READ && fault("no-mmap")) return errno = ENODEV, MAP_FAILED;
+  return REAL(mmap64)(address, size, protection, flags, fd, offset);
+}
+
+int memfd_create(const char* name, unsigned flags) {
+  return fault("no-memfd") ? FAIL(ENOSYS) : REAL(memfd_create)(name, flags);
+}
+
+int flock(int fd, int operation) {
+  return fault("no-locks") ? FAIL(ENOLCK) : REAL(flock)(fd, operation);
+}
+
+int open64(const char* path, int flags, ...) {
+  va_list rest;
+  va_start(rest, flags);
+  const int mode = flags & (O_CREAT | O_TMPFILE) ? va_arg(rest, int) : 0;
+  va_end(rest);
+  if (strncmp(path, "/proc/", 6) == 0 && fault("no-proc")) return FAIL(ENOENT);
+  return REAL(open64)(path, flags, mode);
+}

@@ -1,0 +1,80 @@
+"""Damages valid input at random. The result must be right, or be an error that names the file.
+
+For a long run: pytest tests/test_fuzz.py --hypothesis-profile long --timeout 0
+"""
+
+import tempfile
+import zipfile
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import h5feed
+from builders import FILTERS, npy, write_chunked, write_zip
+from oracle import assert_same, numbers
+
+X = numbers((6, 40), "i4") // 30
+PIECES = st.binary(max_size=4) | st.sampled_from(
+    [b"\xff" * 4, bytes(4), b"\xe0\xff\xff", b"9" * 20, b"(", b"-"]
+)
+
+
+@st.composite
+def mutated(draw, content):
+    content = bytearray(content)
+    for _ in range(draw(st.integers(1, 3))):
+        at, piece = draw(st.integers(0, len(content))), draw(PIECES)
+        content[at : at + draw(st.sampled_from([len(piece), len(piece), 0, 1, 9999]))] = piece
+    return bytes(content)
+
+
+@given(st.data(), st.lists(st.sampled_from(list(FILTERS)), min_size=1, max_size=3, unique=True))
+def test_the_chunk_decoders(data, names):
+    with tempfile.TemporaryDirectory() as folder:
+        path = write_chunked(Path(folder, "a.h5"), X, X.shape, *map(FILTERS.get, names))
+        with h5py.File(path, "a") as file:
+            mask, stored = file["x"].id.read_direct_chunk((0, 0))
+            mask = data.draw(st.sampled_from([mask, mask, 1, 2]))
+            file["x"].id.write_direct_chunk((0, 0), data.draw(mutated(stored)) or b"\0", mask)
+        try:
+            values = h5feed.open(path)["x"][...]
+        except h5feed.FormatError as error:
+            assert "a.h5" in str(error)
+        else:  # only now, because HDF5 itself can crash on a damaged chunk
+            with h5py.File(path) as file:
+                assert_same(values, file["x"][...])
+
+
+@pytest.mark.filterwarnings("ignore")
+@given(
+    st.data(),
+    st.sampled_from(
+        [None, zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
+    ),
+    st.booleans(),
+    st.booleans(),
+)
+def test_the_npy_and_zip_parsers(data, method, inside, native):
+    with tempfile.TemporaryDirectory() as folder:
+        path, content = Path(folder, "a.npz"), npy(X[:2, :8])
+        if inside or method is None:
+            content = data.draw(mutated(content))
+        if method is None:
+            path.write_bytes(content)
+        elif write_zip(path, [("arr_0.npy", content)], method) and not inside:
+            path.write_bytes(data.draw(mutated(path.read_bytes())))
+        try:
+            values = h5feed.open(path, native=native)["arr_0"][...]
+        except (h5feed.FormatError, KeyError) as error:
+            assert "a.npz" in str(error)
+            return
+        if method is not None and not inside:
+            if method != zipfile.ZIP_STORED:  # whose CRC a read does not check
+                assert_same(values, X[:2, :8])
+            return
+        (source := Path(folder, "member.npy")).write_bytes(content)
+        assert_same(values, np.load(source))

@@ -1,0 +1,125 @@
+"""System calls that fail or are refused. syscalls.c injects the faults from outside."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from oracle import numbers, run_python, write_h5
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="Linux")
+
+PRELUDE = """
+import ctypes, errno, os, resource, sys, numpy as np, h5feed
+folder = sys.argv[1]
+x = np.load(f"{folder}/x.npy")
+rows = np.random.default_rng(0).integers(0, len(x), 900)
+names = ["x.npy", "stored.npz", "deflated.npz", "plain.h5", "chunked.h5", "gzip.h5"]
+
+def arrays(native):
+    groups = [h5feed.open(f"{folder}/{name}", native=native) for name in names]
+    return [group[next(iter(group))] for group in groups]
+
+def check(arrays):
+    for array in arrays:
+        for index in (rows, rows, 7, ..., np.s_[::5, 3:200:2]):
+            assert np.array_equal(array[index], x[index]), array
+"""
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder, x = tmp_path_factory.mktemp("faults"), numbers((2000, 200))
+    np.save(folder / "x.npy", x)
+    np.savez(folder / "stored.npz", x=x)
+    np.savez_compressed(folder / "deflated.npz", x=x)
+    write_h5(folder / "plain.h5", {"x": x})
+    write_h5(folder / "chunked.h5", {"x": x}, chunks=(64, 50))
+    write_h5(folder / "gzip.h5", {"x": x}, chunks=(64, 50), compression="gzip")
+    library, source = folder / "syscalls.so", Path(__file__).with_name("syscalls.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
+    preload = f"{os.environ.get('LD_PRELOAD', '')} {library}"
+    environment = {**os.environ, "LD_PRELOAD": preload, "H5FEED_CACHE_BYTES": "0"}
+    return lambda script, *rest: run_python(PRELUDE + script, folder, *rest, env=environment)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "short",
+        "EINTR",
+        "no-nowait",
+        "uncached",
+        "uncached no-fadvise",
+        "no-gather",
+        "no-mmap",
+        "no-memfd",
+        "no-locks",
+        "no-proc",
+    ],
+)
+def test_every_path_gives_the_same_bytes(run, fault):
+    script = """
+both = arrays(True) + arrays(False)
+os.environ["FAULT"] = sys.argv[2]
+if sys.argv[2] == "no-locks":
+    both = arrays(True) + arrays(False)
+check(both)
+if os.fork() == 0:
+    check(both)
+    print(ctypes.c_long.in_dll(ctypes.CDLL(None), "injected").value > 0, flush=True)
+    os._exit(0)
+sys.exit(os.wait()[1] != 0)
+"""
+    assert run(script, fault) == "True\n"
+
+
+def test_an_io_error_is_named_and_passes(run):
+    script = """
+both = arrays(True) + arrays(False)
+os.environ["FAULT"] = "EIO"
+for array, name in zip(both, names * 2):
+    try:
+        array[rows]
+    except OSError as error:
+        print(error.errno == errno.EIO and name in str(error))
+del os.environ["FAULT"]
+check(both)
+"""
+    assert run(script).split() == ["True"] * 12
+
+
+def test_descriptors_are_given_back_when_they_run_out(run):
+    script = """
+both = arrays(True) + arrays(False) + arrays(True)
+check(both)
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+hoard = []
+try:
+    while True:
+        hoard.append(os.dup(0))
+except OSError:
+    pass
+check(arrays(True) + arrays(False) + both)
+print(len(hoard) > 0)
+"""
+    assert run(script) == "True\n"
+
+
+def test_without_proc_a_child_still_reads_a_replaced_file(run, tmp_path):
+    script = """
+np.save(sys.argv[2], x)
+array = h5feed.open(sys.argv[2])["arr_0"]
+os.unlink(sys.argv[2])
+np.save(sys.argv[2], x + 1)
+os.environ["FAULT"] = "no-proc"
+if os.fork() == 0:
+    print(np.array_equal(array[rows], x[rows]), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert run(script, tmp_path / "a.npy") == "True\n"
