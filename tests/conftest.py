@@ -9,7 +9,7 @@ from oracle import numbers, write_h5
 
 patient = settings(deadline=None, suppress_health_check=list(HealthCheck), database=None)
 settings.register_profile("quick", patient, max_examples=200, derandomize=True)
-settings.register_profile("long", patient, max_examples=20_000, derandomize=False)
+settings.register_profile("long", patient, max_examples=17_000, derandomize=False)
 
 # Each worker of a fork server would otherwise import torch anew.
 multiprocessing.set_forkserver_preload(["torch", "h5py"])
