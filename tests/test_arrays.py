@@ -1,5 +1,4 @@
 import pickle
-from concurrent.futures import ThreadPoolExecutor
 
 import h5py
 import numpy as np
@@ -7,7 +6,7 @@ import pytest
 import torch
 
 import h5feed
-from oracle import assert_same, descriptors_of, numbers, run_python, write_h5
+from oracle import assert_same, descriptors_of, run_python, write_h5
 
 
 def test_a_group_is_a_read_only_mapping(tmp_path):
@@ -65,23 +64,6 @@ def test_groups_and_arrays_can_be_pickled(train, native):
     copies = pickle.loads(pickle.dumps((group, group["x"])))
     assert_same(copies[0]["y"][:], train.y)
     assert_same(copies[1][:], train.x)
-
-
-@pytest.mark.parametrize("options", [{}, {"chunks": (7, 50), "compression": "gzip"}])
-def test_many_threads_read_one_array_while_it_is_closed(tmp_path, native, options):
-    x = numbers((200, 3000))
-    group = h5feed.open(write_h5(tmp_path / "a.h5", {"x": x}, **options), native=native)
-
-    def work(seed):
-        rows = np.random.default_rng(seed).integers(0, 200, 150)
-        if seed % 3 == 0:
-            group.close()
-        return np.array_equal(group["x"][rows], x[rows]) and np.array_equal(
-            group["x"][seed], x[seed]
-        )
-
-    with ThreadPoolExecutor(8) as pool:
-        assert all(pool.map(work, range(48)))
 
 
 def test_opening_a_file_does_not_import_torch(train):

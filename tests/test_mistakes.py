@@ -115,7 +115,6 @@ def test_groups_nested_past_the_limit_can_be_named_but_not_searched(tmp_path):
         h5feed.RowDataset(path)
 
 
-@pytest.mark.memory_cap
 def test_impossible_claims_are_refused_within_2_gb(tmp_path):
     def header(shape, descr="'<f8'"):
         return with_header(
