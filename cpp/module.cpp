@@ -8,6 +8,7 @@
 #include "fork.h"
 #include "gather.h"
 #include "interpreter.h"
+#include "lookup3.h"
 #include "plan.h"
 #include "pool.h"
 #include "read.h"
@@ -295,6 +296,7 @@ PYBIND11_MODULE(_core, module) {
 
   module.def("record_reader", &RecordReader::bind);
   module.def("generation", &generation);
+  module.def("lookup3", &lookup3);
   module.def("known_filters", &known_filters);
   module.def("set_cache_budget", &ChunkCache::set_budget);
   module.def("shrink_descriptors", &Files::shrink);

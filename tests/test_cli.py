@@ -108,7 +108,8 @@ def test_repack_keeps_everything_but_the_layout(cli, tmp_path, monkeypatch):
     patch(tmp_path / "a.h5", 0, b"MATLAB 7.3")
     before = (tmp_path / "a.h5").read_bytes()
     (tmp_path / "out").mkdir()
-    assert cli("repack", tmp_path / "a.h5", copy := tmp_path / "out" / "b.h5").code == 0
+    copy = tmp_path / "out" / "b.h5"
+    assert cli("repack", tmp_path / "a.h5", copy).code == 0
 
     assert (tmp_path / "a.h5").read_bytes() == before
     assert copy.read_bytes()[:512] == before[:512]

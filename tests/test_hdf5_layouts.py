@@ -209,6 +209,15 @@ def test_arrays_among_many_alike_keep_their_own_layouts(tmp_path, libver, user_b
         assert_samples(h5feed.ItemDataset(tmp_path / "a.h5", keys=keys), expected, collate=list)
 
 
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+def test_alike_arrays_are_indexed_without_opening_each(tmp_path, monkeypatch, libver):
+    path = write_h5(tmp_path / "a.h5", {f"a{i}": [i, i] for i in range(200)}, libver)
+    opened, real = [], h5d.open
+    monkeypatch.setattr(h5d, "open", lambda *names: opened.append(names) or real(*names))
+    assert h5feed.ItemDataset(path, keys="*")[:][:, 0].tolist() == list(range(200))
+    assert len(opened) < 20
+
+
 def test_a_damaged_header_among_many_alike_is_noticed(tmp_path):
     path = write_h5(tmp_path / "a.h5", {f"a{i}": [i, i] for i in range(40)}, "latest")
     with h5py.File(path) as file:

@@ -2,7 +2,7 @@
 
 All that HDF5 knows of a dataset is in its object header. So a dataset whose header equals that of
 an admitted contiguous one, byte for byte but for the address of the data, has the same layout at
-that address. Only version 1 headers are compared: later ones end in a checksum for HDF5 to verify.
+that address.
 """
 
 from __future__ import annotations
@@ -12,15 +12,29 @@ from typing import Any
 
 from h5py import h5g, h5l
 
+from .. import _core
 from ..storage.files import File
 from ..storage.handles import H5PY_ERRORS, descriptor_of
 from ..storage.layout import Layout, Storage
 
-_PREFIX_BYTES = 16
 _MOST_HEADER_BYTES = 1024
 _MOST_KNOWN = 16384
 _MOST_PLACES = 8
 _PATIENCE = 64  # misses in a row; after that, only one dataset in so many is tried
+
+
+def _whole_header(start: bytes) -> bytes:
+    """The header that these bytes start with, less any checksum. Empty if they hold none whole."""
+    if start.startswith(b"\1\0"):
+        size = 16 + int.from_bytes(start[8:12], "little")
+        return start[:size] if size <= len(start) else b""
+    if not start.startswith(b"OHDR\2") or len(start) < 6:
+        return b""
+    flags = start[5]  # whether times and attribute limits come first, and the width of the size
+    at, width = 6 + (16 if flags & 0x20 else 0) + (4 if flags & 0x10 else 0), 1 << (flags & 3)
+    size = at + width + int.from_bytes(start[at : at + width], "little")
+    intact = start[size : size + 4] == _core.lookup3(start[:size]).to_bytes(4, "little")
+    return start[:size] if intact else b""
 
 
 class Twins:
@@ -34,7 +48,7 @@ class Twins:
         self._misses = 0
 
     def header(self, name: bytes) -> bytes:
-        """Empty unless the name is a hard link in this file, to a small header of version 1."""
+        """Empty unless the name is a hard link in this file, to a small and intact header."""
         self._misses += 1
         if self._descriptor is None or (self._misses > _PATIENCE and self._misses % _PATIENCE > 1):
             return b""
@@ -49,8 +63,7 @@ class Twins:
             start = os.pread(self._descriptor, _MOST_HEADER_BYTES, self._base + link.u)
         except H5PY_ERRORS:  # the long way says what is wrong
             return b""
-        size = _PREFIX_BYTES + int.from_bytes(start[8:12], "little")
-        return start[:size] if start.startswith(b"\1\0") and size <= len(start) else b""
+        return _whole_header(start)
 
     def find(self, header: bytes) -> Layout | None:
         for place, known in self._known.items():

@@ -1,0 +1,60 @@
+"""Runs the Python in the README, the manual and the examples."""
+
+import re
+import runpy
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+from oracle import numbers, write_h5
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def code_in(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pair = {"x": numbers((100, 3, 4, 4)), "y": np.arange(100)}
+    contents = {
+        **dict.fromkeys(["train.h5", "train/1.h5", "train/2.h5", "slow.h5", "x.h5"], pair),
+        "y.h5": {"y": numbers((100, 1, 1, 1))},
+        "jets.h5": {"tracks": numbers((5, 8), [("pt", "f4"), ("eta", "f2")])},
+        "knee/1.h5": {"kspace": numbers((4, 6), "c8"), "mask": numbers(6)},
+        "era5/1.h5": {"fields": numbers((3, 4, 721, 2))},
+        "demos.hdf5": {f"data/demo_0/{key}": numbers((12, 2)) for key in ("obs/image", "actions")},
+        "data_h5/1.h5": {"data": numbers(5)},
+        "traces.h5": {f"ID_{i}/Ep_-1/AN_7/ABC": numbers(5) for i in (1, 2)},
+    }
+    for name, arrays in contents.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        with h5py.File(write_h5(name, arrays), "a") as file:
+            file.attrs["max"] = 1.0
+    np.savez("clips.npz", *(numbers((n, 3)) for n in range(2, 8)))
+
+
+@pytest.mark.parametrize("page", list(filter(code_in, PAGES)), ids=lambda page: page.name)
+def test_the_code_of_a_page_runs(files, page):
+    names = {}
+    for block in code_in(page):
+        exec(compile(block, page.name, "exec"), names)
+    assert names.keys() & {"h5feed", "RowDataset"}
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
+            assert (page.parent / target).exists(), (page.name, target)
+
+
+def test_the_digits_example_reaches_the_losses_of_h5py(capsys):
+    runpy.run_path(str(ROOT / "examples" / "digits.py"), run_name="__main__")
+    ours, theirs = (line.split()[1:] for line in capsys.readouterr().out.splitlines())
+    assert ours == theirs
+    assert float(ours[-1]) < 0.2
