@@ -231,6 +231,9 @@ def test_other_files_must_match_one_to_one(train):
         (lambda: Field("x", pad="wrap"), ValueError),
         (lambda: Field("x", whole=True, shift=1), ValueError),
         (lambda: Field("x", columns="pt"), TypeError),
+        (lambda: Field("x", columns={"pt", "eta"}), TypeError),
+        (lambda: RowDataset("a.h5", index_cache=True), TypeError),
+        (lambda: RowDataset(""), FileNotFoundError),
         (lambda: Field(0), TypeError),
         (lambda: Mask(3), TypeError),
         (lambda: Origin("group"), ValueError),
@@ -243,3 +246,19 @@ def test_other_files_must_match_one_to_one(train):
 def test_bad_options_are_refused(make, error):
     with pytest.raises(error):
         make()
+
+
+@pytest.mark.parametrize("columns", [None, ["v"]])
+def test_compound_members_must_agree_in_shape(tmp_path, columns):
+    for name, width in (("a.h5", 3), ("b.h5", 1)):
+        write_h5(tmp_path / name, {"t": np.ones(2, [("v", "f4", (width,))])})
+    with pytest.raises(ValueError, match=r"b\.h5.*but .*a\.h5"):
+        RowDataset(tmp_path, Field("t", columns=columns))
+
+
+def test_large_integers_are_never_rounded(tmp_path):
+    path = write_h5(tmp_path / "a.h5", {"t": np.ones(2, [("a", "i8"), ("b", "u8")])})
+    assert RowDataset(path, ("t", [2**63 + 1, 1]))[:][1].tolist() == [2**63 + 1, 1]
+    assert RowDataset(path, ("t", [2**63 + 1, -1]))[:][1] == [2**63 + 1, -1]
+    with pytest.raises(TypeError, match="no integer type holds"):
+        RowDataset(path, Field("t", columns=["a", "b"]))

@@ -141,3 +141,8 @@ def test_a_slow_scan_shows_progress_only_on_a_terminal(train):
     assert b"Indexing" in os.read(screen, 10_000)
     os.close(screen)
     os.close(terminal)
+
+
+def test_a_glob_passes_over_its_own_cache(train, tmp_path):
+    for _ in range(2):
+        assert len(RowDataset(tmp_path / "*", "x", index_cache=tmp_path / "index")) == 103

@@ -167,3 +167,37 @@ def test_ten_thousand_files_need_few_descriptors(tmp_path):
             print(sorted(seen[:, 0].tolist()) == list(range(len(data))))
     """
     assert run_python(script, tmp_path).split() == ["True"] * 3
+
+
+@pytest.mark.parametrize(
+    ("fields", "keys"), [("x", "ep_*"), (None, "*/x"), (".", "**/x"), ("*", None), ("x", "soft*")]
+)
+@pytest.mark.parametrize("content", [None, b""])
+def test_a_shard_behind_a_broken_link_is_missed(tmp_path, fields, keys, content):
+    with h5py.File(tmp_path / "all.h5", "w") as file:
+        for i in range(2):
+            file[f"ep_{i}"] = h5py.ExternalLink(f"shard{i}.h5", "/")
+            file[f"soft_{i}"] = h5py.SoftLink(f"ep_{i}")
+    write_h5(tmp_path / "shard0.h5", {"x": [0]})
+    if content is not None:
+        (tmp_path / "shard1.h5").write_bytes(content)
+    with pytest.raises(KeyError, match=r"shard1\.h5, which is missing or cannot be opened"):
+        ItemDataset(tmp_path / "all.h5", fields, keys=keys)
+
+
+def test_a_recursive_glob_gives_each_array_once(tmp_path):
+    path = write_h5(tmp_path / "a.h5", {"a/deep/x": [0], "b/x": [1]})
+    assert ItemDataset(path, keys="**").keys == ["a/deep/x", "b/x"]
+
+
+def test_a_member_with_damaged_magic_is_not_passed_over(tmp_path):
+    np.savez(path := tmp_path / "a.npz", a=[0], b=[1])
+    path.write_bytes(path.read_bytes().replace(b"NUMPY", b"NUMPy", 1))
+    with pytest.raises(h5feed.FormatError, match='"a" is damaged: its CRC'):
+        ItemDataset(path, keys="*")
+
+
+def test_all_arrays_means_the_same_ones_everywhere(tmp_path):
+    np.savez(tmp_path / "a.npz", **{"/g/x": [0], "/h/x": [1], "/h/y": [2]})
+    with pytest.raises(ValueError, match='"h" holds y, which the first'):
+        ItemDataset(tmp_path, "*", keys="*")

@@ -271,3 +271,22 @@ def test_the_default_thread_count(tmp_path, monkeypatch, cores, quota, ranks, ex
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(cores), raising=False)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
     assert limits.default_threads() == expected
+
+
+def reverse(number):
+    get_worker_info().dataset.indices.reverse()
+
+
+def test_late_changes_to_a_dataset_take_effect(train):
+    class Late(RowDataset):
+        pass
+
+    ds = Late(train.path, "y")
+    loader = Loader(Subset(ds, [0, 1, 2]), 3, num_workers=1, worker_init_fn=reverse)
+    assert next(iter(loader)).tolist() == [2, 1, 0]
+    batches = iter(Loader(ds, 2))
+    next(batches)
+    ds.transform = torch.neg
+    assert next(batches).tolist() == [-2, -3]
+    Late.__getitem__ = lambda self, index: index * 10
+    assert next(iter(Loader(ds, 2))).tolist() == [0, 10]

@@ -151,7 +151,7 @@ def test_a_new_process_reads_only_what_was_left(train, tmp_path):
 
 def test_a_state_of_version_1_still_loads(train):
     """Written out, so that a change to the format or to the sampler's order shows here."""
-    drawing = {"generators": [], "epochs": [3], "global": None}
+    drawing = {"generators": [], "epochs": [3], "advancing": [True], "global": None}
     state = {
         "version": 1,
         "setting": {"length": 103, "batch size": 50, "world size": 1, "number of batches": 3},
@@ -197,3 +197,29 @@ def test_an_order_that_cannot_be_repeated_is_an_error(train):
     loader.load_state_dict(loader.state_dict())
     with pytest.raises(ValueError, match="does not repeat the order"):
         list(loader)
+
+
+@pytest.mark.parametrize("between", ["validation", "reseeding"])
+def test_the_real_generator_takes_over_once_the_user_sets_it(train, between):
+    def go_on(loader):
+        iter(Loader(range(3))) if between == "validation" else torch.manual_seed(77)
+        return labels(loader)
+
+    torch.manual_seed(1)
+    loader = Loader(RowDataset(train.path, "y"), 25, shuffle=True)
+    list(loader)
+    state, generator = loader.state_dict(), torch.get_rng_state()
+    expected = go_on(loader)
+    torch.manual_seed(1)
+    loader.load_state_dict(state)
+    if between == "validation":
+        torch.set_rng_state(generator)
+    assert go_on(loader) == expected
+
+
+def test_a_fixed_epoch_stays_fixed(train):
+    ds = RowDataset(train.path, "y")
+    first, second = (Loader(ds, 25, sampler=BlockShuffleSampler(ds)) for _ in range(2))
+    first.sampler.set_epoch(3)
+    second.load_state_dict(first.state_dict())
+    assert labels(second) == labels(second) == labels(first)

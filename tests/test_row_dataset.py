@@ -49,6 +49,7 @@ def test_no_fields_means_the_only_array_in_each_file(tmp_path):
         torch.tensor([4]),
         np.arange(103) % 5 == 0,
         (np.arange(103) % 5 == 0).tolist(),
+        list(torch.arange(103) % 5 == 0),
         [],
     ],
 )

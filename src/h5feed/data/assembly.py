@@ -5,11 +5,9 @@ from __future__ import annotations
 import warnings
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..errors import FallbackWarning, where
 from ..index import patterns
-from ..index.cache import load_or_scan
+from ..index.cache import load_or_scan, without_cache
 from ..index.index import EVERY_ARRAY, Index, Query, Units, Want
 from ..storage import advice, handles
 from ..storage.shared import Decoded
@@ -19,6 +17,7 @@ from .feeds import Feed, MaskFeed, OriginFeed, column_feed, is_column
 from .fields import Attr, Field, Mask, Origin
 from .positions import Items, Rows
 from .structure import Branch, Structure, parse
+from .values import common_dtype
 
 _MOST_WARNED = 3
 
@@ -51,8 +50,8 @@ def _tidy(leaf: Any, by_row: bool) -> Any:
 class _Wants:
     """Numbers what the fields need from the files, so that nothing is indexed twice."""
 
-    def __init__(self, files: patterns.Files) -> None:
-        self.files = [patterns.find_files(files)]
+    def __init__(self, files: list[str]) -> None:
+        self.files = [files]
         self.wants: dict[Want, int] = {}
 
     def _others(self, files: patterns.Files) -> int:
@@ -80,7 +79,7 @@ def _attribute_field(table: Table) -> Field:
     """`Attr` has no dtype to settle a disagreement, such as 1 in one file and 0.5 in the next."""
     dtypes = [form.dtype for form in table.forms]
     numeric = all(dtype.kind in "biufc" for dtype in dtypes)
-    return Field(None, whole=True, dtype=np.result_type(*set(dtypes)) if numeric else None)
+    return Field(None, whole=True, dtype=common_dtype(dtypes) if numeric else None)
 
 
 def _bind(fields: Any, found: list[tuple[Any, int | None]], index: Index) -> tuple[Structure, Any]:
@@ -171,7 +170,7 @@ def assemble(
             'To name several arrays, use a tuple such as ("x", "y"), or a dict.'
         )
     by_row = stride is not None
-    wants = _Wants(files)
+    wants = _Wants(without_cache(patterns.find_files(files), index_cache))
     found: list[tuple[Any, int | None]] = []
 
     def find(leaf: Any) -> int:

@@ -63,11 +63,11 @@ class FileDataset(Dataset[Any]):
             indices = as_indices(index, len(self), self._place).tolist()
             return self._collate([override(self, each) for each in indices])
 
-        def getitems(self: FileDataset, indices: Any) -> list[Any]:
-            listed = indices.tolist() if hasattr(indices, "tolist") else indices
-            return [self[index] for index in listed]
+        cls.__getitem__ = getitem  # type: ignore[method-assign]
+        cls.__getitems__ = cls._one_by_one  # type: ignore[method-assign]
 
-        cls.__getitem__, cls.__getitems__ = getitem, getitems  # type: ignore[method-assign]
+    def _one_by_one(self, indices: Any) -> list[Any]:
+        return [self[i] for i in (indices.tolist() if hasattr(indices, "tolist") else indices)]
 
     @property
     def files(self) -> Sequence[str]:
@@ -117,12 +117,21 @@ class FileDataset(Dataset[Any]):
             sample = sample_of(structure, [feed.one(unit, row) for feed in feeds])
             return sample if self.transform is None else self.transform(sample)
         if self.transform is not None:
-            return self._collate(FileDataset.__getitems__(self, index))
+            return self._collate(self._samples(index))
         allocate = memory.shared if get_worker_info() else memory.private
         return batch_of(self._parts.structure, self._read(index, allocate))
 
     def __getitems__(self, indices: Any) -> list[Any]:
         """The samples, read in one go."""
+        kind = type(self)
+        if (
+            kind.__getitem__ is not FileDataset.__getitem__
+            and kind.__getitems__ is FileDataset.__getitems__
+        ):
+            return self._one_by_one(indices)  # an override that came after the class was made
+        return self._samples(indices)
+
+    def _samples(self, indices: Any) -> list[Any]:
         structure, demand = self._parts.structure, self._demand
         if self.transform is not None:
             stacks = self._read(indices, memory.private)
@@ -171,8 +180,8 @@ class RowDataset(FileDataset):
     ) -> None:
         if not hasattr(stride, "__index__"):
             raise TypeError(f"`stride` is a whole number of rows, not {stride!r}.")
-        if stride < 1:
-            raise ValueError(f"`stride` must be at least 1, not {stride}.")
+        if not 1 <= stride <= 2**60:
+            raise ValueError(f"`stride` must be from 1 to 2**60, not {stride}.")
         keys = tidy_keys(groups, "groups")
         super().__init__(files, fields, keys, int(stride), transform, index_cache, native)
 

@@ -167,6 +167,10 @@ def is_column(value: Any) -> bool:
 def _numbers(value: Any) -> NDArray[Any] | None:
     try:
         array = np.asarray(value)
+        if array.dtype == float and isinstance(value, list) and array.size and array.max() >= 2**63:
+            exact = np.array(value, object)
+            if all(isinstance(each, int) for each in exact.flat):  # NumPy rounded them
+                return exact.astype(np.uint64) if array.min() >= 0 else None
     except (ValueError, TypeError, RuntimeError):
         return None
     return array if array.dtype.kind in "biufc" else None
@@ -189,6 +193,7 @@ def column_feed(values: Any, positions: Items | Rows) -> Feed:
     if (array := _numbers(values)) is not None:
         return _ArrayColumn(array, positions)
     arrays = [each for each in map(_numbers, values) if each is not None]
-    if len(arrays) == len(values) and len({each.ndim for each in arrays}) == 1:
+    ranks = {each.ndim for each in arrays}
+    if len(arrays) == len(values) and len(ranks) == 1 and ranks != {0}:
         return _SequenceColumn(arrays, positions)
     return _ObjectColumn(list(values), positions)

@@ -23,12 +23,18 @@ def _offset(value: Any, argument: str) -> int:
     return offset
 
 
+def _ordered(values: Any, argument: str) -> tuple[Any, ...]:
+    if isinstance(values, set | frozenset):
+        raise TypeError(f"`{argument}` is a set, which has no order. Use a list.")
+    return tuple(values)
+
+
 def _offsets(window: Any) -> tuple[int, ...]:
     if not isinstance(window, Iterable) or getattr(window, "ndim", 1) == 0:
         raise TypeError(
             f"`window` lists row offsets, such as range(10) or [-2, -1, 0], and is not {window!r}."
         )
-    offsets = tuple(_offset(offset, "window") for offset in window)
+    offsets = tuple(_offset(offset, "window") for offset in _ordered(window, "window"))
     if not offsets:
         raise ValueError("`window` is empty. List at least one row offset, such as range(10).")
     return offsets
@@ -79,7 +85,7 @@ class Field:
         if self.columns is not None:
             if isinstance(self.columns, str):
                 raise TypeError(f"`columns` is a list of names, such as [{self.columns!r}].")
-            object.__setattr__(self, "columns", tuple(self.columns))
+            object.__setattr__(self, "columns", _ordered(self.columns, "columns"))
             if not self.columns:
                 raise ValueError("`columns` is empty. Name at least one member.")
 

@@ -79,7 +79,7 @@ class Rows:
         if not fields:
             raise ValueError(
                 f"{units.place(0)}: no field has rows. Name an array that is not `whole`, or use "
-                "`ItemDataset`."
+                "`ItemDataset`. (A list is a column of your own: put keys in a tuple.)"
             )
         leader = fields[0][1]
         self.lengths = _lengths(leader)  # source rows in each unit
@@ -162,7 +162,8 @@ def as_indices(indices: Any, length: int, place: str) -> Integers:
     if isinstance(indices, slice):
         return np.arange(*indices.indices(length))
     array = None
-    if isinstance(indices, list) and indices and type(indices[0]) is not bool:
+    first = indices[0] if isinstance(indices, list) and indices else True
+    if type(first) is int or "bool" not in str(getattr(first, "dtype", type(first))):
         try:
             array = np.fromiter(map(operator.index, indices), np.int64, len(indices))
         except OverflowError:

@@ -47,6 +47,7 @@ class Conversion(abc.ABC):
 class Numbers(Conversion):
     dtype: torch.dtype
     columns: tuple[str, ...] = ()
+    axes: tuple[int, ...] = ()  # of each column
 
     @property
     def stage(self) -> np.dtype[Any]:
@@ -75,9 +76,9 @@ class Numbers(Conversion):
         if number.imag and not self.dtype.is_complex:
             return False
         if self.dtype.is_complex or self.dtype.is_floating_point:
-            return abs(number) <= torch.finfo(self.dtype).max or not (
-                isinstance(number, int) or cmath.isfinite(number)
-            )
+            if isinstance(number, int) or cmath.isfinite(number):
+                return bool(abs(number) <= torch.finfo(self.dtype).max)
+            return not torch.tensor(abs(number)).to(self.dtype).to(torch.complex64).isfinite()
         limits = None if self.dtype == torch.bool else np.iinfo(self.stage)
         low, high = (limits.min, limits.max) if limits else (0, 1)
         return bool(low <= number.real <= high and number.real == int(number.real))
@@ -130,11 +131,12 @@ class Members(Conversion):
     """A compound, as a dict. With `single`, its one member alone."""
 
     members: tuple[tuple[str, Conversion], ...]
-    single: bool = False
+    shapes: tuple[tuple[int, ...], ...]
+    single: bool
 
     @property
     def outcome(self) -> Hashable:
-        return frozenset(self.members)
+        return frozenset(zip(self.members, self.shapes, strict=True))
 
     @property
     def ragged(self) -> bool:
@@ -176,6 +178,17 @@ def _element(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return _element(dtype.base) if dtype.subdtype else dtype
 
 
+def _axes(dtype: np.dtype[Any]) -> tuple[int, ...]:
+    return dtype.shape + _axes(dtype.base) if dtype.subdtype else ()
+
+
+def common_dtype(dtypes: Sequence[Any]) -> np.dtype[Any] | None:
+    """None where NumPy would make floats of integers, and so round them."""
+    common: np.dtype[Any] = np.result_type(*set(dtypes))
+    whole = all(dtype.kind in "biu" for dtype in dtypes)
+    return None if whole and common.kind == "f" else common
+
+
 def _require_members(stored: np.dtype[Any], names: Sequence[str]) -> None:
     if not stored.names:
         raise TypeError(f"its dtype {stored} is not compound, so it has no columns to name")
@@ -189,10 +202,12 @@ def stacked_columns(stored: np.dtype[Any], columns: Sequence[str], dtype: Any) -
     members = [stored[name] for name in columns]
     if any(_element(member).kind not in "biufcmM" for member in members):
         raise TypeError(f"the columns {some(columns)} are not all numbers, so cannot be stacked")
-    if len({member.shape for member in members}) > 1:
+    if len(set(map(_axes, members))) > 1:
         raise ValueError(f"the columns {some(columns)} differ in shape, so cannot be stacked")
     dtypes = [NUMPY_DTYPES.get(_numbers(_element(member), dtype)) for member in members]
-    return Numbers(_target(np.result_type(*dtypes) if dtype is None else dtype), tuple(columns))
+    if dtype is None and (dtype := common_dtype(dtypes)) is None:
+        raise TypeError(f"no integer type holds all of the columns {some(columns)}. Give a `dtype`")
+    return Numbers(_target(dtype), tuple(columns), _axes(members[0]))
 
 
 def chosen_members(stored: np.dtype[Any], names: str | Sequence[str], dtype: Any) -> Conversion:
@@ -206,7 +221,7 @@ def chosen_members(stored: np.dtype[Any], names: str | Sequence[str], dtype: Any
         text = member.kind in "SU" or bool(h5py.check_string_dtype(member)) or _is_opaque(member)
         applies = single or member.names or text == (dtype is bytes or dtype is str)
         members.append((name, conversion_for(member, dtype if applies else None)))
-    return Members(tuple(members), single)
+    return Members(tuple(members), tuple(_axes(stored[name]) for name in names), single)
 
 
 def _is_opaque(stored: np.dtype[Any]) -> bool:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import posixpath
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 import h5py
-from h5py import h5d, h5g, h5o
+from h5py import h5d, h5g, h5l, h5o
 
-from ..errors import H5FeedError, where
+from ..errors import H5FeedError, printable, quoted, where
 from ..storage.files import File
 from ..storage.handles import (
     H5PY_ERRORS,
@@ -27,6 +28,7 @@ from .hdf5_twins import Twins
 from .source import Kind, Source
 
 _FEW_DATASETS = 8
+_MOST_LINKS = 16  # as many as HDF5 follows
 _KINDS = {h5g.GROUP: Kind.GROUP, h5g.DATASET: Kind.ARRAY}
 # How HDF5 words a path that leads nowhere. Any other failure is damage, a lock or the system's.
 _ABSENT = (
@@ -69,6 +71,22 @@ class Hdf5(Source):
                 return self.kind(path)
             self._raise_unless_absent(error, path)
             return None
+
+    def lost(self, path: str) -> str:
+        name = _name(path)
+        if "\0" in path or self.kind(path):
+            return ""
+        with contextlib.suppress(*H5PY_ERRORS):
+            for _ in range(_MOST_LINKS):
+                kind = self._id.links.get_info(name).type
+                if kind == h5l.TYPE_EXTERNAL:
+                    file, inside = map(decode, self._id.links.get_val(name))
+                    return (
+                        f"links to {quoted(inside)} in {printable(file)}, which is missing or "
+                        "cannot be opened. Restore that file"
+                    )
+                name = posixpath.join(posixpath.dirname(name), self._id.links.get_val(name))
+        return ""
 
     def layout(self, path: str) -> Layout | None:
         if "\0" in path:  # HDF5 would stop reading the name there

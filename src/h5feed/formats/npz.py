@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import struct
 import zipfile
+import zlib
 from typing import NamedTuple
 
 from ..errors import FormatError, damaged, where
 from ..storage.files import File
 from ..storage.handles import unreadable
 from ..storage.layout import ZIP_BZIP2, ZIP_DEFLATE, ZIP_LZMA, Layout
-from ..storage.members import DecodeError, read_exactly
+from ..storage.members import DecodeError, decode, read_exactly
 from . import npy
 from .source import Kind, Source, parts
 
@@ -113,9 +114,22 @@ class Npz(Source):
             raise DecodeError("it is truncated")
         return npy.Extent(address, entry.stored, entry.size, method, entry.crc)
 
+    def _check_other(self, entry: _Entry, extent: npy.Extent) -> None:
+        """A member that is named as an array and is none must not be one that was damaged."""
+        if entry.name.endswith(b".npy"):
+            pieces = decode(
+                self._descriptor, extent.address, extent.stored, extent.method, extent.size
+            )
+            if functools.reduce(lambda crc, piece: zlib.crc32(piece, crc), pieces, 0) != extent.crc:
+                raise DecodeError("its CRC-32 does not match")
+
     def _is_array(self, entry: _Entry, path: str) -> bool:
         try:
-            return self._extent(entry, path).start(self._descriptor, 6) == npy.MAGIC
+            extent = self._extent(entry, path)
+            if extent.start(self._descriptor, 6) == npy.MAGIC:
+                return True
+            self._check_other(entry, extent)
+            return False
         except (DecodeError, FormatError):  # reading it will say what is wrong
             return entry.name.endswith(b".npy")
 
@@ -131,18 +145,21 @@ class Npz(Source):
             return None
         try:
             extent = self._extent(entry, path)
+            layout = npy.layout_of(self.file, path, self._descriptor, extent, self._native)
+            if layout is None:
+                self._check_other(entry, extent)
         except DecodeError as error:
             raise damaged(where(self.file.path, path), error) from None
-        return npy.layout_of(self.file, path, self._descriptor, extent, self._native)
+        return layout
 
     def children(self, path: str) -> list[str]:
         return list(self.directory.groups.get("/".join(parts(path)), ()))
 
     def members(self, path: str) -> list[str]:
         """Whole names, as `np.load` lists them."""
-        prefix = "".join(f"{part}/" for part in parts(path))
-        inside = (key for key in self.directory.keys if key.startswith(prefix))
-        return [key[len(prefix) :] for key in inside if self.kind(key) is Kind.ARRAY]
+        if parts(path):
+            return super().arrays(path)
+        return [key for key in self.directory.keys if self.kind(key) is Kind.ARRAY]
 
     def arrays(self, path: str) -> list[str]:
         return self.members(path)

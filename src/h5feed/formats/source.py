@@ -49,10 +49,17 @@ class Hierarchy(abc.ABC):
         """Equal for two paths that lead to one group."""
         return path
 
+    def lost(self, path: str) -> str:
+        """Where there is nothing because another file fails to supply it, says which."""
+        return ""
+
     def walk(
         self, path: str, hidden: bool = True, above: tuple[Hashable, ...] = ()
-    ) -> Iterator[tuple[str, Kind]]:
-        """Everything below a group, by relative path. A link back to an ancestor is left out."""
+    ) -> Iterator[tuple[str, Kind | None]]:
+        """Everything below a group, by relative path, with None as the kind of what is `lost`.
+
+        A link back to an ancestor is left out.
+        """
         if len(above) > MOST_DEPTH:
             raise FormatError(
                 f"{self.place()} nests groups more than {MOST_DEPTH} deep, which is past "
@@ -63,9 +70,11 @@ class Hierarchy(abc.ABC):
             above = tuple(self.identity("/".join(steps[:depth])) for depth in range(len(steps)))
         above = (*above, self.identity(path))
         for name in self.children(path):
+            if name.startswith(".") and not hidden:
+                continue
             child = join(path, name)
-            kind = self.kind(child) if hidden or not name.startswith(".") else None
-            if kind is Kind.ARRAY:
+            kind = self.kind(child)
+            if kind is Kind.ARRAY or (kind is None and self.lost(child)):
                 yield name, kind
             elif kind is Kind.GROUP and self.identity(child) not in above:
                 yield name, kind
@@ -97,7 +106,8 @@ class Source(Hierarchy):
         raise KeyError(name)
 
     def arrays(self, path: str) -> list[str]:
-        return [name for name, kind in self.walk(path) if kind is Kind.ARRAY]
+        """Those that are lost too, so that they are missed."""
+        return [name for name, kind in self.walk(path) if kind is not Kind.GROUP]
 
     def why_missing(self, path: str) -> str:
         """Names the first part of the path that is not there, and what is there instead."""
@@ -107,6 +117,8 @@ class Source(Hierarchy):
             if self.kind(reached) is Kind.ARRAY:
                 return f"no {quoted(path)}: {holder} is an array, not a group"
             if self.kind(join(reached, part)) is None:
+                if cause := self.lost(join(reached, part)):
+                    return f"no {quoted(path)}: {quoted(part)} {cause}"
                 names = self.children(reached)
                 if part in names:
                     return f"no {quoted(path)}: {quoted(part)} is a broken link, or holds no array"

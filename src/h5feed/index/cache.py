@@ -174,6 +174,16 @@ def _write(path: str, pieces: list[Any]) -> None:
             os.unlink(temporary)
 
 
+def without_cache(files: list[str], cache: Path | None) -> list[str]:
+    """A glob may match the cache that an earlier start wrote."""
+    if cache is None:
+        return files
+    if not isinstance(cache, str | os.PathLike):
+        raise TypeError(f"`index_cache` is the path of a file to keep the index in, not {cache!r}.")
+    path = absolute(cache)
+    return [file for file in files if file != path] if path in files and _read(path) else files
+
+
 def load_or_scan(query: Query, cache: Path | None) -> Index:
     if cache is None:
         return scan(query)

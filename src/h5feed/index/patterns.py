@@ -37,11 +37,14 @@ def _match(tree: Hierarchy, base: str, segments: list[str]) -> Iterator[str]:
     """`base` is a group."""
     head, *rest = segments
     if head == "**":
-        below = (join(base, name) for name, kind in tree.walk(base, False) if kind is Kind.GROUP)
-        for group in (base, *below):
-            yield from _match(tree, group, rest or ["*"])
+        yield from _match(tree, base, rest or ["*"])
+        for name, kind in tree.walk(base, hidden=False):
+            if kind is Kind.GROUP:
+                yield from _match(tree, join(base, name), rest or ["*"])
+            elif kind is None:
+                yield join(base, name)
         return
-    if tree.kind(join(base, head)):
+    if tree.kind(join(base, head)) or tree.lost(join(base, head)):
         names = [head]
     elif "**" in head:
         before, after = re.split(r"\*\*+", head, maxsplit=1)
@@ -57,6 +60,8 @@ def _match(tree: Hierarchy, base: str, segments: list[str]) -> Iterator[str]:
             yield path
         elif tree.kind(path) is Kind.GROUP:
             yield from _match(tree, path, rest)
+        elif tree.lost(path):  # it may have held a match
+            yield path
 
 
 def is_glob(pattern: str) -> bool:
@@ -129,6 +134,8 @@ def find_files(files: Files, argument: str = "files") -> list[str]:
         paths = [absolute(entry) for entry in _listed(files, argument, str | bytes | os.PathLike)]
         paths = naturally(paths) if isinstance(files, set | frozenset) else paths
         return [found for path in paths for found in _literal(path)]
+    if not os.fspath(files):
+        raise FileNotFoundError(errno.ENOENT, f"`{argument}` is an empty string. Give a path.")
     path = absolute(files)
     if os.path.lexists(path) or not is_glob(os.fsdecode(files)):
         return _literal(path)

@@ -66,9 +66,14 @@ class _Collector:
 
     def add(self, source: Source, unit: str, itself: Layout | None) -> None:
         """`itself` is the unit's own layout, if that is at hand."""
-        if not self._builders:
+        if self.want.key == EVERY_ARRAY:
             names = self._arrays(source, unit)
-            self._builders = {name: TableBuilder(self._files) for name in names}
+            self._builders = self._builders or {name: TableBuilder(self._files) for name in names}
+            if extra := [name for name in names if name not in self._builders]:
+                raise ValueError(
+                    f"{where(source.file.path, unit or None)} holds {some(extra)}, which the first "
+                    'file or group does not, so "*" is ambiguous. Name the arrays in `fields`.'
+                )
         for name, builder in self._builders.items():
             if self.want.key is None:
                 name = "." if itself else self._only_array(source, unit)
@@ -106,6 +111,8 @@ class _Collector:
         only = self._only.build()
         if len(only) > 1 and len(set(only)) == 1:
             only = Names.of(only[:1])
+        if self.want.attribute is not None:  # these keys serve only in messages
+            only = Names.of([f"{self.want.key}@{self.want.attribute}".removeprefix(".")])
         return {
             name: builder.build(files, Paths(units, only if len(only) else Names.of([name])))
             for name, builder in self._builders.items()
@@ -137,13 +144,20 @@ class _Scan:
             return keys or [""], False
         if source.kind(keys) or not patterns.is_glob(keys):
             return [keys], False
-        return patterns.match(source, keys), True
+        found = patterns.match(source, keys)
+        if "**" in keys and self._reads_itself and not self._needs_group:
+            # A group's only array would come again as itself.
+            above = {key[:at] for key in found for at, char in enumerate(key) if char == "/"}
+            found = [key for key in found if key not in above]
+        return found, True
 
     def _suits(self, source: Source, unit: str, itself: Layout | None) -> bool:
-        if itself or self._needs_array:
-            return bool(itself)
-        kind = source.kind(unit)
-        return kind is Kind.GROUP if self._needs_group else kind is not None
+        kind = Kind.ARRAY if itself else source.kind(unit)
+        if kind is None:
+            return bool(source.lost(unit))  # and is then reported as missing
+        if self._needs_array or self._needs_group:
+            return kind is (Kind.ARRAY if self._needs_array else Kind.GROUP)
+        return True
 
     def add_file(self, number: int, sources: list[Source]) -> None:
         source, count = sources[0], 0

@@ -11,8 +11,10 @@ from torch.utils.data import DataLoader
 
 from .sampler import BlockShuffleSampler
 
-# "generators" and "epochs" are lists, and "global" is a state or None.
+# "generators", "epochs" and "advancing" are lists, and "global" is a state or None.
 Snapshot = dict[str, Any]
+
+_MOST_DRAWS_BETWEEN = 32
 
 
 def generator_at(state: torch.Tensor) -> torch.Generator:
@@ -52,6 +54,7 @@ class Chance:
         return {
             "generators": [generator.get_state() for generator in self._generators],
             "epochs": [int(sampler.epoch) for sampler in self._counting],
+            "advancing": [bool(getattr(sampler, "_advances", False)) for sampler in self._counting],
             "global": torch.get_rng_state(),
         }
 
@@ -63,8 +66,11 @@ class Chance:
         """Leaves the global generator alone."""
         for generator, state in zip(self._generators, snapshot["generators"], strict=True):
             generator.set_state(state.cpu())
-        for sampler, epoch in zip(self._counting, snapshot["epochs"], strict=True):
-            if isinstance(sampler, BlockShuffleSampler) or not hasattr(sampler, "set_epoch"):
+        counts = zip(self._counting, snapshot["epochs"], snapshot["advancing"], strict=True)
+        for sampler, epoch, advancing in counts:
+            if isinstance(sampler, BlockShuffleSampler):
+                sampler.epoch, sampler._advances = epoch, advancing
+            elif not hasattr(sampler, "set_epoch"):
                 sampler.epoch = epoch
             else:
                 sampler.set_epoch(epoch)
@@ -79,18 +85,22 @@ class Shadow:
 
     def __init__(self, state: torch.Tensor | None = None) -> None:
         self.generator = None if state is None else generator_at(state)
-        self._seed: int | None = None
+        self._seed = torch.initial_seed()
 
     def review(self) -> None:
-        """Called as an epoch starts."""
-        seed, self._seed = self._seed, torch.initial_seed()
-        if seed not in (None, self._seed):
+        """Called on loading, and as each epoch starts."""
+        if self.generator is None:
+            return
+        if torch.initial_seed() != self._seed:
             self.generator = None
-        self.yield_if_restored()
-
-    def yield_if_restored(self) -> None:
-        if self.generator and torch.equal(self.generator.get_state(), torch.get_rng_state()):
-            self.generator = None
+            return
+        # Since it was restored, other loaders may have drawn their seeds from the real one.
+        real, probe = torch.get_rng_state(), generator_at(self.generator.get_state())
+        for _ in range(_MOST_DRAWS_BETWEEN):
+            if torch.equal(probe.get_state(), real):
+                self.generator = None
+                return
+            torch.empty((), dtype=torch.int64).random_(generator=probe)
 
     def state(self) -> torch.Tensor:
         return (self.generator or torch.default_generator).get_state()

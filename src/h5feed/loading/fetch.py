@@ -18,7 +18,7 @@ from ..data.positions import At
 from ..data.stacks import Stack, interleave, merge
 from ..data.structure import batch_of, samples_of
 from ..storage.reading import Reading
-from .routes import Piece, Route
+from .routes import Route
 
 Collate = Callable[[list[Any]], Any]
 
@@ -32,7 +32,7 @@ class Fetcher:
     """What all batches of a route have in common."""
 
     def __init__(self, route: Route, collate: Collate) -> None:
-        self.route = route
+        self.route, self.given_collate = route, collate
         self.datasets = list(dict.fromkeys(route.datasets()))
         parts = [dataset._parts for dataset in self.datasets]
         self.feeds = [feed for each in parts for feed in each.feeds]
@@ -90,20 +90,22 @@ class Fetch:
         self.reading.finish()
         self._stacks = [finish() for finish in self._finishes]
 
-    def _samples(self, piece: Piece, first: int) -> list[Any]:
-        parts = piece.dataset._parts
-        untouched = len(self._pieces) == 1 and piece.dataset.transform is None
+    def _samples(self) -> list[Any]:
+        untouched = len(self._pieces) == 1 and self._pieces[0].dataset.transform is None
         split = functools.partial(offer, demand=Demand()) if untouched else torch.unbind
-        return samples_of(parts.structure, self._stacks[first : first + len(parts.feeds)], split)
+        if not self._by_sample:  # a transform was set after this batch was planned
+            return samples_of(self._fetcher.structure, self._stacks, split)
+        pieces, first = [], 0
+        for dataset, slots, _ in self._pieces:
+            stacks = self._stacks[first : first + len(dataset._parts.feeds)]
+            pieces.append((slots, samples_of(dataset._parts.structure, stacks, split)))
+            first += len(stacks)
+        return interleave(pieces)
 
     def deliver(self) -> Any:
-        if not self._by_sample:
+        if not self._by_sample and not self._fetcher.needs_samples():
             return batch_of(self._fetcher.structure, self._stacks)
-        samples, transforms, first = [], [], 0
-        for piece in self._pieces:
-            samples.append((piece.slots, self._samples(piece, first)))
-            transforms.append((piece.slots, [piece.dataset.transform] * len(piece.slots)))
-            first += len(piece.dataset._parts.feeds)
+        transforms = [(p.slots, [p.dataset.transform] * len(p.slots)) for p in self._pieces]
         # In the batch's order, so that random transforms draw as they would in a DataLoader.
-        pairs = zip(interleave(transforms), interleave(samples), strict=True)
+        pairs = zip(interleave(transforms), self._samples(), strict=True)
         return self._fetcher.collate([each if f is None else f(each) for f, each in pairs])

@@ -224,4 +224,4 @@ class Loader(DataLoader[Any]):
         if self._loaded and state["rank"] != _rank_and_world(chance.samplers)[0]:
             self._loaded["first"] = None  # another rank's position serves, but not its indices
         self._shadow = Shadow(state["now"]["global"])
-        self._shadow.yield_if_restored()
+        self._shadow.review()

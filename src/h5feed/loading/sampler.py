@@ -73,8 +73,8 @@ def _arrange(dataset: Any, size: int | None) -> tuple[Integers | None, Integers,
 
 
 def _positive(value: int | None, argument: str) -> int | None:
-    if value is not None and operator.index(value) < 1:
-        raise ValueError(f"`{argument}` must be at least 1, not {value}.")
+    if value is not None and not 1 <= operator.index(value) <= 2**40:
+        raise ValueError(f"`{argument}` must be from 1 to 2**40, not {value}.")
     return value
 
 

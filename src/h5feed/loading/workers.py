@@ -9,6 +9,7 @@ from torch.utils.data import Dataset, get_worker_info
 
 from ..data import memory
 from .fetch import Fetch, Fetcher
+from .routes import route_to
 
 
 class Batches(Dataset[Any]):
@@ -31,6 +32,8 @@ def start_worker(number: int) -> None:
     object.__setattr__(info, "dataset", batches.dataset)
     if batches.init is not None:
         batches.init(number)
+        if route := route_to(batches.dataset):  # it may have changed the dataset
+            batches.fetcher = Fetcher(route, batches.fetcher.given_collate)
 
 
 def as_it_is(batch: Any) -> Any:

@@ -15,7 +15,7 @@ from ..storage import handles
 from ..storage.files import absolute
 from ..storage.layout import Layout
 from . import repack_hdf5, repack_numpy
-from .survey import Advance, survey
+from .survey import Advance, LostLink, survey
 
 _FORMATS = {".npz": "npz", ".npy": "npy", ".h5": "hdf5", ".hdf5": "hdf5", ".hdf": "hdf5"}
 _SPARE_BYTES = 1 << 20
@@ -24,6 +24,8 @@ _SPARE_BYTES = 1 << 20
 def _layouts(container: Container) -> dict[str, Layout]:
     layouts = {}
     for key, layout in survey(container).items():
+        if isinstance(layout, LostLink):  # it is copied as the link that it is
+            continue
         if isinstance(layout, FormatError):
             raise layout
         if layout.form.caveat or (layout.form.problem and layout.form.filters):

@@ -18,14 +18,18 @@ BLOCK_BYTES = 32 << 20
 _OBJECT_BYTES = 16 << 10  # a guess at one value of variable length
 
 
+class LostLink(FormatError):
+    """An external link whose file is missing."""
+
+
 def survey(container: Container) -> dict[str, Layout | FormatError]:
     """Each array's layout, or else what is wrong with it."""
     found: dict[str, Layout | FormatError] = {}
     with container.open() as source:
         for key in source.arrays(""):
             try:
-                if layout := source.layout(key):
-                    found[key] = layout
+                layout = source.layout(key)
+                found[key] = layout or LostLink(f"{source.place()}: {source.why_missing(key)}.")
             except FormatError as error:
                 found[key] = error
     return found
