@@ -28,11 +28,11 @@ def verify(files: Files, json: Json = False) -> None:
             complain(error)
             reports.append({"file": path, "ok": False, "error": message_of(error)})
             continue
-        good = sum(each["ok"] for each in arrays)
-        reports.append({"file": path, "ok": good == len(arrays), "arrays": arrays})
+        compared = [each["ok"] for each in arrays if each["ok"] is not None]
+        reports.append({"file": path, "ok": all(compared), "arrays": arrays})
         if not json:
-            verdict = "OK" if good == len(arrays) else "FAILED"
-            say(f"{path}: {verdict}, {good:,} of {len(arrays):,} arrays match")
+            verdict = "OK" if all(compared) else "FAILED"
+            say(f"{path}: {verdict}, {sum(compared):,} of {len(compared):,} arrays match")
             for each in arrays:
                 if each["detail"]:
                     say(

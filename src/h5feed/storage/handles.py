@@ -57,6 +57,9 @@ def explain_failure(error: Exception, place: str) -> OSError:
             f"{place} cannot be read: {os.strerror(code)}. "
             "Check the disk or mount, the file's permissions, and `ulimit -n`.",
         )
+    if "external raw data file" in str(error):
+        problem = "the file that stores its data is missing. HDF5 looks from the working directory"
+        return unreadable(place, problem)
     return damaged(place, f"HDF5 says: {error}")
 
 

@@ -22,7 +22,7 @@ from ..storage.files import FileSet
 from ..storage.layout import Layout
 from ..storage.names import encode
 from ..storage.table import table_of
-from .survey import BLOCK_BYTES, Advance, blocks
+from .survey import BLOCK_BYTES, Advance, LostLink, blocks
 
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError)
 
@@ -31,7 +31,7 @@ _SHUFFLED_ROWS = 16
 
 class Verdict(NamedTuple):
     key: str
-    ok: bool
+    ok: bool | None  # None where there was nothing to compare
     detail: str = ""
 
 
@@ -108,6 +108,8 @@ def verify(
                 if isinstance(layout, FormatError):
                     raise layout
                 verdicts.append(Verdict(key, True, _check(container, key, layout, oracle, advance)))
+            except LostLink as error:
+                verdicts.append(Verdict(key, None, f"Warning: {error}"))
             except _Unequal as spot:
                 advice = "Read it with `native=False`, and report this as a bug in h5feed"
                 verdicts.append(Verdict(key, False, f"{place} differs in {spot}. {advice}."))
