@@ -29,6 +29,10 @@ ssize_t pread64(int fd, void* out, size_t size, off64_t offset) {
   return REAL(pread64)(fd, out, fault("short") ? (size + 2) / 3 : size, offset);
 }
 
+ssize_t pread(int fd, void* out, size_t size, off_t offset) {
+  return pread64(fd, out, size, offset);
+}
+
 ssize_t preadv64v2(int fd, const struct iovec* parts, int count, off64_t offset, int flags) {
   if (fault("EIO")) return FAIL(EIO);
   if (fault("EINTR")) return FAIL(EINTR);

@@ -218,3 +218,9 @@ def test_explain_gives_the_waste_and_the_remedy(tmp_path):
     for text in (h5feed.open(path)["x"].explain(), RowDataset(path).explain()):
         assert "decodes 50.0 bytes per byte" in text
         assert "BlockShuffleSampler" in text
+
+
+@pytest.mark.parametrize("dtype", ["f4", "S2"])
+def test_a_resizable_array_with_no_rows_yet(tmp_path, dtype):
+    path = write_h5(tmp_path / "a.h5", {"x": np.zeros(0, dtype)}, maxshape=(None,))
+    assert_matches_h5py(path, native=True)

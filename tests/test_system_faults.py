@@ -63,6 +63,8 @@ def run(tmp_path_factory):
     ],
 )
 def test_every_path_gives_the_same_bytes(run, fault):
+    if fault == "no-memfd" and not hasattr(os, "memfd_create"):
+        pytest.skip("this Python never makes the call")
     script = """
 both = arrays(True) + arrays(False)
 os.environ["FAULT"] = sys.argv[2]

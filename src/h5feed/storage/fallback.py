@@ -132,7 +132,7 @@ def _gather(source: _Source, factors: list[Factor]) -> NDArray[Any]:
 
 
 def _spans(form: Form, shape: tuple[int, ...]) -> tuple[int, ...]:
-    if not form.chunks:
+    if not form.chunks or not all(shape):
         return shape
     if len(shape) > 1 and form.dtype.kind in "iuf":  # h5py has a quick way to slice these
         return (0,) * len(shape)
