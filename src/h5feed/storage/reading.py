@@ -105,6 +105,12 @@ class Reading:
             self._job.wait()
         except _core.Fault as fault:
             raise explain(fault, self._tables[fault.args[6]]) from None
+        except MemoryError:
+            places = ", ".join(dict.fromkeys(table.place(0) for table in self._tables))
+            raise MemoryError(
+                f"{places}: there is too little memory to decode a chunk. Lower "
+                "H5FEED_CACHE_BYTES, or run `h5feed repack` on a larger machine."
+            ) from None
 
 
 def _at(values: Integers | None, mask: NDArray[np.bool_]) -> Integers | None:
