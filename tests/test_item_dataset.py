@@ -201,3 +201,10 @@ def test_all_arrays_means_the_same_ones_everywhere(tmp_path):
     np.savez(tmp_path / "a.npz", **{"/g/x": [0], "/h/x": [1], "/h/y": [2]})
     with pytest.raises(ValueError, match='"h" holds y, which the first'):
         ItemDataset(tmp_path, "*", keys="*")
+
+
+@pytest.mark.parametrize("dtype", ["?", "u2", "c16"])
+def test_the_last_element_of_items_that_differ(tmp_path, dtype):
+    items = {"a": numbers(1, dtype), "b": numbers(2, dtype)}
+    ds = ItemDataset(write_h5(tmp_path / "a.h5", items), Field(".", select=-1), keys="*")
+    assert_samples(ds, [item[-1] for item in items.values()])

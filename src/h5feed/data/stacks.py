@@ -67,7 +67,7 @@ def merge(
     if isinstance(first, list):
         return type(first)(interleave(pieces))
     # As integers where NumPy lacks the dtype: torch cannot index every dtype that it has.
-    dtype = NUMPY_DTYPES.get(first.dtype, np.dtype(f"i{first.element_size()}"))
+    dtype = np.dtype(NUMPY_DTYPES.get(first.dtype, f"i{first.element_size()}"))
     out = allocate((sum(len(slots) for slots, _ in pieces), *first.shape[1:]), dtype)
     tensor = tensor_of(out)
     for slots, stack in pieces:
