@@ -51,8 +51,8 @@ class Descriptor {
   void announce(int64_t offset, int64_t size) const;
 
   // The whole file, mapped, once `reads` small reads have added up to enough to repay a mapping.
-  // Null before that, and wherever mapping is unwise. Only the kernel may touch these addresses:
-  // see gather.h.
+  // Null before that, and wherever mapping is unwise. These addresses can raise SIGBUS: see
+  // gather.h.
   const std::byte* mapping(int64_t reads);
 
   // Whether `mapping` can ever succeed here.

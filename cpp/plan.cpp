@@ -196,7 +196,7 @@ class Plan::Planner {
                                {}});
     }
     box.src += form_->skip;
-    plan_.chunks_[found->second].uses.emplace_back(&box, work_.out);
+    plan_.chunks_[found->second].uses.emplace_back(&box, work_.out.data);
   }
 
   Plan& plan_;
@@ -221,7 +221,7 @@ void Plan::add(const Request& request) {
   require((request.arrays.size == 1 || request.arrays.size == request.count) &&
               per_record(request.rows) && per_record(request.places),
           "arrays, rows and places differ in length");
-  works_.push_back({request.table, request.out.data, int64_t(works_.size()), {}, {}, {}, {}});
+  works_.push_back({request.table, request.out, int64_t(works_.size()), {}, {}, {}, {}});
   Planner(*this, works_.back(), request).run();
 }
 
@@ -248,13 +248,13 @@ void Plan::add_memory_tasks(Work& work, std::vector<Task>& tasks) {
   cost_ += share_out(work.from_memory, kTaskCost, range_cost, [&](Range* begin, Range* end) {
     tasks.push_back([&work, begin, end] {
       for (const Range* range = begin; range < end; ++range) {
-        range->deliver(work.table->memory.data + range->offset, work.out);
+        range->deliver(work.table->memory.data + range->offset, work.out.data);
       }
     });
   });
   if (work.unread.empty()) return;
   tasks.push_back(blaming(work.request, [&work] {
-    for (const auto& [box, form] : work.fills) box->fill(form->fill, work.out);
+    for (const auto& [box, form] : work.fills) box->fill(form->fill, work.out.data);
     int32_t checked = -1;
     for (const int32_t array : work.unread) {
       const auto file = int32_t(work.table->array(array)[kFile]);

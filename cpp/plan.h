@@ -39,7 +39,7 @@ class Plan {
  private:
   struct Work {
     const Table* table;
-    std::byte* out;
+    Bytes out;
     int64_t request;
     std::vector<Range> from_file, from_memory;
     std::vector<std::pair<const Box*, const Form*>> fills;

@@ -43,8 +43,7 @@ Span next_span(const Range* begin, const Range* end) {
 // has many requests in flight.
 class Reader {
  public:
-  Reader(Files& files, std::byte* out, Warmth& warmth)
-      : files_(files), out_(out), warmth_(warmth) {}
+  Reader(Files& files, Bytes out, Warmth& warmth) : files_(files), out_(out), warmth_(warmth) {}
 
   // All the ranges are in one file.
   void read(Range* begin, Range* end) {
@@ -112,7 +111,7 @@ class Reader {
   }
 
   std::byte* target(const Span& span) const {
-    if (span.direct()) return out_ + span.begin->dst;
+    if (span.direct()) return out_.data + span.begin->dst;
     thread_local Scratch scratch;
     return scratch.reserve(kMaxRange);
   }
@@ -120,12 +119,12 @@ class Reader {
   void deliver(const Span& span, const std::byte* bytes) const {
     if (span.direct()) return;
     for (const Range* range = span.begin; range < span.end; ++range) {
-      range->deliver(bytes + (range->offset - span.begin->offset), out_);
+      range->deliver(bytes + (range->offset - span.begin->offset), out_.data);
     }
   }
 
   Files& files_;
-  std::byte* const out_;
+  const Bytes out_;
   Warmth& warmth_;
   const Range* current_ = nullptr;
   bool slow_ = false;
@@ -135,7 +134,7 @@ class Reader {
 
 }  // namespace
 
-void read_ranges(Files& files, Range* begin, Range* end, std::byte* out, Warmth& warmth) {
+void read_ranges(Files& files, Range* begin, Range* end, Bytes out, Warmth& warmth) {
   Reader reader(files, out, warmth);
   try {
     while (begin < end) {

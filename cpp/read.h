@@ -3,13 +3,14 @@
 
 #include "files.h"
 #include "range.h"
+#include "table.h"
 #include "warmth.h"
 
 namespace h5feed {
 
 // Reads the ranges, which it may reorder, and then checks that each file is unchanged. Ranges of
 // one file should be next to each other.
-void read_ranges(Files& files, Range* begin, Range* end, std::byte* out, Warmth& warmth);
+void read_ranges(Files& files, Range* begin, Range* end, Bytes out, Warmth& warmth);
 
 // The same for a single range.
 void read_one(Files& files, int32_t file, int32_t array, int64_t offset, int64_t size,

@@ -14,7 +14,7 @@ from oracle import numbers, run_python, write_h5
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="Linux")
 
 PRELUDE = """
-import ctypes, errno, os, resource, sys, numpy as np, h5feed
+import ctypes, errno, os, resource, signal, sys, numpy as np, h5feed
 folder = sys.argv[1]
 x = np.load(f"{folder}/x.npy")
 rows = np.random.default_rng(0).integers(0, len(x), 900)
@@ -55,7 +55,8 @@ def run(tmp_path_factory):
         "no-nowait",
         "uncached",
         "uncached no-fadvise",
-        "no-gather",
+        "no-guard short",
+        "no-guard no-gather",
         "no-mmap",
         "no-memfd",
         "no-locks",
@@ -70,6 +71,8 @@ both = arrays(True) + arrays(False)
 os.environ["FAULT"] = sys.argv[2]
 if sys.argv[2] == "no-locks":
     both = arrays(True) + arrays(False)
+if "no-guard" in sys.argv[2]:
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGBUS])
 check(both)
 if os.fork() == 0:
     check(both)

@@ -1,6 +1,7 @@
 """Many threads in the core at once. These also run under ThreadSanitizer."""
 
 import itertools
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -45,3 +46,14 @@ def test_loaders_on_several_threads_finish_or_abandon_epochs(path, dtype):
 
     with ThreadPoolExecutor(3) as pool:
         assert all(pool.map(work, [1, 3, 99] * 3))
+
+
+def test_a_file_shrinks_under_the_threads_of_a_loader(tmp_path):
+    for attempt in range(5):
+        path = write_h5(tmp_path / f"{attempt}.h5", {"x": X})
+        ds = h5feed.RowDataset(path, ("x", h5feed.Origin("row")))
+        with pytest.raises(h5feed.FileChangedError):
+            for step, (x, rows) in enumerate(h5feed.Loader(ds, 4, shuffle=True, num_threads=3)):
+                assert np.array_equal(x, X[rows.numpy()])
+                if step == 30:
+                    os.truncate(path, 4096)

@@ -1,0 +1,21 @@
+// Lets a thread copy from a mapping, and survive if the file under it has shrunk.
+//
+// Touching such a page raises SIGBUS. The first guarded call installs a handler, once for good. A
+// SIGBUS from anywhere else goes to whatever had it before, and a handler that the program installs
+// later is left in place.
+#pragma once
+
+namespace h5feed {
+
+enum class Guarded { done, faulted, unavailable };
+
+// Does not call `body` if the signal is blocked on this thread, or has another handler by now.
+// A fault abandons `body` without unwinding, so it must own nothing, hold no lock and not throw.
+Guarded guarded(void (*body)(const void*), const void* argument);
+
+template <class Body>
+Guarded guarded(const Body& body) {
+  return guarded([](const void* each) { (*static_cast<const Body*>(each))(); }, &body);
+}
+
+}  // namespace h5feed
