@@ -3,6 +3,8 @@
 For a long run: pytest tests/test_properties.py --hypothesis-profile long --timeout 0
 """
 
+import signal
+import sys
 import tempfile
 import zipfile
 from pathlib import Path
@@ -10,14 +12,14 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, event, given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import h5feed
 from builders import npy, write_zip
 from h5feed import Field, Mask
-from oracle import assert_equal, assert_same, assert_samples
+from oracle import assert_equal, assert_same, assert_samples, write_h5
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::h5feed.FallbackWarning"),
@@ -132,6 +134,31 @@ def test_any_index_into_any_file(data, shape, dtype):
                         array[index]
                 else:
                     assert_same(array[index], expected)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps files")
+@given(st.data(), st.sampled_from([(900,), (33, 29), (300, 3), (2, 7, 65)]), NUMBERS, st.booleans())
+def test_any_index_into_a_mapped_file(data, row, dtype, guarded):
+    shape = (100, *row)
+    whole = values_of(shape, dtype, 0)
+    chunks = data.draw(st.none() | st.tuples(*(st.integers(1 + n // 8, n) for n in shape)))
+    with tempfile.TemporaryDirectory() as folder:
+        path = write_h5(Path(folder, "a"), {"x": whole}, chunks=chunks)
+        array = h5feed.open(path)["x"]
+        for _ in range(4):  # only many small reads bring on a mapping
+            array[::2]
+        event(f"mapped: {str(path) in Path('/proc/self/maps').read_text()}")
+        # A thread that blocks the signal has the kernel copy for it.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [] if guarded else [signal.SIGBUS])
+        try:
+            for index in data.draw(st.lists(indices(shape), min_size=4, max_size=4)):
+                try:
+                    expected = whole[index]
+                except IndexError:
+                    continue
+                assert_same(array[index], expected)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def draw_select(draw, shapes):
