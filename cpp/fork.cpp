@@ -2,24 +2,37 @@
 
 #include <pthread.h>
 
+#include <chrono>
+#include <new>
+#include <thread>
+
 namespace h5feed {
 namespace {
 
 std::atomic<uint64_t> forks{0};
 std::mutex* const locks = new std::mutex[2];
 
+std::mutex& descriptors = locks[static_cast<int>(ForkLock::descriptors)];
+std::mutex& interpreter = locks[static_cast<int>(ForkLock::interpreter)];
+bool holds_interpreter = false;  // guarded by `descriptors`
+
+// Whoever has `interpreter` is inside Python, and may be waiting for the very thread that forks:
+// under tracemalloc, it needs the GIL. It then holds nothing that the child wants, so give up.
 void lock_all() {
-  locks[0].lock();
-  locks[1].lock();
+  descriptors.lock();
+  for (int tries = 0; !(holds_interpreter = interpreter.try_lock()) && tries < 500; ++tries) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
 }
 
 void unlock_all() {
-  locks[1].unlock();
-  locks[0].unlock();
+  if (holds_interpreter) interpreter.unlock();
+  descriptors.unlock();
 }
 
 void enter_child() {
   forks.fetch_add(1, std::memory_order_relaxed);
+  if (!holds_interpreter) new (&interpreter) std::mutex;
   unlock_all();
 }
 

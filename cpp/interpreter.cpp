@@ -56,8 +56,11 @@ int64_t inflate(Bytes in, Bytes out, std::optional<uint32_t> crc) {
   PyThreadState* state = PyGILState_GetThisThreadState();
   const bool foreign = state == nullptr;
   if (foreign) {
-    // This takes a lock of the interpreter's, which a child forked meanwhile would wait for.
+#if PY_VERSION_HEX < 0x030D0000
+    // This takes a lock of the interpreter's, which a child forked meanwhile would wait for. From
+    // 3.13 on, Python holds that lock across a fork itself, and so takes it before ours.
     std::lock_guard<std::mutex> lock(fork_lock(ForkLock::interpreter));
+#endif
     state = PyThreadState_New(interpreter);
     if (state == nullptr) throw std::bad_alloc();
   }

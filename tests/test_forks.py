@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import h5feed
-from oracle import in_fork, numbers, write_h5
+from oracle import in_fork, numbers, run_python, write_h5
 
 X = numbers((400, 2000))
 ROWS = np.random.default_rng(0).integers(0, 400, 250)
@@ -97,3 +97,29 @@ def test_a_killed_worker_is_reported_and_the_dataset_lives_on(train):
         list(h5feed.Loader(ds, 10, num_workers=1))
     ds.transform = None
     assert next(iter(h5feed.Loader(ds, 200, num_workers=1))).tolist() == train.y.tolist()
+
+
+TRACED = """
+import os, sys, threading, tracemalloc, h5feed
+array, stop = h5feed.open(sys.argv[1])["x"], threading.Event()
+def read():
+    while not stop.is_set():
+        array[...]
+tracemalloc.start()
+thread = threading.Thread(target=read)
+thread.start()
+for _ in range(10):
+    if os.fork() == 0:
+        os._exit(int(array[...].sum() != 0))
+    assert os.wait()[1] == 0
+stop.set()
+thread.join()
+print("done")
+"""
+
+
+def test_a_fork_under_tracemalloc_while_threads_inflate(tmp_path):
+    x = np.zeros((256, 4096), "u1")
+    path = write_h5(tmp_path / "a.h5", {"x": x}, chunks=(1, 4096), compression=1)
+    environment = {**os.environ, "H5FEED_CACHE_BYTES": "0"}
+    assert run_python(TRACED, path, env=environment) == "done\n"

@@ -219,7 +219,8 @@ def test_breaking_out_of_an_epoch_leaks_nothing(images, native):
 
 
 ENDLESS = """
-import itertools, sys, h5feed
+import itertools, signal, sys, h5feed
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
 ds = h5feed.RowDataset(sys.argv[1], native=sys.argv[2] == "True")
 batches = iter(h5feed.Loader(ds, 64, sampler=itertools.cycle(range(len(ds))), prefetch_factor=20))
 next(batches)
