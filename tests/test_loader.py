@@ -39,6 +39,10 @@ def jitter(sample):
     return sample[0] + torch.rand(()) + random.random(), sample[1]
 
 
+def backwards(samples):
+    return samples[::-1]
+
+
 class Eager:
     """Draws as soon as it is asked for an iterator."""
 
@@ -66,7 +70,7 @@ ARGUMENTS = {
     "eager": lambda ds: {"batch_sampler": Eager()},
     "unbatched": lambda ds: {"batch_size": None, "shuffle": True},
     "own batching": lambda ds: {"batch_size": None, "sampler": BatchSampler(range(50), 7, False)},
-    "collate": lambda ds: {"batch_size": 10, "shuffle": True, "collate_fn": lambda s: s[::-1]},
+    "collate": lambda ds: {"batch_size": 10, "shuffle": True, "collate_fn": backwards},
 }
 
 
@@ -282,9 +286,10 @@ def test_late_changes_to_a_dataset_take_effect(train):
     class Late(RowDataset):
         pass
 
-    ds = Late(train.path, "y")
-    loader = Loader(Subset(ds, [0, 1, 2]), 3, num_workers=1, worker_init_fn=reverse)
+    subset = Subset(RowDataset(train.path, "y"), [0, 1, 2])
+    loader = Loader(subset, 3, num_workers=1, worker_init_fn=reverse)
     assert next(iter(loader)).tolist() == [2, 1, 0]
+    ds = Late(train.path, "y")
     batches = iter(Loader(ds, 2))
     next(batches)
     ds.transform = torch.neg
