@@ -52,15 +52,19 @@ Outcome call_inflate(Bytes in, Bytes out, std::optional<uint32_t> crc, int64_t& 
   return outcome;
 }
 
+// Making and deleting a thread state take locks of the interpreter's, without the GIL, and a child
+// forked meanwhile would wait for them. From 3.13 on, Python holds the main one across a fork
+// itself, and so takes it before ours.
+std::unique_lock<std::mutex> hold_off_forks() {
+  if (PY_VERSION_HEX >= 0x030D0000) return {};
+  return std::unique_lock<std::mutex>(fork_lock(ForkLock::interpreter));
+}
+
 int64_t inflate(Bytes in, Bytes out, std::optional<uint32_t> crc) {
   PyThreadState* state = PyGILState_GetThisThreadState();
   const bool foreign = state == nullptr;
   if (foreign) {
-#if PY_VERSION_HEX < 0x030D0000
-    // This takes a lock of the interpreter's, which a child forked meanwhile would wait for. From
-    // 3.13 on, Python holds that lock across a fork itself, and so takes it before ours.
-    std::lock_guard<std::mutex> lock(fork_lock(ForkLock::interpreter));
-#endif
+    const auto lock = hold_off_forks();
     state = PyThreadState_New(interpreter);
     if (state == nullptr) throw std::bad_alloc();
   }
@@ -68,11 +72,11 @@ int64_t inflate(Bytes in, Bytes out, std::optional<uint32_t> crc) {
   int64_t size = 0;
   Outcome outcome = Outcome::invalid;
   park_if_ended([&] { outcome = call_inflate(in, out, crc, size); });
+  if (foreign) PyThreadState_Clear(state);
+  PyEval_SaveThread();
   if (foreign) {
-    PyThreadState_Clear(state);
-    PyThreadState_DeleteCurrent();
-  } else {
-    PyEval_SaveThread();
+    const auto lock = hold_off_forks();
+    PyThreadState_Delete(state);
   }
   if (outcome == Outcome::done) return size;
   if (outcome == Outcome::no_memory) throw std::bad_alloc();

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import h5feed
+from h5feed.storage import process
 from oracle import in_fork, numbers, run_python, write_h5
 
 X = numbers((400, 2000))
@@ -46,6 +47,27 @@ def test_two_hundred_forks_while_threads_and_loaders_read(paths):
         for thread in threads:
             thread.join()
     assert all(results)
+
+
+def test_a_fork_while_another_thread_prepares_its_first_read(train, monkeypatch):
+    array, inside, forked = h5feed.open(train.path)["x"], threading.Event(), threading.Event()
+    budget = process.cache_budget
+
+    def pausing():
+        if threading.current_thread() is thread:
+            inside.set()
+            forked.wait()
+        return budget()
+
+    thread = threading.Thread(target=array.read, args=([2, 1],))
+    monkeypatch.setattr(process, "cache_budget", pausing)
+    thread.start()
+    try:
+        assert inside.wait(60)
+        assert np.array_equal(in_fork(lambda: array[[2, 1]]), train.x[[2, 1]])
+    finally:
+        forked.set()
+        thread.join()
 
 
 def test_a_fork_in_a_forked_child(paths):

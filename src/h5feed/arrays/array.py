@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import warnings
 from collections.abc import Iterator, Mapping
@@ -17,6 +16,7 @@ from ..errors import FallbackWarning, amount, some
 from ..formats.detect import Container
 from ..storage import advice, limits, process
 from ..storage.layout import Layout
+from ..storage.lazy import lazy
 from ..storage.reading import explain, read_into
 from ..storage.selection import Selection, select
 from ..storage.shared import Decoded
@@ -65,7 +65,7 @@ class Array:
         """True where reads do not go through h5py or NumPy."""
         return self._form.native and self._container.native
 
-    @functools.cached_property
+    @lazy
     def attrs(self) -> Mapping[str, Any]:
         return Attributes(self._container, self._path)
 
@@ -92,7 +92,7 @@ class Array:
             raise ValueError(f"{self._table.place(0)} is on disk, so reading it makes a copy.")
         return np.asarray(self.read(), dtype)
 
-    @functools.cached_property
+    @lazy
     def _rows(self) -> RecordReader | None:
         return self._table.record_reader(self._shape[1:]) if self._shape else None
 
@@ -149,7 +149,7 @@ class Array:
             )
         return target
 
-    @functools.cached_property
+    @lazy
     def _decoded(self) -> Decoded:
         return Decoded(self._table, [0])
 

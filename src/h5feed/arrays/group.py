@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,6 +11,7 @@ from ..formats.detect import Container
 from ..formats.source import Kind, Source, join
 from ..storage import handles
 from ..storage.files import FileSet, absolute
+from ..storage.lazy import lazy
 from ..storage.table import table_of
 from .array import Array
 from .attributes import Attributes
@@ -81,7 +81,7 @@ class Group(Mapping[str, Any]):
                     except FormatError:  # it is raised again if that key is asked for
                         continue
 
-    @functools.cached_property
+    @lazy
     def _keys(self) -> list[str]:
         index = self._index
         if self._path not in index.listings:
@@ -108,7 +108,7 @@ class Group(Mapping[str, Any]):
     __eq__ = object.__eq__  # a mapping's own would compare every array
     __hash__ = object.__hash__
 
-    @functools.cached_property
+    @lazy
     def attrs(self) -> Mapping[str, Any]:
         return Attributes(self._index.container, self._path)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from .. import _core
 from ..errors import TextError
 from ..storage import advice
+from ..storage.lazy import lazy
 from ..storage.reading import Integers, Reading, explain, groups
 from ..storage.shared import Decoded
 from ..storage.table import FORM, SHAPE, RecordReader, Table
@@ -193,7 +193,7 @@ class ArrayFeed(Feed):
 
         return finish
 
-    @functools.cached_property
+    @lazy
     def _records(self) -> RecordReader | None:
         simple = self._direct and not self._moves and self._variant_of is None
         if simple and self.shape is not None and not self._variants[0].factors:

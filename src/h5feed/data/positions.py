@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import numpy as np
 
 from ..errors import quoted
 from ..index.index import Units
+from ..storage.lazy import lazy
 from ..storage.reading import FIRST, Integers
 from ..storage.table import FILE, SHAPE, Table
 from .fields import Field
@@ -51,7 +51,7 @@ class Items:
     def __init__(self, units: Units) -> None:
         self.length = units.total()
 
-    @functools.cached_property
+    @lazy
     def offsets(self) -> Integers:
         return _frozen(np.arange(self.length + 1))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import posixpath
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -22,6 +21,7 @@ from ..storage.handles import (
     unreadable,
 )
 from ..storage.layout import Layout
+from ..storage.lazy import lazy
 from ..storage.names import decode, encode
 from .hdf5_layouts import Admission
 from .hdf5_twins import Twins
@@ -100,7 +100,7 @@ class Hdf5(Source):
             self._twins.learn(header, layout)
         return layout
 
-    @functools.cached_property
+    @lazy
     def _twins(self) -> Twins:
         return Twins(self._id, self.file)
 

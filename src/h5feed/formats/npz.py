@@ -12,6 +12,7 @@ from ..errors import FormatError, damaged, where
 from ..storage.files import File
 from ..storage.handles import unreadable
 from ..storage.layout import ZIP_BZIP2, ZIP_DEFLATE, ZIP_LZMA, Layout
+from ..storage.lazy import lazy
 from ..storage.members import DecodeError, decode, read_exactly
 from . import npy
 from .source import Kind, Source, parts
@@ -66,11 +67,11 @@ class Directory:
         }
         self.keys = list(dict.fromkeys(name.removesuffix(".npy") for name in self.exact))
 
-    @functools.cached_property
+    @lazy
     def _tidy(self) -> dict[str, str]:
         return {"/".join(parts(key)): key for key in self.keys}
 
-    @functools.cached_property
+    @lazy
     def groups(self) -> dict[str, dict[str, None]]:
         """The names in each group."""
         groups: dict[str, dict[str, None]] = {"": {}}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 
 from .. import _core
 from ..errors import changed, damaged, where
+from .lazy import lazy
 from .names import Names
 
 
@@ -97,7 +97,7 @@ class FileSet:
     def __getitem__(self, number: int) -> File:
         return File(self.paths[number], *self.identities[number].tolist())
 
-    @functools.cached_property
+    @lazy
     def core(self) -> _core.Files:
         return _core.Files([os.fsencode(path) for path in self.paths], self.identities)
 

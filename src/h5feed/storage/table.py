@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from array import array
 from collections.abc import Callable, Sequence
@@ -17,6 +16,7 @@ from ..errors import where
 from . import process
 from .files import File, FileSet
 from .layout import Form, Layout, Storage
+from .lazy import lazy
 
 # The columns of `Table.arrays`. The shape starts at SHAPE, and is padded with zeros.
 FILE, FORM, OFFSET, COUNT, SHAPE = range(5)
@@ -64,15 +64,15 @@ class Table:
     def first_with(self, form: int) -> int:
         return int(np.argmax(self.arrays[:, FORM] == form))
 
-    @functools.cached_property
+    @lazy
     def native(self) -> bool:
         return all(form.native for form in self.forms)
 
-    @functools.cached_property
+    @lazy
     def native_forms(self) -> NDArray[np.bool_]:
         return np.array([form.native for form in self.forms])
 
-    @functools.cached_property
+    @lazy
     def core(self) -> _core.Table:
         return self._bind(self._resident())
 
