@@ -134,16 +134,15 @@ def _is_current(index: Index) -> bool:
 def _read(path: str) -> bytes:
     """Empty where there is no cache yet. Raises where there is some other file."""
     try:
-        regular = stat.S_ISREG(os.stat(path).st_mode)
-    except FileNotFoundError:
+        if stat.S_ISREG(os.stat(path).st_mode):
+            with open(path, "rb") as file:
+                start = file.read(len(_SIGNATURE))
+                file.seek(max(file.seek(0, os.SEEK_END) - len(_SIGNATURE), 0))
+                if _SIGNATURE.startswith(start) or file.read() == _SIGNATURE:
+                    file.seek(0)
+                    return file.read()
+    except FileNotFoundError:  # it may also go between the two looks
         return b""
-    if regular:
-        with open(path, "rb") as file:
-            start = file.read(len(_SIGNATURE))
-            file.seek(max(file.seek(0, os.SEEK_END) - len(_SIGNATURE), 0))
-            if _SIGNATURE.startswith(start) or file.read() == _SIGNATURE:
-                file.seek(0)
-                return file.read()
     raise _Occupied(
         f"{where(path)} exists and is not an h5feed index cache, so it was left as it is. "
         "Give `index_cache` the path of a new file."

@@ -95,7 +95,11 @@ class Handle:
         load_plugins()
         self.file = file
         file.check(key=key)
-        self._root = open_hdf5(file.path)
+        try:
+            self._root = open_hdf5(file.path)
+        except OSError:
+            file.check(key=key)  # a change since the check above looks like damage to HDF5
+            raise
         self._descriptor = descriptor_of(self._root.id)
         self._datasets: dict[str, h5py.Dataset] = {}
         self.check(key)
