@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from h5feed.tools import timing
+from h5feed.cli import timing
 from workloads import Workload
 
 _UNCACHED_SHARE = 0.1  # of the file, for each run: too little to warm it again

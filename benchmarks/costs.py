@@ -17,7 +17,7 @@ import files
 import h5feed
 import workloads
 from contest import in_child, kilobytes
-from h5feed.tools import timing
+from h5feed.cli import timing
 
 
 def _seconds(function: Callable[[], Any]) -> float:

@@ -10,7 +10,7 @@ from typing import Any
 import files
 import peers
 from h5feed import BlockShuffleSampler, Field, ItemDataset, Loader, RowDataset
-from h5feed.tools.timing import Plain, Shuffle, stock
+from h5feed.cli.timing import Plain, Shuffle, stock
 
 Makers = dict[str, Callable[[], Any]]
 

@@ -3,15 +3,15 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "buffers.h"
-#include "error.h"
-#include "fork.h"
-#include "gather.h"
-#include "interpreter.h"
-#include "lookup3.h"
-#include "plan.h"
-#include "pool.h"
-#include "read.h"
+#include "codecs/lookup3.h"
+#include "io/gather.h"
+#include "io/read.h"
+#include "plan/plan.h"
+#include "runtime/buffers.h"
+#include "runtime/error.h"
+#include "runtime/fork.h"
+#include "runtime/interpreter.h"
+#include "runtime/pool.h"
 
 namespace py = pybind11;
 

@@ -8,10 +8,10 @@ from .errors import FallbackWarning, FileChangedError, FormatError, H5FeedError
 if TYPE_CHECKING:
     from .arrays.array import Array
     from .arrays.group import Group, open
-    from .data.datasets import ItemDataset, RowDataset
-    from .data.fields import Attr, Field, Mask, Origin
-    from .loading.loader import Loader
-    from .loading.sampler import BlockShuffleSampler
+    from .dataset.datasets import ItemDataset, RowDataset
+    from .dataset.fields import Attr, Field, Mask, Origin
+    from .loader.loader import Loader
+    from .loader.sampler import BlockShuffleSampler
 
 __all__ = [
     "Array",
@@ -35,10 +35,10 @@ __all__ = [
 _MODULES = {
     ".arrays.array": ("Array",),
     ".arrays.group": ("Group", "open"),
-    ".data.datasets": ("ItemDataset", "RowDataset"),
-    ".data.fields": ("Attr", "Field", "Mask", "Origin"),
-    ".loading.loader": ("Loader",),
-    ".loading.sampler": ("BlockShuffleSampler",),
+    ".dataset.datasets": ("ItemDataset", "RowDataset"),
+    ".dataset.fields": ("Attr", "Field", "Mask", "Origin"),
+    ".loader.loader": ("Loader",),
+    ".loader.sampler": ("BlockShuffleSampler",),
 }
 
 if not TYPE_CHECKING:

@@ -13,14 +13,16 @@ from numpy.typing import DTypeLike, NDArray
 
 from .. import _core
 from ..errors import FallbackWarning, amount, some
+from ..files import limits
+from ..files.fork import lazy
 from ..formats.detect import Container
-from ..storage import advice, limits, process
-from ..storage.layout import Layout
-from ..storage.lazy import lazy
-from ..storage.reading import explain, read_into
-from ..storage.selection import Selection, select
-from ..storage.shared import Decoded
-from ..storage.table import RecordReader, Table
+from ..layout import advice
+from ..layout.layout import Layout
+from ..layout.selection import Selection, select
+from ..read import process
+from ..read.preload import Decoded
+from ..read.reads import explain, read_into
+from ..read.table import LayoutTable, RecordReader
 from .attributes import Attributes
 
 _BLOCK_BYTES = 8 << 20
@@ -34,11 +36,11 @@ class Array:
     It can be pickled, inherited by a fork and shared by threads, and it outlives its group.
     """
 
-    def __init__(self, container: Container, path: str, layout: Layout, table: Table) -> None:
+    def __init__(self, container: Container, path: str, layout: Layout, table: LayoutTable) -> None:
         self._container = container
         self._path = path
         self._table = table
-        self._form = layout.form
+        self._encoding = layout.encoding
         self._shape = layout.shape
         self._null = layout.null
         self._nbytes = layout.nbytes
@@ -54,7 +56,7 @@ class Array:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._form.dtype
+        return self._encoding.dtype
 
     @property
     def ndim(self) -> int:
@@ -63,7 +65,7 @@ class Array:
     @property
     def native(self) -> bool:
         """True where reads do not go through h5py or NumPy."""
-        return self._form.native and self._container.native
+        return self._encoding.native and self._container.native
 
     @lazy
     def attrs(self) -> Mapping[str, Any]:
@@ -71,7 +73,7 @@ class Array:
 
     def explain(self) -> str:
         """The layout, the read path, the reason for any fallback, and what would be faster."""
-        return f"{self._table.place(0)}: {advice.describe(self._form, self._shape)}"
+        return f"{self._table.place(0)}: {advice.describe(self._encoding, self._shape)}"
 
     def __repr__(self) -> str:
         return f"<h5feed.Array {self._table.place(0)}, {self.dtype} {self.shape}>"
@@ -109,8 +111,8 @@ class Array:
 
     def read(self, index: Any = ..., out: Any = None) -> Any:
         """Like `a[index]`. With `out`, an array of the result's shape and dtype, fills that."""
-        if self._form.caveat:
-            warnings.warn(f"{self._table.place(0)}: {self._form.caveat}.", FallbackWarning, 2)
+        if self._encoding.caveat:
+            warnings.warn(f"{self._table.place(0)}: {self._encoding.caveat}.", FallbackWarning, 2)
         if self._null:
             if index is Ellipsis or (isinstance(index, tuple) and not index):
                 return h5py.Empty(self.dtype)
@@ -155,8 +157,8 @@ class Array:
 
     def _fill(self, selection: Selection, out: NDArray[Any]) -> None:
         table = self._table
-        if self._form.all_or_nothing and out.nbytes:
-            cached = self._form.native and self._nbytes <= min(
+        if self._encoding.all_or_nothing and out.nbytes:
+            cached = self._encoding.native and self._nbytes <= min(
                 _MOST_CACHED_MEMBER, process.cache_budget() // 2
             )
             # Reading all of it is no sign that it will be read again.

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..errors import FormatError, where
+from ..files import handles
+from ..files.fileset import FileSet
+from ..files.fork import lazy
 from ..formats.detect import Container
 from ..formats.source import Kind, Source, join
-from ..storage import handles
-from ..storage.files import FileSet, absolute
-from ..storage.lazy import lazy
-from ..storage.table import table_of
+from ..layout.file import absolute
+from ..read.table import table_of
 from .array import Array
 from .attributes import Attributes
 

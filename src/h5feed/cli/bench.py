@@ -46,11 +46,11 @@ def bench(
     json: Json = False,
 ) -> None:
     """Time shuffled loading with h5feed, beside h5py."""
-    from ..storage.files import absolute
+    from ..layout.file import absolute
 
     with progress() as show, tempfile.TemporaryDirectory(prefix="h5feed-") as folder:
         show("Starting", 0)
-        from ..tools import bench
+        from . import contest as bench
 
         path = os.path.join(folder, "demo.h5") if file is None else absolute(file)
         if file is None:

@@ -33,8 +33,8 @@ def _show(path: str, arrays: list[dict[str, Any]]) -> None:
 def inspect(files: Files, json: Json = False) -> None:
     """Show each array's shape, layout and read path, what a row costs, and what would help."""
     from ..formats.detect import Container
-    from ..storage.files import absolute
-    from ..tools.survey import report, survey
+    from ..layout.file import absolute
+    from .survey import report, survey
 
     reports: list[dict[str, Any]] = []
     for path in files:

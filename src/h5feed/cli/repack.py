@@ -16,8 +16,8 @@ def repack(
     force: Annotated[bool, typer.Option("--force", help="Replace DST if it exists.")] = False,
 ) -> None:
     """Write a contiguous, uncompressed copy, which is the fastest layout to read."""
-    from ..storage.files import absolute
-    from ..tools import repack
+    from ..layout.file import absolute
+    from . import repack_file as repack
 
     with progress() as show:
         repack.repack(source, target, force, functools.partial(counter, show, target))

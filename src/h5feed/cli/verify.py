@@ -7,8 +7,9 @@ from .output import MISTAKES, Files, Json, complain, counter, message_of, print_
 
 def _verify_one(path: str) -> list[dict[str, Any]]:
     from ..formats.detect import Container
-    from ..storage.files import absolute
-    from ..tools import survey, verify
+    from ..layout.file import absolute
+    from . import compare as verify
+    from . import survey
 
     container = Container(absolute(path))
     arrays = survey.survey(container)

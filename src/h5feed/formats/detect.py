@@ -10,9 +10,10 @@ import zipfile
 from collections.abc import Iterator
 
 from ..errors import FormatError, where
-from ..storage.files import File
-from ..storage.handles import make_room
-from . import hdf5, npy, npz
+from ..files.handles import make_room
+from ..layout.file import File
+from . import npy, npz
+from .hdf5 import source as hdf5
 from .source import Source
 
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc4", ".nxs", ".npz", ".npy")

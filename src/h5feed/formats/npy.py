@@ -14,10 +14,10 @@ import numpy as np
 from numpy.lib import format as numpy_format
 
 from ..errors import damaged, where
-from ..storage.files import File
-from ..storage.handles import unreadable
-from ..storage.layout import MOST_BYTES, ZIP_DEFLATE, Form, Layout, Storage, filter_name
-from ..storage.members import DecodeError, decode
+from ..files.handles import unreadable
+from ..layout.file import File
+from ..layout.layout import MOST_BYTES, ZIP_DEFLATE, Encoding, Layout, Storage, filter_name
+from .members import DecodeError, decode
 from .source import Kind, Source, parts
 
 MAGIC = b"\x93NUMPY"
@@ -55,7 +55,7 @@ def _read_header(descriptor: int, extent: Extent) -> bytes | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _parse(header: bytes) -> tuple[tuple[int, ...], Form]:
+def _parse(header: bytes) -> tuple[tuple[int, ...], Encoding]:
     try:
         text = header[10 if header[6] == 1 else 12 :]
         if header[6] == 3:  # NumPy has no public reader for UTF-8 headers, but escapes do as well
@@ -78,8 +78,8 @@ def _parse(header: bytes) -> tuple[tuple[int, ...], Form]:
         tokenize.TokenError,
     ) as error:
         raise DecodeError(f"its npy header is not valid ({str(error)[:200]})") from None
-    form = Form(Storage.CONTIGUOUS, dtype, len(shape), fortran and len(shape) > 1)
-    return tuple(map(int, shape)), form
+    encoding = Encoding(Storage.CONTIGUOUS, dtype, len(shape), fortran and len(shape) > 1)
+    return tuple(map(int, shape)), encoding
 
 
 _changed = functools.lru_cache(maxsize=256)(dataclasses.replace)
@@ -91,14 +91,14 @@ def layout_of(file: File, key: str, descriptor: int, extent: Extent, native: boo
         header = _read_header(descriptor, extent)
         if header is None:
             return None
-        shape, form = _parse(header)
-        if form.dtype.hasobject:
+        shape, encoding = _parse(header)
+        if encoding.dtype.hasobject:
             raise unreadable(
                 where(file.path, key),
                 "it is a pickled object array, and h5feed never unpickles. "
                 "Save it with a numeric or text dtype, or as one array for each element",
             )
-        size = math.prod(shape) * form.dtype.itemsize
+        size = math.prod(shape) * encoding.dtype.itemsize
         surplus = extent.size - len(header) - size
         most = extent.stored * _MOST_DEFLATE_RATIO if extent.method == ZIP_DEFLATE else MOST_BYTES
         if surplus < 0 or extent.size > most:
@@ -111,7 +111,7 @@ def layout_of(file: File, key: str, descriptor: int, extent: Extent, native: boo
     reason = "" if native else "native=False"
     if extent.method is None:
         if native:
-            return Layout(form, shape, file, extent.address + len(header))
+            return Layout(encoding, shape, file, extent.address + len(header))
         chunk = (0, extent.address + len(header), size, 0)
     else:
         if extent.method != ZIP_DEFLATE:
@@ -120,9 +120,11 @@ def layout_of(file: File, key: str, descriptor: int, extent: Extent, native: boo
             reason = reason or "it cannot be inflated in one piece"
         chunk = (0, extent.address, extent.stored, extent.crc)
         # The parameter of a zip filter is the number of bytes that follow the array.
-        form = _changed(form, filters=((extent.method, surplus),), skip=len(header))
-    form = _changed(form, storage=Storage.NUMPY if reason else Storage.CHUNKED, reason=reason)
-    return Layout(form, shape, file, chunks=np.array([chunk], np.int64))
+        encoding = _changed(encoding, filters=((extent.method, surplus),), skip=len(header))
+    encoding = _changed(
+        encoding, storage=Storage.NUMPY if reason else Storage.CHUNKED, reason=reason
+    )
+    return Layout(encoding, shape, file, chunks=np.array([chunk], np.int64))
 
 
 class Npy(Source):

@@ -9,12 +9,12 @@ import zlib
 from typing import NamedTuple
 
 from ..errors import FormatError, damaged, where
-from ..storage.files import File
-from ..storage.handles import unreadable
-from ..storage.layout import ZIP_BZIP2, ZIP_DEFLATE, ZIP_LZMA, Layout
-from ..storage.lazy import lazy
-from ..storage.members import DecodeError, decode, read_exactly
+from ..files.fork import lazy
+from ..files.handles import unreadable
+from ..layout.file import File
+from ..layout.layout import ZIP_BZIP2, ZIP_DEFLATE, ZIP_LZMA, Layout
 from . import npy
+from .members import DecodeError, decode, read_exactly
 from .source import Kind, Source, parts
 
 _METHODS = {

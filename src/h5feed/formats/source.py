@@ -8,8 +8,8 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from ..errors import FormatError, printable, quoted, some, where
-from ..storage.files import File
-from ..storage.layout import Layout
+from ..layout.file import File
+from ..layout.layout import Layout
 
 MOST_DEPTH = 200
 

@@ -24,32 +24,37 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import where
-from ..formats.hdf5_layouts import OPEN_FOR_WRITING
-from ..storage import dtypes
-from ..storage.files import FileSet, absolute
-from ..storage.layout import Form, Storage
-from ..storage.names import Names
-from ..storage.table import Table
-from .index import Index, Paths, Query, Units
+from ..files.fileset import FileSet
+from ..files.names import Names
+from ..formats.hdf5.layouts import OPEN_FOR_WRITING
+from ..layout import dtypes
+from ..layout.file import absolute
+from ..layout.layout import Encoding, Storage
+from ..read.table import LayoutTable
+from .index import FileIndex, IndexEntries, IndexQuery, Paths
 from .patterns import Path
 from .scan import scan
 
 _SIGNATURE = b"\x89h5feed index\r\n\x1a"
 # Raise this whenever the format changes, or what a scan admits to the native path.
-_VERSION = 1
+_VERSION = 2
 
 
-def _fingerprint(query: Query) -> str:
+def _fingerprint(query: IndexQuery) -> str:
     described = json.dumps([_VERSION, sys.byteorder, query])
     return hashlib.sha256(described.encode()).hexdigest()
 
 
-def _form_to_json(form: Form) -> dict[str, Any]:
-    plain = {each.name: getattr(form, each.name) for each in dataclasses.fields(form) if each.init}
-    return {**plain, "dtype": dtypes.to_json(form.dtype), "fill": form.fill.hex()}
+def _encoding_to_json(encoding: Encoding) -> dict[str, Any]:
+    plain = {
+        each.name: getattr(encoding, each.name)
+        for each in dataclasses.fields(encoding)
+        if each.init
+    }
+    return {**plain, "dtype": dtypes.to_json(encoding.dtype), "fill": encoding.fill.hex()}
 
 
-def _form_from_json(data: dict[str, Any]) -> Form:
+def _encoding_from_json(data: dict[str, Any]) -> Encoding:
     rich = {
         "storage": Storage(data["storage"]),
         "dtype": dtypes.from_json(data["dtype"]),
@@ -57,13 +62,13 @@ def _form_from_json(data: dict[str, Any]) -> Form:
         "filters": tuple(map(tuple, data["filters"])),
         "fill": bytes.fromhex(data["fill"]),
     }
-    return Form(**{**data, **rich})
+    return Encoding(**{**data, **rich})
 
 
-def _encode(index: Index, fingerprint: str) -> list[Any]:
-    units, files = index.units, index.files
-    arrays: list[NDArray[Any]] = [units.firsts, files.identities]
-    for names in (units.files, units.keys, files.paths):
+def _encode(index: FileIndex, fingerprint: str) -> list[Any]:
+    entries, files = index.entries, index.files
+    arrays: list[NDArray[Any]] = [entries.firsts, files.identities]
+    for names in (entries.files, entries.keys, files.paths):
         arrays += [names.text, names.bounds]
     for tables in index.tables:
         for table in tables.values():
@@ -74,7 +79,7 @@ def _encode(index: Index, fingerprint: str) -> list[Any]:
         "fingerprint": fingerprint,
         "arrays": [(array.itemsize, array.shape) for array in arrays],
         "tables": [
-            {name: [*map(_form_to_json, table.forms)] for name, table in tables.items()}
+            {name: [*map(_encoding_to_json, table.encodings)] for name, table in tables.items()}
             for tables in index.tables
         ],
     }
@@ -87,7 +92,7 @@ def _encode(index: Index, fingerprint: str) -> list[Any]:
     return [*pieces, checksum.to_bytes(4, "little"), _SIGNATURE]
 
 
-def _decode(content: memoryview, fingerprint: str) -> Index:
+def _decode(content: memoryview, fingerprint: str) -> FileIndex:
     """Raises ValueError, among others, unless the content is whole and is for this query."""
     body, checksum = content[: -len(_SIGNATURE) - 4], content[-len(_SIGNATURE) - 4 :][:4]
     if deflate.crc32(body) != int.from_bytes(checksum, "little"):
@@ -106,26 +111,35 @@ def _decode(content: memoryview, fingerprint: str) -> Index:
         offset += flat.nbytes
     take = iter(arrays).__next__
     firsts, identities = take(), take()
-    units = Units(Names(take(), take()), Names(take(), take()), firsts)
+    entries = IndexEntries(Names(take(), take()), Names(take(), take()), firsts)
     files = FileSet(Names(take(), take()), identities)
 
-    def table(forms: list[Any]) -> Table:
-        keys = Paths(units, Names(take(), take()))
-        return Table(files, keys, tuple(map(_form_from_json, forms)), take(), take(), take())
+    def table(encodings: list[Any]) -> LayoutTable:
+        keys = Paths(entries, Names(take(), take()))
+        return LayoutTable(
+            files, keys, tuple(map(_encoding_from_json, encodings)), take(), take(), take()
+        )
 
-    tables = [{name: table(forms) for name, forms in each.items()} for each in header["tables"]]
-    return Index(units, files, tables)
+    tables = [
+        {name: table(encodings) for name, encodings in each.items()} for each in header["tables"]
+    ]
+    return FileIndex(entries, files, tables)
 
 
-def _is_current(index: Index) -> bool:
-    forms = (form for tables in index.tables for table in tables.values() for form in table.forms)
+def _is_current(index: FileIndex) -> bool:
+    encodings = (
+        encoding
+        for tables in index.tables
+        for table in tables.values()
+        for encoding in table.encodings
+    )
     # These depend on more than the files.
     if any(
-        form.problem
-        or form.caveat
-        or form.reason == OPEN_FOR_WRITING
-        or (form.folder and form.folder != os.getcwd())
-        for form in forms
+        encoding.problem
+        or encoding.caveat
+        or encoding.reason == OPEN_FOR_WRITING
+        or (encoding.folder and encoding.folder != os.getcwd())
+        for encoding in encodings
     ):
         return False
     return not any(index.files[number].difference() for number in range(len(index.files)))
@@ -183,7 +197,7 @@ def without_cache(files: list[str], cache: Path | None) -> list[str]:
     return [file for file in files if file != path] if path in files and _read(path) else files
 
 
-def load_or_scan(query: Query, cache: Path | None) -> Index:
+def load_or_scan(query: IndexQuery, cache: Path | None) -> FileIndex:
     if cache is None:
         return scan(query)
     path, fingerprint = os.path.realpath(absolute(cache)), _fingerprint(query)

@@ -1,4 +1,4 @@
-"""What a scan is asked for, and what it finds. A unit is a file, or a group or array in one."""
+"""What a scan is asked for, and what it finds. An entry is a file, or a group or array in one."""
 
 from __future__ import annotations
 
@@ -9,68 +9,68 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import where
+from ..files.fileset import FileSet
+from ..files.names import Names
 from ..formats.source import join
-from ..storage.files import FileSet
-from ..storage.names import Names
-from ..storage.table import Table
+from ..read.table import LayoutTable
 
 EVERY_ARRAY = "*"
 
 
-class Want(NamedTuple):
-    """One thing to find in every unit."""
+class IndexField(NamedTuple):
+    """One thing to find in every entry."""
 
-    key: str | None  # relative to the unit; None is its only array
+    key: str | None  # relative to the entry; None is its only array
     attribute: str | None = None
     files: int = 0  # which of the query's lists to look in
 
 
-class Query(NamedTuple):
+class IndexQuery(NamedTuple):
     files: list[list[str]]  # the dataset's own, then any that are matched one to one with them
     keys: str | list[str] | None
-    wants: list[Want]
+    fields: list[IndexField]
     native: bool
 
 
-class Units(NamedTuple):
+class IndexEntries(NamedTuple):
     files: Names
-    keys: Names  # one for each unit, or none where the units are whole files
-    firsts: NDArray[np.int64]  # each file's first unit, and then the number of units
+    keys: Names  # one for each entry, or none where the entries are whole files
+    firsts: NDArray[np.int64]  # each file's first entry, and then the number of entries
 
     def total(self) -> int:
         return int(self.firsts[-1])
 
-    def file_numbers(self, units: Any) -> Any:
-        return self.firsts.searchsorted(units, "right") - 1
+    def file_numbers(self, entries: Any) -> Any:
+        return self.firsts.searchsorted(entries, "right") - 1
 
-    def file(self, unit: int) -> str:
-        return self.files[int(self.file_numbers(unit))]
+    def file(self, entry: int) -> str:
+        return self.files[int(self.file_numbers(entry))]
 
-    def key(self, unit: int) -> str | None:
-        return self.keys[unit] if len(self.keys) else None
+    def key(self, entry: int) -> str | None:
+        return self.keys[entry] if len(self.keys) else None
 
-    def place(self, unit: int) -> str:
-        return where(self.file(unit), self.key(unit))
+    def place(self, entry: int) -> str:
+        return where(self.file(entry), self.key(entry))
 
 
 class Paths(Sequence[str]):
     """The keys of a table, joined only when one is asked for."""
 
-    def __init__(self, units: Units, names: Names) -> None:
-        self.units = units
-        self.names = names  # one for all units, or one for each
+    def __init__(self, entries: IndexEntries, names: Names) -> None:
+        self.entries = entries
+        self.names = names  # one for all entries, or one for each
 
     def __len__(self) -> int:
-        return self.units.total()
+        return self.entries.total()
 
-    def __getitem__(self, unit: Any) -> Any:
-        unit = range(len(self))[unit]
-        return join(self.units.key(unit) or "", self.names[unit if len(self.names) > 1 else 0])
+    def __getitem__(self, entry: Any) -> Any:
+        entry = range(len(self))[entry]
+        return join(self.entries.key(entry) or "", self.names[entry if len(self.names) > 1 else 0])
 
 
-class Index(NamedTuple):
-    units: Units
+class FileIndex(NamedTuple):
+    entries: IndexEntries
     files: FileSet  # every file that was consulted
-    # For each want, its tables by name: one, unless it asks for every array. A table has an array
-    # for each unit.
-    tables: list[dict[str, Table]]
+    # For each field, its tables by name: one, unless it asks for every array. A table has an array
+    # for each entry.
+    tables: list[dict[str, LayoutTable]]

@@ -11,10 +11,10 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ..errors import where
+from ..files.names import decode
 from ..formats.detect import SUFFIXES, is_data
 from ..formats.source import Hierarchy, Kind, join, parts
-from ..storage.files import absolute
-from ..storage.names import decode
+from ..layout.file import absolute
 
 Path = str | os.PathLike[str]
 Files = Path | Iterable[Path]

@@ -11,14 +11,15 @@ import h5py
 import numpy as np
 
 from ..errors import quoted, some, where
+from ..files.fileset import FileSet
+from ..files.names import Names, NamesBuilder, encode
 from ..formats.detect import Container
 from ..formats.source import Kind, Source, join, parts
-from ..storage.files import File, FileSet
-from ..storage.layout import Form, Layout, Storage
-from ..storage.names import Names, NamesBuilder, encode
-from ..storage.table import Table, TableBuilder
+from ..layout.file import File
+from ..layout.layout import Encoding, Layout, Storage
+from ..read.table import LayoutTable, LayoutTableBuilder
 from . import patterns
-from .index import EVERY_ARRAY, Index, Paths, Query, Units, Want
+from .index import EVERY_ARRAY, FileIndex, IndexEntries, IndexField, IndexQuery, Paths
 from .progress import LateProgress
 
 _MOST_LISTED = 20
@@ -29,8 +30,8 @@ class _Absent(Exception):
 
 
 @functools.lru_cache(maxsize=256)
-def _attribute_form(dtype: np.dtype[Any], ndim: int) -> Form:
-    return Form(Storage.MEMORY, dtype, ndim)
+def _attribute_encoding(dtype: np.dtype[Any], ndim: int) -> Encoding:
+    return Encoding(Storage.MEMORY, dtype, ndim)
 
 
 def _attribute_layout(source: Source, path: str, name: str) -> Layout:
@@ -49,96 +50,98 @@ def _attribute_layout(source: Source, path: str, name: str) -> Layout:
     if array.dtype.hasobject:
         kind = "empty" if isinstance(value, h5py.Empty) else "made of references or sequences"
         raise TypeError(f"{place}: the attribute {quoted(name)} is {kind}. Use numbers or text.")
-    form = _attribute_form(array.dtype, array.ndim)
-    return Layout(form, array.shape, source.file, data=array.tobytes())
+    encoding = _attribute_encoding(array.dtype, array.ndim)
+    return Layout(encoding, array.shape, source.file, data=array.tobytes())
 
 
 class _Collector:
-    """The layouts of one want."""
+    """The layouts of one field."""
 
-    def __init__(self, want: Want, files: dict[File, int]) -> None:
-        self.want = want
+    def __init__(self, field: IndexField, files: dict[File, int]) -> None:
+        self.field = field
         self._files = files
-        self._builders: dict[str, TableBuilder] = {}
-        if want.key != EVERY_ARRAY:
-            self._builders[want.key or "."] = TableBuilder(files)
-        self._only = NamesBuilder()  # each unit's only array may have another name
+        self._builders: dict[str, LayoutTableBuilder] = {}
+        if field.key != EVERY_ARRAY:
+            self._builders[field.key or "."] = LayoutTableBuilder(files)
+        self._only = NamesBuilder()  # each entry's only array may have another name
 
-    def add(self, source: Source, unit: str, itself: Layout | None) -> None:
-        """`itself` is the unit's own layout, if that is at hand."""
-        if self.want.key == EVERY_ARRAY:
-            names = self._arrays(source, unit)
-            self._builders = self._builders or {name: TableBuilder(self._files) for name in names}
+    def add(self, source: Source, entry: str, itself: Layout | None) -> None:
+        """`itself` is the entry's own layout, if that is at hand."""
+        if self.field.key == EVERY_ARRAY:
+            names = self._arrays(source, entry)
+            self._builders = self._builders or {
+                name: LayoutTableBuilder(self._files) for name in names
+            }
             if extra := [name for name in names if name not in self._builders]:
                 raise ValueError(
-                    f"{where(source.file.path, unit or None)} holds {some(extra)}, which the first "
-                    'file or group does not, so "*" is ambiguous. Name the arrays in `fields`.'
+                    f"{where(source.file.path, entry or None)} holds {some(extra)}, which the "
+                    'first file or group does not, so "*" is ambiguous. Name arrays in `fields`.'
                 )
         for name, builder in self._builders.items():
-            if self.want.key is None:
-                name = "." if itself else self._only_array(source, unit)
+            if self.field.key is None:
+                name = "." if itself else self._only_array(source, entry)
                 self._only.add(name)
-            path = join(unit, name)
-            if self.want.attribute is not None:
-                layout: Layout | None = _attribute_layout(source, path, self.want.attribute)
+            path = join(entry, name)
+            if self.field.attribute is not None:
+                layout: Layout | None = _attribute_layout(source, path, self.field.attribute)
             else:
                 layout = itself if itself and name == "." else source.layout(path)
             if layout is None:
                 raise _Absent(source, path)
             builder.add(layout)
 
-    def _arrays(self, source: Source, unit: str) -> list[str]:
-        kind = source.kind(unit)
+    def _arrays(self, source: Source, entry: str) -> list[str]:
+        kind = source.kind(entry)
         if kind is None:
-            raise _Absent(source, unit)
-        names = ["."] if kind is Kind.ARRAY else source.arrays(unit)
+            raise _Absent(source, entry)
+        names = ["."] if kind is Kind.ARRAY else source.arrays(entry)
         if not names:
             raise ValueError(
-                f"{where(source.file.path, unit or None)} holds no array. Leave it out."
+                f"{where(source.file.path, entry or None)} holds no array. Leave it out."
             )
         return names
 
-    def _only_array(self, source: Source, unit: str) -> str:
-        names = self._arrays(source, unit)
+    def _only_array(self, source: Source, entry: str) -> str:
+        names = self._arrays(source, entry)
         if len(names) > 1:
             raise ValueError(
-                f"{where(source.file.path, unit or None)} holds {len(names):,} arrays: "
+                f"{where(source.file.path, entry or None)} holds {len(names):,} arrays: "
                 f'{some(names, _MOST_LISTED)}. Choose with `fields`, or pass "*" for all of them.'
             )
         return names[0]
 
-    def build(self, units: Units, files: FileSet) -> dict[str, Table]:
+    def build(self, entries: IndexEntries, files: FileSet) -> dict[str, LayoutTable]:
         only = self._only.build()
         if len(only) > 1 and len(set(only)) == 1:
             only = Names.of(only[:1])
-        if self.want.attribute is not None:  # these keys serve only in messages
-            only = Names.of([f"{self.want.key}@{self.want.attribute}".removeprefix(".")])
+        if self.field.attribute is not None:  # these keys serve only in messages
+            only = Names.of([f"{self.field.key}@{self.field.attribute}".removeprefix(".")])
         return {
-            name: builder.build(files, Paths(units, only if len(only) else Names.of([name])))
+            name: builder.build(files, Paths(entries, only if len(only) else Names.of([name])))
             for name, builder in self._builders.items()
         }
 
 
 class _Scan:
-    def __init__(self, query: Query, progress: LateProgress) -> None:
+    def __init__(self, query: IndexQuery, progress: LateProgress) -> None:
         self._query = query
         self._progress = progress
         self._files: dict[File, int] = {}
-        self._collectors = [_Collector(want, self._files) for want in query.wants]
+        self._collectors = [_Collector(field, self._files) for field in query.fields]
         self._keys = NamesBuilder()
         self._firsts = [0]
         self._absent: list[str] = []
         self._first_absence = ""
-        own = [want for want in query.wants if want.files == 0]
-        arrays = [want.key for want in own if want.attribute is None]
-        named = [want.key for want in own if want.key not in (None, EVERY_ARRAY)]
-        # What the fields need a unit to be. A glob passes over anything else.
+        own = [field for field in query.fields if field.files == 0]
+        arrays = [field.key for field in own if field.attribute is None]
+        named = [field.key for field in own if field.key not in (None, EVERY_ARRAY)]
+        # What the fields need an entry to be. A glob passes over anything else.
         self._needs_array = "." in arrays
         self._needs_group = any(key and parts(key) and key[0] != "/" for key in named)
         self._reads_itself = self._needs_array or None in arrays
 
     def _candidates(self, source: Source) -> tuple[list[str], bool]:
-        """The units of a file, and whether a glob found them."""
+        """The entries of a file, and whether a glob found them."""
         keys = self._query.keys
         if not isinstance(keys, str):
             return keys or [""], False
@@ -151,10 +154,10 @@ class _Scan:
             found = [key for key in found if key not in above]
         return found, True
 
-    def _suits(self, source: Source, unit: str, itself: Layout | None) -> bool:
-        kind = Kind.ARRAY if itself else source.kind(unit)
+    def _suits(self, source: Source, entry: str, itself: Layout | None) -> bool:
+        kind = Kind.ARRAY if itself else source.kind(entry)
         if kind is None:
-            return bool(source.lost(unit))  # and is then reported as missing
+            return bool(source.lost(entry))  # and is then reported as missing
         if self._needs_array or self._needs_group:
             return kind is (Kind.ARRAY if self._needs_array else Kind.GROUP)
         return True
@@ -164,23 +167,23 @@ class _Scan:
         for each in sources:
             self._files.setdefault(each.file, len(self._files))
         candidates, matched = self._candidates(source)
-        for position, unit in enumerate(candidates):
+        for position, entry in enumerate(candidates):
             if position % 64 == 0:
                 share = number + position / len(candidates)
                 self._progress.show(share / len(self._query.files[0]))
-            itself = source.layout(unit) if self._reads_itself and unit else None
-            if matched and not self._suits(source, unit, itself):
+            itself = source.layout(entry) if self._reads_itself and entry else None
+            if matched and not self._suits(source, entry, itself):
                 continue
             try:
                 for collector in self._collectors:
-                    which = collector.want.files
-                    collector.add(sources[which], unit, None if which else itself)
-                if not self._collectors and source.kind(unit) is None:
-                    raise _Absent(source, unit)
+                    which = collector.field.files
+                    collector.add(sources[which], entry, None if which else itself)
+                if not self._collectors and source.kind(entry) is None:
+                    raise _Absent(source, entry)
             except _Absent as absence:
                 self._note(*absence.args)
             if self._query.keys is not None:
-                self._keys.add(unit)
+                self._keys.add(entry)
             count += 1
         if not count:
             raise self._no_match(source)
@@ -203,7 +206,7 @@ class _Scan:
         several = len(self._query.files[0]) > 1
         self._absent.append(f"{path} in {os.path.basename(source.file.path)}" if several else path)
 
-    def finish(self) -> Index:
+    def finish(self) -> FileIndex:
         if self._absent:
             count, total = len(self._absent), self._firsts[-1]
             verb = "is" if count == 1 else "are"
@@ -212,12 +215,12 @@ class _Scan:
             )
             raise KeyError(self._first_absence + (tally if total > 1 else ""))
         firsts = np.array(self._firsts, np.int64)
-        units = Units(Names.of(self._query.files[0]), self._keys.build(), firsts)
+        entries = IndexEntries(Names.of(self._query.files[0]), self._keys.build(), firsts)
         files = FileSet.of(list(self._files))
-        return Index(units, files, [each.build(units, files) for each in self._collectors])
+        return FileIndex(entries, files, [each.build(entries, files) for each in self._collectors])
 
 
-def scan(query: Query) -> Index:
+def scan(query: IndexQuery) -> FileIndex:
     with LateProgress("Indexing") as progress:
         work = _Scan(query, progress)
         for number, paths in enumerate(zip(*query.files, strict=True)):

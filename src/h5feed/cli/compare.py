@@ -1,0 +1,127 @@
+"""Reads every array twice, through h5feed and through h5py or NumPy, and compares."""
+
+from __future__ import annotations
+
+import contextlib
+import lzma
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..arrays.array import Array
+from ..errors import FormatError, H5FeedError, damaged, where
+from ..files import handles, limits
+from ..files.fileset import FileSet
+from ..files.names import encode
+from ..formats.detect import Container
+from ..formats.npy import MOST_HEADER_BYTES
+from ..layout.dtypes import same_values
+from ..layout.layout import Layout
+from ..read.table import table_of
+from .survey import BLOCK_BYTES, Advance, LostLink, blocks
+
+ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError)
+
+_SHUFFLED_ROWS = 16
+
+
+class Verdict(NamedTuple):
+    key: str
+    ok: bool | None  # None where there was nothing to compare
+    detail: str = ""
+
+
+class _Unequal(Exception):
+    """The argument says where."""
+
+
+def _compare(array: Array, layout: Layout, oracle: Any, advance: Advance) -> None:
+    if layout.null:
+        if oracle.shape is not None:
+            raise _Unequal("its shape")
+        return
+    rank = len(oracle.shape)  # h5py leaves out the axes of an array type
+    if oracle.shape != layout.shape[:rank]:
+        raise _Unequal("its shape")
+    for index in blocks(oracle.shape, oracle.dtype, layout.encoding.chunks):
+        values = array[(*index, ...)]
+        if not same_values(values, oracle[(*index, ...)]):
+            raise _Unequal(f"the block at {tuple(each.start for each in index)}")
+        advance(values.nbytes)
+    # Scattered rows take another path than blocks do.
+    if rank and layout.nbytes and layout.nbytes // len(array) * _SHUFFLED_ROWS <= BLOCK_BYTES:
+        rows = np.random.default_rng(0).integers(len(array), size=_SHUFFLED_ROWS).tolist()
+        for row, values in zip(rows, array[rows][:, None], strict=True):
+            if not same_values(values, oracle[row : row + 1]):
+                raise _Unequal(f"row {row}")
+
+
+@contextlib.contextmanager
+def _oracle(container: Container) -> Iterator[Any]:
+    if container.format == "hdf5":
+        handles.load_plugins()
+        with handles.open_hdf5(container.path) as file:
+            yield file
+    elif container.format == "npz":
+        # Not `np.load`, which refuses an archive with anything before it.
+        with open(container.path, "rb") as stream:
+            yield np.lib.npyio.NpzFile(stream, max_header_size=MOST_HEADER_BYTES)
+    else:
+        yield None
+
+
+def _check(container: Container, key: str, layout: Layout, oracle: Any, advance: Advance) -> str:
+    assert container.file is not None
+    array = Array(container, key, layout, table_of(layout, key, FileSet.of([container.file])))
+    if layout.encoding.problem:
+        raise handles.unreadable(where(container.path, key), layout.encoding.problem)
+    if layout.encoding.caveat:
+        raise FormatError(f"{where(container.path, key)}: {layout.encoding.caveat}.")
+    if container.format == "hdf5":
+        expected = oracle[encode(key)]
+    elif container.format == "npy":
+        expected = np.load(container.path, "r", max_header_size=MOST_HEADER_BYTES)
+    elif 3 * layout.nbytes < limits.available_memory():
+        expected = oracle[key]  # which checks the CRC
+    else:
+        with oracle.zip.open(key if key in oracle.zip.NameToInfo else f"{key}.npy") as stream:
+            while block := stream.read(BLOCK_BYTES):
+                advance(len(block))
+        return "too large for NumPy to load, so only its checksum was checked"
+    _compare(array, layout, expected, advance)
+    return ""
+
+
+def verify(
+    container: Container, arrays: dict[str, Layout | FormatError], advance: Advance
+) -> list[Verdict]:
+    verdicts = []
+    with _oracle(container) as oracle, warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # NumPy's, about headers that Python 2 wrote
+        for key, layout in arrays.items():
+            place = where(container.path, key)
+            try:
+                if isinstance(layout, FormatError):
+                    raise layout
+                verdicts.append(Verdict(key, True, _check(container, key, layout, oracle, advance)))
+            except LostLink as error:
+                verdicts.append(Verdict(key, None, f"Warning: {error}"))
+            except _Unequal as spot:
+                advice = "Read it with `native=False`, and report this as a bug in h5feed"
+                verdicts.append(Verdict(key, False, f"{place} differs in {spot}. {advice}."))
+            except (*handles.H5PY_ERRORS, *ZIP_ERRORS, MemoryError) as error:
+                verdicts.append(Verdict(key, False, str(named(error, place))))
+    return verdicts
+
+
+def named(error: Exception, place: str) -> Exception:
+    """An error from h5py or zipfile, made to name the array. h5feed's own already do."""
+    if isinstance(error, H5FeedError | MemoryError):
+        return error
+    if isinstance(error, ZIP_ERRORS):
+        return damaged(place, error)
+    return handles.explain_failure(error, place)

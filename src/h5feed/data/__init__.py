@@ -1,1 +1,0 @@
-"""The datasets, and how what they read becomes samples and batches."""

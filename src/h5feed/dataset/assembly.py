@@ -1,0 +1,216 @@
+"""From a dataset's arguments to its index, positions and feeds. Every check happens here."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, NamedTuple
+
+from ..errors import FallbackWarning, where
+from ..files import handles
+from ..index import patterns
+from ..index.cache import load_or_scan, without_cache
+from ..index.index import EVERY_ARRAY, FileIndex, IndexEntries, IndexField, IndexQuery
+from ..layout import advice
+from ..read.preload import Decoded
+from ..read.table import LayoutTable
+from .array_feed import ArrayFeed
+from .feeds import Feed, MaskFeed, OriginFeed, column_feed, is_column
+from .fields import Attr, Field, Mask, Origin
+from .positions import Items, Rows
+from .structure import Branch, Structure, parse
+from .values import common_dtype
+
+_MOST_WARNED = 3
+
+
+class Parts(NamedTuple):
+    entries: IndexEntries
+    positions: Items | Rows
+    structure: Structure
+    feeds: list[Feed]
+
+
+def _tidy(leaf: Any, by_row: bool) -> Any:
+    if leaf is None or isinstance(leaf, str):
+        return Field(leaf)
+    if not isinstance(leaf, Field | Attr | Origin | Mask) and not is_column(leaf):
+        raise TypeError(
+            f"{leaf!r} is not a field. Use a key, `Field`, `Attr`, `Origin` or `Mask`, a column "
+            "of your own, or a tuple or dict of these."
+        )
+    of_rows = (
+        isinstance(leaf, Mask)
+        or (isinstance(leaf, Field) and leaf.moves)
+        or (isinstance(leaf, Origin) and leaf.kind == "row")
+    )
+    if of_rows and not by_row:
+        raise ValueError(f"{leaf} concerns rows, and an `ItemDataset` has none. Use `RowDataset`.")
+    return leaf
+
+
+class _Wants:
+    """Numbers what the fields need from the files, so that nothing is indexed twice."""
+
+    def __init__(self, files: list[str]) -> None:
+        self.files = [files]
+        self.wants: dict[IndexField, int] = {}
+
+    def _others(self, files: patterns.Files) -> int:
+        own, others = self.files[0], patterns.find_files(files, "file")
+        if len(others) != len(own):
+            raise ValueError(
+                f"`file` names {len(others):,} files, from {where(others[0])} on, and the dataset "
+                f"has {len(own):,}, from {where(own[0])} on. They must match one to one."
+            )
+        if others not in self.files:
+            self.files.append(others)
+        return self.files.index(others)
+
+    def add(self, leaf: Any) -> int | None:
+        if isinstance(leaf, Attr):
+            want = IndexField(leaf.of, leaf.name)
+        elif isinstance(leaf, Field):
+            want = IndexField(leaf.key, None, 0 if leaf.file is None else self._others(leaf.file))
+        else:
+            return None
+        return self.wants.setdefault(want, len(self.wants))
+
+
+def _attribute_field(table: LayoutTable) -> Field:
+    """`Attr` has no dtype to settle a disagreement, such as 1 in one file and 0.5 in the next."""
+    dtypes = [encoding.dtype for encoding in table.encodings]
+    numeric = all(dtype.kind in "biufc" for dtype in dtypes)
+    return Field(None, whole=True, dtype=common_dtype(dtypes) if numeric else None)
+
+
+def _bind(
+    fields: Any, found: list[tuple[Any, int | None]], index: FileIndex
+) -> tuple[Structure, Any]:
+    """The structure, and each of its leaves with its table, if it has one."""
+    leaves: list[tuple[Any, LayoutTable | None]] = []
+    pending = iter(found)
+
+    def add(leaf: Any, table: LayoutTable | None) -> int:
+        leaves.append(
+            (_attribute_field(table) if table and isinstance(leaf, Attr) else leaf, table)
+        )
+        return len(leaves) - 1
+
+    def bind(_: Any) -> Structure:
+        leaf, want = next(pending)
+        if want is None:
+            return add(leaf, None)
+        tables = index.tables[want]
+        numbers = tuple(add(leaf, table) for table in tables.values())
+        every = isinstance(leaf, Field) and leaf.key == EVERY_ARRAY
+        return Branch(dict, tuple(tables), numbers) if every else numbers[0]
+
+    return parse(fields, bind), leaves
+
+
+def _decode(arrays: list[tuple[Field, LayoutTable]], by_row: bool) -> dict[LayoutTable, Decoded]:
+    cached = {table for field, table in arrays if field.cache}
+    decoded = {}
+    for table in dict.fromkeys(table for _, table in arrays):
+        chosen = [
+            number
+            for number, encoding in enumerate(table.encodings)
+            if (table in cached and not encoding.dtype.hasobject)
+            or (by_row and encoding.all_or_nothing)
+        ]
+        if chosen:
+            decoded[table] = Decoded(table, chosen)
+    return decoded
+
+
+def _column(values: Any, entries: IndexEntries, positions: Items | Rows) -> Feed:
+    by_row = isinstance(positions, Rows)
+    needed = int(positions.lengths.sum()) if isinstance(positions, Rows) else positions.length
+    place = describe_files(entries)
+    if len(values) != needed:
+        raise ValueError(
+            f"{place}: a column of your own has {len(values)} entries, but there are {needed} "
+            f"{'source rows' if by_row else 'items'}. Give one for each. (To name several arrays, "
+            "use a tuple, not a list.)"
+        )
+    try:
+        return column_feed(values, positions)
+    except TypeError as error:
+        raise TypeError(f"{place}: convert your own column to numbers or text: {error}.") from None
+
+
+def describe_files(entries: IndexEntries) -> str:
+    others = len(entries.files) - 1
+    return where(entries.files[0]) + (f" and {others:,} more" if others else "")
+
+
+def _warn(feeds: list[Feed], native: bool) -> None:
+    notes: dict[str, None] = {}
+    for feed in feeds:
+        if not isinstance(feed, ArrayFeed):
+            continue
+        for number, encoding in enumerate(feed.stored.encodings):
+            if encoding.caveat or (native and not feed.table.encodings[number].native):
+                entry = feed.stored.first_with(number)
+                text = advice.describe(encoding, feed.stored.shape(entry))
+                notes[f"{feed.stored.place(entry)}: {text}"] = None
+    if notes:
+        more = " See `explain()` for the rest." if len(notes) > _MOST_WARNED else ""
+        warnings.warn(" ".join([*notes][:_MOST_WARNED]) + more, FallbackWarning, stacklevel=5)
+
+
+def assemble(
+    files: patterns.Files,
+    fields: Any,
+    keys: str | list[str] | None,
+    stride: int | None,
+    index_cache: patterns.Path | None,
+    native: bool,
+) -> Parts:
+    """Without a stride, the samples are items."""
+    if is_column(fields):
+        raise TypeError(
+            f"`fields` is a {type(fields).__name__}, which would be a column of your own values. "
+            'To name several arrays, use a tuple such as ("x", "y"), or a dict.'
+        )
+    by_row = stride is not None
+    wants = _Wants(without_cache(patterns.find_files(files), index_cache))
+    found: list[tuple[Any, int | None]] = []
+
+    def find(leaf: Any) -> int:
+        leaf = _tidy(leaf, by_row)
+        found.append((leaf, wants.add(leaf)))
+        return 0
+
+    parse(fields, find)
+    index = load_or_scan(
+        IndexQuery(wants.files, keys, list(wants.wants), bool(native)), index_cache
+    )
+    index.files.hold()
+    structure, leaves = _bind(fields, found, index)
+    arrays = [(field, table) for field, table in leaves if table]
+    for _, table in arrays:
+        for number, encoding in enumerate(table.encodings):
+            if encoding.problem:
+                raise handles.unreadable(table.place(table.first_with(number)), encoding.problem)
+
+    positions: Items | Rows = Items(index.entries)
+    if stride is not None:
+        positions = Rows(index.entries, [pair for pair in arrays if not pair[0].whole], stride)
+
+    def feed(leaf: Any, table: LayoutTable | None) -> Feed:
+        if table:
+            return ArrayFeed(leaf, table, positions)
+        if isinstance(leaf, Origin):
+            return OriginFeed(leaf.kind, index.entries)
+        if isinstance(leaf, Mask) and isinstance(positions, Rows):
+            return MaskFeed(leaf.window, positions)
+        return _column(leaf, index.entries, positions)
+
+    feeds = [feed(leaf, table) for leaf, table in leaves]
+    decoded = _decode(arrays, by_row)  # last, because it can take long
+    for each in feeds:
+        if isinstance(each, ArrayFeed):
+            each.decoded = decoded.get(each.stored)
+    _warn(feeds, native)
+    return Parts(index.entries, positions, structure, feeds)

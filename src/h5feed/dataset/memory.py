@@ -1,0 +1,46 @@
+"""The kinds of memory that a batch is read into, and their dtypes in NumPy and in torch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..read import process
+
+# Like `np.empty`. All but `private` take only dtypes that torch has.
+Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
+
+_CODES = "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16"
+TORCH_DTYPES = {
+    np.dtype(code): torch.from_numpy(np.empty(0, code)).dtype for code in _CODES.split()
+}
+NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+
+private: Allocate = process.empty
+
+
+def shared(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Memory that a worker can pass to the main process as it is."""
+    size = math.prod(shape) * dtype.itemsize
+    if not size:
+        return np.empty(shape, dtype)
+    # What `default_collate` does in a worker. The public `share_memory_` would copy.
+    storage = torch.UntypedStorage._new_shared(size)  # type: ignore[no-untyped-call]
+    flat = torch.empty(0, dtype=TORCH_DTYPES[dtype], device="cpu").set_(storage)
+    return flat.view(shape).numpy()
+
+
+def pinned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """torch's allocator reuses these blocks, and only after any copy from them has finished."""
+    return torch.empty(shape, dtype=TORCH_DTYPES[dtype], device="cpu", pin_memory=True).numpy()
+
+
+def tensor_of(array: NDArray[Any]) -> torch.Tensor:
+    """Shares the array's memory. Where torch allocated it, the tensor keeps that storage."""
+    base: object = array.base
+    return base if isinstance(base, torch.Tensor) else torch.from_numpy(array)

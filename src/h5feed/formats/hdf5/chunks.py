@@ -1,0 +1,140 @@
+"""Finds a dataset's chunks, or the reason that h5py has to read them."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from ... import _core
+from ...layout.dtypes import same_values
+from ...layout.layout import filter_name
+from ..members import DecodeError, read_exactly
+
+_MOST_CHUNK_BYTES = 1 << 32
+_MOST_EDGE_TRIALS = 8
+_KNOWN_FILTERS = frozenset(_core.known_filters())
+
+
+class NotNative(Exception):
+    """The argument is the reason."""
+
+
+def filters_of(creation: Any) -> tuple[tuple[int, int], ...]:
+    """Each filter's number and first parameter. `Dataset.compression` hides some filters."""
+    listed = (creation.get_filter(i) for i in range(creation.get_nfilters()))
+    return tuple((number, values[0] if values else 0) for number, _, values, _ in listed)
+
+
+def _has_old_index(dataset: h5py.Dataset) -> bool:
+    """Whether the chunks are in a version 1 B-tree, whose nodes have this size."""
+    info = h5py.h5o.get_info(dataset.id)
+    node = 24 + 64 * 8 + 65 * (8 + 8 * (dataset.ndim + 1))
+    return bool(info.hdr.version == 1 and info.meta_size.obj.index_size % node == 0)
+
+
+class ChunkIndex:
+    """`rows` is the chunk table of a `Layout`. Raises `NotNative` if there can be none."""
+
+    def __init__(
+        self, dataset: h5py.Dataset, filters: tuple[tuple[int, int], ...], descriptor: int
+    ) -> None:
+        self._dataset = dataset
+        self._shape, self._chunks = dataset.shape, dataset.chunks
+        self._grid = [-(-n // size) for n, size in zip(self._shape, self._chunks, strict=True)]
+        self._raw_size = math.prod(self._chunks) * dataset.dtype.itemsize
+        for number, parameter in filters:
+            if number not in _KNOWN_FILTERS or (
+                number == h5py.h5z.FILTER_SHUFFLE and not parameter
+            ):
+                raise NotNative(f"h5feed has no decoder for the filter {filter_name(number)}")
+        if self._raw_size > _MOST_CHUNK_BYTES:
+            raise NotNative("its chunks are larger than 4 GiB")
+        if not hasattr(dataset.id, "chunk_iter"):
+            raise NotNative("this build of HDF5 cannot list chunks")
+        unlimited = [axis for axis, most in enumerate(dataset.maxshape) if most is None]
+        if len(unlimited) == 1 and unlimited != [0] and not _has_old_index(dataset):
+            raise NotNative("HDF5 misplaces the chunks when only a later axis is unlimited")
+
+        corners, self.rows = self._list()
+        if filters:
+            self._check_edges(corners, len(filters))
+        elif (self.rows[:, 2] != self._raw_size).any():
+            raise NotNative("an unfiltered chunk has an unexpected size")
+        if len(self.rows) and (user_block := dataset.file.userblock_size):
+            self._find_base(corners[0], user_block, descriptor)
+
+    def _list(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        flat = array("q")
+
+        def collect(chunk: Any) -> None:
+            flat.extend((*chunk.chunk_offset, chunk.byte_offset, chunk.size, chunk.filter_mask))
+
+        self._dataset.id.chunk_iter(collect)
+        listed = np.array(flat, np.int64).reshape(-1, len(self._shape) + 3)
+        listed = listed[(listed[:, :-3] < self._shape).all(axis=1)]
+        corners = listed[:, :-3]
+        pitches = [math.prod(self._grid[axis + 1 :]) for axis in range(len(self._grid))]
+        numbers = corners // self._chunks @ np.array(pitches, np.int64)
+        order = np.argsort(numbers, kind="stable")
+        rows = np.column_stack([numbers, listed[:, -3:]])[order]
+        if (corners % self._chunks).any() or (np.diff(rows[:, 0]) == 0).any():
+            raise NotNative("its chunk index is irregular")
+        return corners[order], rows
+
+    def _check_edges(self, corners: NDArray[np.int64], count: int) -> None:
+        """A dataset can store its partial edge chunks raw, with nothing in their masks to say so.
+
+        One edge chunk that h5py reads as something other than its raw bytes rules that out.
+        """
+        everything = (1 << count) - 1
+        partial = (corners + self._chunks > self._shape).any(axis=1)
+        filtered = self.rows[:, 3] & everything != everything
+        doubtful = corners[partial & filtered & (self.rows[:, 2] == self._raw_size)]
+        for corner in doubtful[:: max(len(doubtful) // _MOST_EDGE_TRIALS, 1)].tolist():
+            window = tuple(slice(at, at + n) for at, n in zip(corner, self._chunks, strict=True))
+            values = self._dataset[window]
+            stored = self._dataset.id.read_direct_chunk(tuple(corner))[1]
+            raw = np.ndarray(self._chunks, self._dataset.dtype, stored)
+            if not same_values(raw[tuple(map(slice, values.shape))], values):
+                return
+        if len(doubtful):
+            raise NotNative("its edge chunks may be stored without their filters")
+
+    def _find_base(self, corner: NDArray[np.int64], user_block: int, descriptor: int) -> None:
+        """Some versions of HDF5 leave the user block out of chunk addresses."""
+        expected = self._dataset.id.read_direct_chunk(tuple(corner.tolist()))[1]
+        address = int(self.rows[0, 1])
+        fitting = [base for base in (0, user_block) if _holds(descriptor, address + base, expected)]
+        if len(fitting) == 2 and h5py.version.hdf5_version_tuple >= (1, 14, 4):
+            fitting = [0]  # a chunk of one repeated byte fits both
+        if len(fitting) != 1:
+            raise NotNative("its chunks cannot be located behind the user block")
+        self.rows[:, 1] += fitting[0]
+
+    def fill(self) -> bytes:
+        """One element of a missing chunk, as h5py reads it: `fillvalue` can disagree."""
+        if len(self.rows) == math.prod(self._grid):
+            return b""
+        gaps = np.flatnonzero(self.rows[:, 0] != np.arange(len(self.rows)))
+        number = int(gaps[0]) if len(gaps) else len(self.rows)
+        window = []
+        for count, size in zip(self._grid[::-1], self._chunks[::-1], strict=True):
+            number, position = divmod(number, count)
+            window.append(slice(position * size, position * size + 1))
+        values = self._dataset[tuple(window[::-1])]
+        element: bytes = values.tobytes()[: values.itemsize]
+        if values.tobytes() != element * values.size:
+            raise NotNative("its fill value is an array")
+        return element
+
+
+def _holds(descriptor: int, address: int, expected: bytes) -> bool:
+    try:
+        return read_exactly(descriptor, address, len(expected)) == expected
+    except DecodeError:
+        return False

@@ -1,0 +1,165 @@
+"""The allow-list: which HDF5 datasets the core may read, and where their bytes are."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+from h5py import h5d, h5i, h5z
+
+from ...errors import damaged, where
+from ...files.handles import descriptor_of, load_plugins
+from ...layout.file import File, absolute
+from ...layout.layout import MOST_BYTES, Encoding, Layout, Storage, filter_name
+from .chunks import ChunkIndex, NotNative, filters_of
+from .outside import Outside
+from .types import Meaning, meaning_of
+
+OPEN_FOR_WRITING = "this process has its file open for writing"
+
+
+class _Home(NamedTuple):
+    """The file that holds a dataset. Behind an external link, it is not the one that was opened."""
+
+    file: File
+    user_block: int
+    reason: str  # why nothing in it is native
+
+
+class _Type(NamedTuple):
+    meaning: Meaning
+    contiguous: dict[int, Encoding]  # by the number of axes
+
+
+class Admission:
+    """Makes the layouts of one open file. Most datasets repeat a type, so types are remembered."""
+
+    def __init__(self, root: Any, file: File, native: bool) -> None:
+        self._file = file
+        self._native = native
+        self._homes = {root.fileno: self._home(root, file)}
+        self._types: dict[bytes, _Type] = {}
+
+    def _home(self, opened: Any, file: File | None = None) -> _Home:
+        descriptor = descriptor_of(opened)
+        file = file or File.of(absolute(opened.name), descriptor)
+        if not self._native:
+            reason = "native=False"
+        elif descriptor is None:
+            reason = "its file is not opened by HDF5's plain driver"
+        elif opened.get_intent() & h5py.h5f.ACC_RDWR:
+            reason = OPEN_FOR_WRITING
+        else:
+            reason = ""
+        return _Home(file, opened.get_create_plist().get_userblock(), reason)
+
+    def layout(self, dataset: Any, key: str) -> Layout:
+        number = dataset.fileno
+        home = self._homes.get(number)
+        if home is None:
+            home = self._homes[number] = self._home(h5i.get_file_id(dataset))
+        stored = dataset.get_type()
+        code = stored.encode()
+        known = self._types.get(code)
+        if known is None:
+            known = self._types[code] = _Type(meaning_of(stored), {})
+        dtype, reason, _, axes = known.meaning
+        space = dataset.get_space()
+        shape = space.get_simple_extent_dims()
+        if shape is None:
+            return Layout(Encoding(Storage.MEMORY, dtype, 1), (0,), home.file, null=True)
+        shape += axes
+        size = math.prod(shape) * dtype.itemsize
+        reason = home.reason or reason
+        # With a user block, an unwritten dataset reports its size minus one, and not None.
+        offset = dataset.get_offset()
+        placed = not reason and offset is not None and offset >= home.user_block
+        if placed and dataset.get_storage_size() >= size > 0:
+            if offset + size > home.file.size:
+                raise damaged(where(home.file.path, key), "it is truncated")
+            encoding = known.contiguous.get(len(shape))
+            if encoding is None:
+                encoding = known.contiguous[len(shape)] = Encoding(
+                    Storage.CONTIGUOUS, dtype, len(shape)
+                )
+            return Layout(encoding, shape, home.file, offset)
+        if math.prod(filter(None, shape)) * max(dtype.itemsize, 1) > MOST_BYTES:
+            raise damaged(where(home.file.path, key), f"it claims the impossible shape {shape}")
+        try:
+            if reason:
+                raise NotNative(reason)
+            return self._other_native(h5py.Dataset(dataset), shape, home, known.meaning)
+        except NotNative as refusal:
+            return self._fallback(dataset, shape, home, known.meaning, str(refusal))
+
+    def _other_native(
+        self, dataset: h5py.Dataset, shape: tuple[int, ...], home: _Home, meaning: Meaning
+    ) -> Layout:
+        creation = dataset.id.get_create_plist()
+        kind, dtype = creation.get_layout(), meaning.dtype
+        if kind == h5d.COMPACT or not all(shape):
+            data = dataset[...].tobytes() if all(shape) else b""
+            return Layout(Encoding(Storage.MEMORY, dtype, len(shape)), shape, home.file, data=data)
+        if kind == h5d.VIRTUAL:
+            raise NotNative("it is a virtual dataset")
+        if kind != h5d.CHUNKED:
+            external = creation.get_external_count()
+            raise NotNative("it is in external storage" if external else "it was never written")
+        filters = filters_of(creation)
+        holder = h5i.get_file_id(dataset.id)
+        index = ChunkIndex(dataset, filters, holder.get_vfd_handle())
+        addresses, sizes = index.rows[:, 1], index.rows[:, 2]
+        if ((addresses < 0) | (sizes < 0) | (sizes > home.file.size - addresses)).any():
+            raise damaged(where(home.file.path, dataset.name), "a chunk lies outside the file")
+        chunks = dataset.chunks + meaning.axes
+        encoding = Encoding(
+            Storage.CHUNKED, dtype, len(shape), False, chunks, filters, index.fill()
+        )
+        return Layout(encoding, shape, home.file, chunks=np.ascontiguousarray(index.rows))
+
+    def _fallback(
+        self, opened: Any, shape: tuple[int, ...], home: _Home, meaning: Meaning, reason: str
+    ) -> Layout:
+        creation = opened.get_create_plist()
+        chunked = creation.get_layout() == h5d.CHUNKED
+        filters = filters_of(creation) if chunked else ()
+        outside = Outside()
+        if not chunked and (creation.get_external_count() or creation.get_layout() == h5d.VIRTUAL):
+            outside.add(h5py.Dataset(opened))
+        if home.file != self._file:
+            outside.files[home.file] = None
+        encoding = Encoding(
+            Storage.H5PY,
+            meaning.dtype,
+            len(shape),
+            chunks=creation.get_chunk() + meaning.axes if chunked else (),
+            filters=filters,
+            reason=reason,
+            caveat=outside.caveat,
+            problem=meaning.problem or _missing_filter(opened, filters),
+            folder=outside.folder,
+        )
+        # h5py is given the original file and key, and follows the links again.
+        return Layout(encoding, shape, self._file, others=tuple(outside.files))
+
+
+def _missing_filter(dataset: Any, filters: tuple[tuple[int, int], ...]) -> str:
+    """An optional filter that every chunk skipped does no harm."""
+    for position, (number, _) in enumerate(filters):
+        if h5z.filter_avail(number):
+            continue
+        load_plugins()
+        if not h5z.filter_avail(number) and _some_chunk_uses(dataset, position):
+            return (
+                f"it needs the HDF5 filter {filter_name(number)} ({number}), which is not "
+                "installed. Run `pip install hdf5plugin`, or put its plugin on HDF5_PLUGIN_PATH"
+            )
+    return ""
+
+
+def _some_chunk_uses(dataset: Any, position: int) -> bool:
+    if not hasattr(dataset, "chunk_iter"):
+        return True
+    return bool(dataset.chunk_iter(lambda chunk: None if chunk.filter_mask >> position & 1 else 1))

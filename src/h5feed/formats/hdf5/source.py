@@ -1,0 +1,169 @@
+"""An HDF5 file's groups, links and attributes, through h5py."""
+
+from __future__ import annotations
+
+import contextlib
+import posixpath
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import h5py
+from h5py import h5d, h5g, h5l, h5o
+
+from ...errors import H5FeedError, printable, quoted, where
+from ...files.fork import lazy
+from ...files.handles import (
+    H5PY_ERRORS,
+    descriptor_of,
+    explain_failure,
+    make_room,
+    open_hdf5,
+    unreadable,
+)
+from ...files.names import decode, encode
+from ...layout.file import File
+from ...layout.layout import Layout
+from ..source import Kind, Source
+from .layouts import Admission
+from .twins import Twins
+
+_FEW_DATASETS = 8
+_MOST_LINKS = 16  # as many as HDF5 follows
+_KINDS = {h5g.GROUP: Kind.GROUP, h5g.DATASET: Kind.ARRAY}
+# How HDF5 words a path that leads nowhere. Any other failure is damage, a lock or the system's.
+_ABSENT = (
+    "doesn't exist",
+    "not found",
+    "too many links",
+    "not a dataset",
+    "can't open file",
+    "unable to open external file",
+    "No such file",
+)
+
+
+def _name(path: str) -> bytes:
+    return encode(path or "/")
+
+
+class Hdf5(Source):
+    def __init__(self, root: h5py.File, file: File, native: bool) -> None:
+        self.file = file
+        self._root = root
+        self._id = root.id
+        self._admission = Admission(root.id, file, native)
+        self._lookups = 0
+
+    def _failure(self, error: Exception, path: str) -> Exception:
+        if isinstance(error, H5FeedError | BlockingIOError):
+            return error
+        return explain_failure(error, where(self.file.path, path or "/"))
+
+    def _raise_unless_absent(self, error: Exception, path: str) -> None:
+        if not any(words in str(error) for words in _ABSENT):
+            raise self._failure(error, path) from error
+
+    def kind(self, path: str) -> Kind | None:
+        try:
+            return None if "\0" in path else _KINDS.get(h5g.get_objinfo(self._id, _name(path)).type)
+        except H5PY_ERRORS as error:
+            if make_room(error):
+                return self.kind(path)
+            self._raise_unless_absent(error, path)
+            return None
+
+    def lost(self, path: str) -> str:
+        name = _name(path)
+        if "\0" in path or self.kind(path):
+            return ""
+        with contextlib.suppress(*H5PY_ERRORS):
+            for _ in range(_MOST_LINKS):
+                kind = self._id.links.get_info(name).type
+                if kind == h5l.TYPE_EXTERNAL:
+                    file, inside = map(decode, self._id.links.get_val(name))
+                    return (
+                        f"links to {quoted(inside)} in {printable(file)}, which is missing or "
+                        "cannot be opened. Restore that file"
+                    )
+                name = posixpath.join(posixpath.dirname(name), self._id.links.get_val(name))
+        return ""
+
+    def layout(self, path: str) -> Layout | None:
+        if "\0" in path:  # HDF5 would stop reading the name there
+            return None
+        self._lookups += 1
+        header = self._twins.header(_name(path)) if self._lookups > _FEW_DATASETS else b""
+        if not header:
+            return self._open(path)
+        layout = self._twins.find(header)
+        if layout is None and (layout := self._open(path)):
+            self._twins.learn(header, layout)
+        return layout
+
+    @lazy
+    def _twins(self) -> Twins:
+        return Twins(self._id, self.file)
+
+    def _open(self, path: str) -> Layout | None:
+        try:
+            dataset = h5d.open(self._id, _name(path))
+        except H5PY_ERRORS as error:
+            if make_room(error):
+                return self._open(path)
+            if self.kind(path) is not Kind.ARRAY:
+                return None
+            raise self._failure(error, path) from error
+        try:
+            return self._admission.layout(dataset, path)
+        except H5PY_ERRORS as error:
+            raise self._failure(error, path) from error
+
+    @contextlib.contextmanager
+    def _explaining(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except H5PY_ERRORS as error:
+            raise self._failure(error, path) from error
+
+    def children(self, path: str) -> list[str]:
+        names: list[bytes] = []
+        with self._explaining(path):
+            group = h5g.open(self._id, _name(path))
+            # The order in which h5py lists them.
+            tracked = (
+                group.get_create_plist().get_link_creation_order() & h5py.h5p.CRT_ORDER_TRACKED
+            )
+            order = h5py.h5.INDEX_CRT_ORDER if tracked else h5py.h5.INDEX_NAME
+            group.links.iterate(names.append, idx_type=order)
+        return [decode(name) for name in names]
+
+    def identity(self, path: str) -> Hashable:
+        with self._explaining(path):
+            group = h5o.open(self._id, _name(path))
+            # A linked file gets a new number each time that it is opened, so its inode stands in.
+            descriptor = descriptor_of(h5py.h5i.get_file_id(group))
+            home = None if descriptor is None else File.of("", descriptor)
+            return home, h5g.get_objinfo(group).objno
+
+    def attribute_names(self, path: str) -> list[str]:
+        with self._explaining(path):
+            names = list(self._root[_name(path)].attrs)
+        return [decode(name) if isinstance(name, bytes) else name for name in names]
+
+    def attribute(self, path: str, name: str) -> Any:
+        with self._explaining(path):
+            attributes = self._root[_name(path)].attrs
+        if encode(name) not in attributes:
+            raise KeyError(name)
+        try:
+            return attributes[encode(name)]
+        except H5PY_ERRORS as error:
+            problem = f"h5py cannot read its attribute {name!r} ({error}). Use a standard type"
+            raise unreadable(where(self.file.path, path or "/"), problem) from error
+
+
+@contextlib.contextmanager
+def open_source(file: File, native: bool) -> Iterator[Source]:
+    with open_hdf5(file.path) as root:
+        file.check(descriptor_of(root.id))  # in case it was replaced in between
+        yield Hdf5(root, file, native)

@@ -1,0 +1,68 @@
+"""Which HDF5 types have the same bytes on disk as h5py's dtype has in memory."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from h5py import h5t
+
+from ...files.handles import H5PY_ERRORS
+
+
+class Meaning(NamedTuple):
+    dtype: np.dtype[Any]
+    reason: str = ""  # why the raw bytes will not do
+    problem: str = ""  # why h5py will not do either
+    axes: tuple[int, ...] = ()  # what an array type, which may nest, adds to a dataset's shape
+
+
+def _same_integer(stored: Any, dtype: np.dtype[Any]) -> bool:
+    if dtype.kind not in "iu":
+        return False
+    if stored.get_class() == h5t.BITFIELD:
+        order = "BE" if dtype.str[0] == ">" else "LE"
+        orders = ("LE", "BE") if dtype.itemsize == 1 else (order,)
+        return any(stored == getattr(h5t, f"STD_B{8 * dtype.itemsize}{each}") for each in orders)
+    return bool(stored == (h5t.STD_I8BE if dtype == np.int8 else h5t.STD_U8BE))
+
+
+def _same_bytes(stored: Any, dtype: np.dtype[Any]) -> bool:
+    if stored.get_size() != dtype.itemsize:
+        return False
+    if stored == h5t.py_create(dtype, logical=True):
+        return True
+    kind = stored.get_class()
+    if kind in (h5t.INTEGER, h5t.BITFIELD):
+        return _same_integer(stored, dtype)
+    if kind == h5t.ARRAY and dtype.subdtype:
+        return _same_bytes(stored.get_super(), dtype.subdtype[0])
+    if kind == h5t.COMPOUND and dtype.names and dtype.fields:
+        return all(
+            stored.get_member_offset(i) == dtype.fields[name][1]
+            and _same_bytes(stored.get_member_type(i), dtype[name])
+            for i, name in enumerate(dtype.names)
+        )
+    if kind == getattr(h5t, "COMPLEX", None) and dtype.kind == "c":
+        name = f"COMPLEX_IEEE_F{4 * dtype.itemsize}{'BE' if dtype.str[0] == '>' else 'LE'}"
+        return hasattr(h5t, name) and bool(stored == getattr(h5t, name))
+    return False
+
+
+def meaning_of(stored: Any) -> Meaning:
+    """Admits a type only if it is known to need no conversion."""
+    try:
+        dtype = stored.dtype
+        if dtype.hasobject:
+            reason = "its values have variable length, or are references"
+        elif _same_bytes(stored, dtype):
+            reason = ""
+        elif h5t.find(stored, h5t.py_create(dtype)) is None:
+            raise TypeError("no conversion exists")
+        else:
+            reason = "its type on disk differs from its dtype, so HDF5 has to convert it"
+    except H5PY_ERRORS as error:
+        problem = (
+            f"h5py has no NumPy type for its HDF5 type ({error}). Save it with a standard type"
+        )
+        return Meaning(np.dtype("V1"), "its type is unusual", problem)
+    elements = np.empty(0, dtype)
+    return Meaning(elements.dtype, reason, axes=elements.shape[1:])

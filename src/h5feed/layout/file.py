@@ -1,0 +1,54 @@
+"""A file as it was when it was indexed, which is the only version that a layout is valid for."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, NamedTuple
+
+from ..errors import changed, where
+
+
+def _wrapped(number: int) -> int:
+    return (number + (1 << 63)) % (1 << 64) - (1 << 63)
+
+
+def absolute(path: str | bytes | os.PathLike[Any]) -> str:
+    """The path, made to mean the same after a change of directory."""
+    name = os.fsdecode(path)
+    if name.startswith("~") and not os.path.lexists(name):
+        name = os.path.expanduser(name)
+    if ".." in name.split(os.sep):  # after a symbolic link, ".." is not the folder before it
+        return os.path.join(os.path.realpath(os.path.dirname(name)), os.path.basename(name))
+    return os.path.abspath(name)
+
+
+class File(NamedTuple):
+    """A file as it was when indexed. Device numbers are left out: they differ between nodes."""
+
+    path: str
+    inode: int
+    size: int
+    mtime_ns: int
+
+    @classmethod
+    def of(cls, path: str, descriptor: int | None = None) -> File:
+        status = os.stat(path if descriptor is None else descriptor)
+        return cls(path, _wrapped(status.st_ino), status.st_size, _wrapped(status.st_mtime_ns))
+
+    def difference(self, descriptor: int | None = None) -> str | None:
+        """How the file behind the descriptor, or else behind the path, differs by now."""
+        try:
+            now = File.of(self.path, descriptor)
+        except (FileNotFoundError, NotADirectoryError):
+            return "it was deleted or moved"
+        if now == self:
+            return None
+        if now.inode != self.inode:
+            return "it was replaced"
+        if now.size != self.size:
+            return f"its size went from {self.size} to {now.size} bytes"
+        return "it was modified"
+
+    def check(self, descriptor: int | None = None, key: str | None = None) -> None:
+        if cause := self.difference(descriptor):
+            raise changed(where(self.path, key), cause)

@@ -1,0 +1,108 @@
+"""A layout says where one array's bytes lie, and what they mean."""
+
+from __future__ import annotations
+
+import enum
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import dtypes
+from .file import File
+
+# Sizes and offsets past this are refused, so that the core's sums cannot overflow.
+MOST_BYTES = 1 << 61
+
+# A zip member's compression counts as a filter. HDF5's own numbers are positive.
+ZIP_DEFLATE, ZIP_BZIP2, ZIP_LZMA = -1, -2, -3
+FILTER_NAMES = {
+    ZIP_DEFLATE: "deflate",
+    ZIP_BZIP2: "bzip2",
+    ZIP_LZMA: "lzma",
+    1: "gzip",
+    2: "shuffle",
+    3: "Fletcher-32",
+    4: "szip",
+    5: "N-bit",
+    6: "scale-offset",
+    307: "bzip2",
+    32000: "LZF",
+    32001: "Blosc",
+    32004: "LZ4",
+    32008: "bitshuffle",
+    32013: "ZFP",
+    32015: "zstd",
+    32026: "Blosc2",
+}
+
+
+def filter_name(number: int) -> str:
+    return FILTER_NAMES.get(number, f"number {number}")
+
+
+class Storage(enum.IntEnum):
+    """Who reads an array, and from where. The core knows the first three by number."""
+
+    CONTIGUOUS = 0
+    MEMORY = 1
+    CHUNKED = 2
+    H5PY = 3
+    NUMPY = 4
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """The part of a layout that many arrays share."""
+
+    storage: Storage
+    dtype: np.dtype[Any]
+    ndim: int
+    fortran: bool = False
+    chunks: tuple[int, ...] = ()  # empty where the whole array is one chunk
+    filters: tuple[tuple[int, int], ...] = ()  # each with its first parameter
+    fill: bytes = b""  # one element, for chunks that were never written
+    skip: int = 0  # bytes in a decoded chunk before its first element
+    reason: str = ""  # why the array falls back
+    caveat: str = ""  # what its reader should be warned of
+    problem: str = ""  # why it cannot be read at all, and the remedy
+    folder: str = ""  # the working directory, if finding the array's other files depends on it
+    # NumPy compares dtypes without their metadata, so text would equal a sequence of numbers.
+    meaning: str = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "meaning", repr(dtypes.to_json(self.dtype)))
+
+    @property
+    def native(self) -> bool:
+        return self.storage < Storage.H5PY
+
+    @property
+    def zipped(self) -> bool:
+        return bool(self.filters) and self.filters[0][0] < 0
+
+    @property
+    def all_or_nothing(self) -> bool:
+        """Whether reading one row costs as much as reading them all."""
+        return self.zipped or (self.fortran and not self.native)
+
+
+class Layout(NamedTuple):
+    """A tuple, because an index may make millions."""
+
+    encoding: Encoding
+    shape: tuple[int, ...]
+    file: File  # where the bytes are; for h5py, the file to open
+    offset: int = 0
+    # A row for each chunk, sorted: its number in the C-ordered grid, address, stored size, and
+    # filter mask or CRC. An array that NumPy reads is one chunk.
+    chunks: NDArray[np.int64] | None = None
+    data: bytes = b""  # for Storage.MEMORY
+    others: tuple[File, ...] = ()  # further files that h5py will read
+    null: bool = False  # HDF5's null dataspace: no shape, and no elements
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self.null else math.prod(self.shape) * self.encoding.dtype.itemsize

@@ -1,0 +1,227 @@
+"""A DataLoader that reads whole batches, and can be resumed."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import distributed
+from torch.utils.data import DataLoader, IterableDataset, MapDataPipe
+
+from ..files import limits
+from . import workers
+from .chance import Chance, Shadow, generator_at
+from .epoch import NOT_BEGUN, Delivery, Epoch, Progress, Relay
+from .fetch import Fetcher
+from .orders import index_batches
+from .routes import route_to
+from .threads import ReadAhead, can_pin
+
+_STATE_VERSION = 1
+# What an inner DataLoader takes over unchanged.
+_PASSED_ON = (
+    "num_workers",
+    "pin_memory",
+    "timeout",
+    "multiprocessing_context",
+    "prefetch_factor",
+    "persistent_workers",
+    "pin_memory_device",
+    "in_order",
+)
+
+
+def _rank_and_world(samplers: list[Any]) -> tuple[int, int]:
+    for sampler in samplers:
+        if hasattr(sampler, "num_replicas") and hasattr(sampler, "rank"):
+            return int(sampler.rank), int(sampler.num_replicas)
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    return 0, 1
+
+
+def _length(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except TypeError:
+        return None
+
+
+class Loader(DataLoader[Any]):
+    """Yields the same batches as a `DataLoader` with the same arguments, faster.
+
+    With `num_workers=0`, `num_threads` threads each read `prefetch_factor` batches ahead. By
+    default, there is one for each further core that this rank may use: from 1 to 7. The thread
+    that iterates reads while it would wait, and runs the sampler, `transform` and `collate_fn`.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        num_threads: int | None = None,
+    ) -> None:
+        for name, value in (("num_threads", num_threads), ("prefetch_factor", prefetch_factor)):
+            if value is not None and operator.index(value) < 0:
+                raise ValueError(f"`{name}` must not be negative, and is {value}.")
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            num_workers,
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
+            # Libraries copy this attribute into a plain DataLoader, which refuses it otherwise.
+            prefetch_factor=prefetch_factor if num_workers else None,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        self.num_threads = num_threads
+        self._ahead = 2 if prefetch_factor is None else prefetch_factor
+        self._lasting: tuple[DataLoader[Any], Relay] | None = None  # has the persistent workers
+        self._epoch: Epoch | None = None
+        self._loaded: Progress | None = None  # for the next epoch, whose seed is already drawn
+        self._shadow = Shadow()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_lasting": None, "_epoch": None}
+
+    def __iter__(self) -> Any:
+        if isinstance(self.dataset, IterableDataset | MapDataPipe):
+            return super().__iter__()
+        route = None if self.batch_sampler is None else route_to(self.dataset)
+        fetcher = Fetcher(route, self.collate_fn) if route else None
+        sampler = self.sampler if self.batch_sampler is None else self.batch_sampler
+        start: Any = functools.partial(index_batches if fetcher else iter, sampler)
+
+        self._shadow.review()
+        loaded, self._loaded = self._loaded, None
+        epoch = self._epoch = Epoch(start, Chance(self), self._shadow, loaded)
+        # A DataLoader draws a seed for its workers, even if it has none.
+        seeds = self.generator or self._shadow.generator
+        if loaded is not None:
+            seeds = generator_at((seeds or torch.default_generator).get_state())
+        if fetcher and not self.num_workers:
+            epoch.open()
+            torch.empty((), dtype=torch.int64).random_(generator=seeds)
+            spare_cores = max(limits.default_threads() - 1, 1)
+            threads = spare_cores if self.num_threads is None else self.num_threads
+            pin = self.pin_memory and can_pin()
+            batches: Iterator[Any] = ReadAhead(fetcher, epoch, threads, threads * self._ahead, pin)
+        else:
+            inner, relay = self._lasting or self._inner(fetcher)
+            self._lasting = (inner, relay) if self.persistent_workers else None
+            inner.generator, relay.epoch = seeds, epoch
+            batches = iter(inner)
+        return Delivery(batches, epoch, functools.partial(len, sampler))  # type: ignore[arg-type]
+
+    def _inner(self, fetcher: Fetcher | None) -> tuple[DataLoader[Any], Relay]:
+        relay = Relay()
+        options = {name: getattr(self, name) for name in _PASSED_ON}
+        dataset: Any = self.dataset
+        if fetcher:
+            dataset = workers.Batches(dataset, fetcher, self.worker_init_fn)
+            options.update(collate_fn=workers.as_it_is, worker_init_fn=workers.start_worker)
+        else:
+            options.update(collate_fn=self.collate_fn, worker_init_fn=self.worker_init_fn)
+        if fetcher or self.batch_sampler is None:
+            return DataLoader(dataset, None, sampler=relay, **options), relay
+        return DataLoader(dataset, batch_sampler=relay, **options), relay
+
+    def _setting(self, chance: Chance) -> dict[str, int | None]:
+        """What a state is valid for."""
+        if not self.in_order:
+            raise ValueError("With `in_order=False`, a count of batches is no position. Drop it.")
+        if isinstance(self.dataset, IterableDataset | MapDataPipe):
+            raise ValueError("Only a loader over a map-style dataset can be resumed.")
+        batch_size = getattr(self.batch_sampler, "batch_size", None)
+        return {
+            "length": _length(self.dataset),
+            "batch size": None if batch_size is None else int(batch_size),
+            "world size": _rank_and_world(chance.samplers)[1],
+            "number of batches": _length(self),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the batches that the latest iterator delivered, on this rank."""
+        chance, epoch = Chance(self), self._epoch
+        setting = self._setting(chance)
+        progress = self._loaded
+        if epoch and not epoch.finished():
+            progress = epoch.progress
+        elif self._lasting:  # persistent workers draw no second seed
+            progress = NOT_BEGUN
+        now = {**chance.snapshot(), "global": self._shadow.state()}
+        if progress and progress["drawing"]:
+            now["generators"] = progress["drawing"]["generators"]
+            now["epochs"] = progress["drawing"]["epochs"]
+            # A private copy of the global generator is no use if the training loop draws from it.
+            left = epoch.left_global if epoch else None
+            shared = left is not None and not torch.equal(left, now["global"])
+            steps = (progress["opening"], progress["drawing"])
+            if shared or all(step is None or step["global"] is None for step in steps):
+                now["global"] = None
+        state = {
+            "version": _STATE_VERSION,
+            "setting": setting,
+            "rank": _rank_and_world(chance.samplers)[0],
+            "now": now,
+            "progress": progress,
+        }
+        return copy.deepcopy(state)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Makes the next iterator continue from a state, without reading what came before."""
+        chance = Chance(self)
+        setting = self._setting(chance)
+        version = state.get("version") if isinstance(state, dict) else None
+        if version != _STATE_VERSION or not {"setting", "rank", "now", "progress"} <= state.keys():
+            raise ValueError(
+                f"This is not a `Loader` state of version {_STATE_VERSION} (its version is "
+                f"{version}). Pass what `state_dict` returned, or upgrade h5feed."
+            )
+        for name, value in setting.items():
+            if state["setting"].get(name) != value:
+                raise ValueError(
+                    f"The state was saved with a {name} of {state['setting'].get(name)}, and this "
+                    f"loader's is {value}. Build it as before, or start without the state."
+                )
+        if not chance.fits(state["now"]):
+            raise ValueError(
+                "The state was saved with another `generator` or sampler. Use the same."
+            )
+        state = copy.deepcopy(state)
+        chance.restore(state["now"])
+        self._epoch, self._lasting, self._loaded = None, None, state["progress"]
+        if self._loaded and state["rank"] != _rank_and_world(chance.samplers)[0]:
+            self._loaded["first"] = None  # another rank's position serves, but not its indices
+        self._shadow = Shadow(state["now"]["global"])
+        self._shadow.review()

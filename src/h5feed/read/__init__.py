@@ -1,0 +1,1 @@
+"""Moves selected bytes into buffers: through the core, or else through h5py or NumPy."""

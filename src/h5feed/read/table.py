@@ -1,0 +1,176 @@
+"""The layouts of many arrays, in flat columns that forked workers share."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import _core
+from ..errors import where
+from ..files.fileset import FileSet
+from ..files.fork import lazy
+from ..layout.file import File
+from ..layout.layout import Encoding, Layout, Storage
+from . import process
+
+# The columns of `LayoutTable.arrays`. The shape starts at SHAPE, and is padded with zeros.
+FILE, ENCODING, OFFSET, COUNT, SHAPE = range(5)
+
+RecordReader = Callable[[int, int], NDArray[Any]]
+
+_MOST_RECORD_BYTES = 1 << 20
+_MOST_RESIDENT_ROW_BYTES = 64
+
+
+@dataclass(frozen=True, eq=False)
+class LayoutTable:
+    files: FileSet
+    keys: Sequence[str]  # each array's path in its file
+    encodings: tuple[Encoding, ...]
+    # OFFSET is into the file, into `memory`, or to the first of COUNT rows of `chunks`.
+    arrays: NDArray[np.int64]
+    # As in `Layout.chunks`. For an array that h5py reads, each row starts with another file.
+    chunks: NDArray[np.int64]
+    memory: NDArray[np.uint8]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LayoutTable, tuple(getattr(self, field.name) for field in fields(self))
+
+    def __len__(self) -> int:
+        return len(self.arrays)
+
+    def encoding(self, number: int) -> Encoding:
+        return self.encodings[int(self.arrays[number, ENCODING])]
+
+    def shape(self, number: int) -> tuple[int, ...]:
+        return tuple(self.arrays[number, SHAPE : SHAPE + self.encoding(number).ndim].tolist())
+
+    def nbytes(self, number: int) -> int:
+        return math.prod(self.shape(number)) * self.encoding(number).dtype.itemsize
+
+    def chunk_rows(self, number: int) -> NDArray[np.int64]:
+        first, count = self.arrays[number, OFFSET : COUNT + 1]
+        return self.chunks[first : first + count]
+
+    def place(self, number: int) -> str:
+        """The file and key, for a message."""
+        return where(self.files.paths[self.arrays[number, FILE]], self.keys[number])
+
+    def first_with(self, encoding: int) -> int:
+        return int(np.argmax(self.arrays[:, ENCODING] == encoding))
+
+    @lazy
+    def native(self) -> bool:
+        return all(encoding.native for encoding in self.encodings)
+
+    @lazy
+    def native_encodings(self) -> NDArray[np.bool_]:
+        return np.array([encoding.native for encoding in self.encodings])
+
+    @lazy
+    def core(self) -> _core.Table:
+        return self._bind(self._resident())
+
+    def _bind(self, resident: bool) -> _core.Table:
+        encodings = [
+            (
+                min(encoding.storage, Storage.H5PY),
+                encoding.dtype.itemsize,
+                encoding.ndim,
+                encoding.fortran,
+                encoding.chunks,
+                encoding.filters,
+                encoding.fill,
+                encoding.skip,
+            )
+            for encoding in self.encodings
+        ]
+        return _core.Table(
+            self.files.core, encodings, self.arrays, self.chunks, self.memory, resident
+        )
+
+    def _resident(self) -> bool:
+        """Whether to keep these arrays in memory: a column of labels, at a system call a row."""
+        budget = process.cache_budget()
+        if len(self.encodings) != 1 or self.encodings[0].storage != Storage.CONTIGUOUS:
+            return False
+        encoding = self.encodings[0]
+        sizes = self.arrays[:, SHAPE : SHAPE + encoding.ndim].prod(axis=1, dtype=float)
+        total = sizes.sum() * encoding.dtype.itemsize
+        rows = self.arrays[:, SHAPE].sum(dtype=float) if encoding.ndim else 0
+        if not 0 < total <= min(budget / 16, rows * _MOST_RESIDENT_ROW_BYTES):
+            return False
+        try:
+            return not self.files.core.gathers(int(self.arrays[0, FILE]))
+        except _core.Fault:  # the read that needs this file will report it
+            return False
+
+    def record_reader(self, shape: tuple[int, ...]) -> RecordReader | None:
+        """A short cut to single records of this shape, if every array allows it."""
+        encoding = self.encodings[0]
+        simple = all(
+            each.storage == Storage.CONTIGUOUS and not each.fortran and each.dtype == encoding.dtype
+            for each in self.encodings
+        )
+        if simple and 0 < math.prod(shape) * encoding.dtype.itemsize <= _MOST_RECORD_BYTES:
+            return _core.record_reader(self._bind(False), encoding.dtype, shape)
+        return None
+
+
+class LayoutTableBuilder:
+    """Collects layouts. Builders that share `files`, a numbering, can share a `FileSet`."""
+
+    def __init__(self, files: dict[File, int]) -> None:
+        self._files = files
+        self._encodings: dict[Encoding, int] = {}
+        self._last: tuple[Encoding | None, int] = (None, 0)
+        self._heads = array("q")
+        self._shapes = array("q")
+        self._chunks = array("q")
+        self._memory = bytearray()
+
+    def _number(self, file: File) -> int:
+        return self._files.setdefault(file, len(self._files))
+
+    def add(self, layout: Layout) -> None:
+        encoding, shape, file, offset, chunks, data, others, _ = layout
+        if encoding is not self._last[0]:  # hashing an encoding is slow
+            self._last = (encoding, self._encodings.setdefault(encoding, len(self._encodings)))
+        count = 0
+        if encoding.storage == Storage.MEMORY:
+            offset = len(self._memory)
+            self._memory += data
+        elif encoding.storage != Storage.CONTIGUOUS:
+            offset = len(self._chunks) // 4
+            if chunks is not None:
+                self._chunks.frombytes(chunks.tobytes())
+            for other in others:
+                self._chunks.extend((self._number(other), 0, 0, 0))
+            count = len(self._chunks) // 4 - offset
+        self._heads.extend((self._number(file), self._last[1], offset, count))
+        self._shapes.extend(shape)
+
+    def build(self, files: FileSet, keys: Sequence[str]) -> LayoutTable:
+        heads = np.array(self._heads, np.int64).reshape(-1, SHAPE)
+        ndims = np.array([encoding.ndim for encoding in self._encodings], np.int64)
+        most = int(ndims.max(initial=0))
+        arrays = np.zeros((len(heads), SHAPE + most), np.int64)
+        arrays[:, :SHAPE] = heads
+        arrays[:, SHAPE:][np.arange(most) < ndims[heads[:, ENCODING], None]] = self._shapes
+        chunks = np.array(self._chunks, np.int64).reshape(-1, 4)
+        memory = np.array(self._memory, np.uint8)
+        return LayoutTable(files, keys, tuple(self._encodings), arrays, chunks, memory)
+
+
+def table_of(layout: Layout, key: str, shared: FileSet) -> LayoutTable:
+    """A table of one array. It uses the descriptor of `shared`, a set of one, where it can."""
+    numbers = {shared[0]: 0}
+    builder = LayoutTableBuilder(numbers)
+    builder.add(layout)
+    return builder.build(shared if len(numbers) == 1 else FileSet.of(list(numbers)), (key,))

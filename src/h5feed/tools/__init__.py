@@ -1,1 +1,0 @@
-"""The work behind the commands. Nothing here prints."""

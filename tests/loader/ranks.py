@@ -1,0 +1,79 @@
+"""Run by test_distributed.py on each rank. It writes down the labels that each epoch gave it."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
+
+from h5feed import BlockShuffleSampler, Loader, RowDataset
+from h5feed.read.reads import Reading
+
+framework, path = sys.argv[1], Path(sys.argv[2])
+ds = RowDataset(path, "y")
+reads = []
+
+
+def counted(reading, finish=Reading.finish):
+    reads.append(None)
+    finish(reading)
+
+
+Reading.finish = counted
+
+
+def plain(loader):
+    epochs = []
+    for epoch in range(2):
+        loader.sampler.set_epoch(epoch)
+        epochs.append([label for batch in loader for label in batch.tolist()])
+    return epochs
+
+
+def with_lightning(loader):
+    import lightning
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.epochs = torch.nn.Parameter(torch.ones(1)), [[], []]
+
+        def training_step(self, batch):
+            assert isinstance(self.trainer.train_dataloader, type(loader))
+            self.epochs[self.current_epoch] += batch.tolist()
+            return self.weight.sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    quiet = {"logger": False, "enable_progress_bar": False, "default_root_dir": path.parent}
+    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, **quiet)
+    trainer.fit(model := Model(), loader)
+    return model.epochs
+
+
+def with_accelerate(loader):
+    import accelerate
+
+    loader = accelerate.Accelerator(cpu=True).prepare(loader)
+    return [[label for batch in loader for label in batch.tolist()] for _ in range(2)]
+
+
+torch.distributed.init_process_group("gloo")
+single = {"num_replicas": 1, "rank": 0} if framework == "accelerate" else {}
+shuffle = {"sampler": DistributedSampler(ds)} if framework == "torch" else {"shuffle": True}
+loaders = {
+    "DataLoader": DataLoader(ds, 10, **shuffle),
+    "Loader": Loader(ds, 10, **shuffle, prefetch_factor=3),
+    "blocks": Loader(ds, 10, sampler=BlockShuffleSampler(ds, block_size=7, **single)),
+}
+run = {"torch": plain, "lightning": with_lightning, "accelerate": with_accelerate}[framework]
+results = {}
+for name, each in loaders.items():
+    reads.clear()
+    results[name] = {"epochs": run(each), "reads": len(reads)}
+path.with_name(f"rank{os.environ['RANK']}.json").write_text(json.dumps(results))
+torch.distributed.barrier()
+torch.distributed.destroy_process_group()

@@ -1,0 +1,53 @@
+"""Two real ranks, over gloo on the loopback interface."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from oracle import write_h5
+
+HERE = Path(__file__).parent
+
+
+def torchrun(*arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launch += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    result = subprocess.run(
+        [*launch, *arguments], capture_output=True, text=True, env={**os.environ, **loopback}
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("framework", ["torch", "lightning", "accelerate"])
+def test_the_ranks_together_see_each_sample_once_an_epoch(tmp_path, framework):
+    if not find_spec(framework):
+        pytest.skip("needs the frameworks extra")
+    torchrun(HERE / "ranks.py", framework, write_h5(tmp_path / "a.h5", {"y": np.arange(120)}))
+    first, second = (json.loads((tmp_path / f"rank{i}.json").read_text()) for i in range(2))
+    for name in ("DataLoader", "Loader", "blocks"):
+        for mine, theirs in zip(first[name]["epochs"], second[name]["epochs"], strict=True):
+            assert len(mine) == len(theirs), name
+            assert sorted(mine + theirs) == list(range(120)), name
+        assert first[name]["epochs"][0] != first[name]["epochs"][1], name
+        assert first[name]["reads"] == 12, name  # one for each batch
+
+
+def test_the_ddp_example_learns(tmp_path):
+    x = np.random.default_rng(0).normal(size=(1000, 4))
+    path = write_h5(tmp_path / "a.h5", {"x": x, "y": x.sum(axis=1)})
+    lines = torchrun(HERE.parents[1] / "examples" / "ddp.py", path).splitlines()
+    losses = [float(line.split()[-1]) for line in lines if line.startswith("epoch")]
+    assert len(losses) == 3
+    assert losses[-1] < losses[0] / 100
