@@ -26,19 +26,27 @@ def _seconds(function: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def single_row(folder: Path) -> dict[str, float]:
-    path = workloads.contiguous("table", folder).path
+def _single_reads(path: Path, indices: list[Any]) -> dict[str, float]:
     arrays = {"h5py": h5py.File(path)["x"], "h5feed": h5feed.open(path)["x"]}
-    rows = np.random.default_rng(0).integers(2_000_000, size=50_000).tolist()
-    assert all(np.array_equal(*(array[row] for array in arrays.values())) for row in rows)
+    assert all(np.array_equal(*(array[index] for array in arrays.values())) for index in indices)
 
     def read(array: Any) -> None:
-        for row in rows:
-            array[row]
+        for index in indices:
+            array[index]
 
     times = [[_seconds(partial(read, array)) for array in arrays.values()] for _ in range(9)]
-    medians = np.median(times, axis=0) / len(rows) * 1e6
+    medians = np.median(times, axis=0) / len(indices) * 1e6
     return {f"{name}_microseconds": float(each) for name, each in zip(arrays, medians, strict=True)}
+
+
+def single_row(folder: Path) -> dict[str, float]:
+    rows = np.random.default_rng(0).integers(2_000_000, size=50_000).tolist()
+    return _single_reads(workloads.contiguous("table", folder).path, rows)
+
+
+def short_slice(folder: Path) -> dict[str, float]:
+    starts = np.random.default_rng(0).integers(99_000_000, size=50_000).tolist()
+    return _single_reads(workloads.tokens(folder).path, [slice(i, i + 180) for i in starts])
 
 
 def indexing(folder: Path) -> dict[str, float]:
@@ -135,4 +143,6 @@ def mixing(folder: Path) -> dict[str, float]:
     }
 
 
-COSTS = {each.__name__: each for each in (single_row, indexing, memory, training, mixing)}
+COSTS = {
+    each.__name__: each for each in (single_row, short_slice, indexing, memory, training, mixing)
+}

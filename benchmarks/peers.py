@@ -94,6 +94,22 @@ class Channels(Plain):
         return x[index, list(self.CHOSEN)], y[index]
 
 
+class TokenWindows(Plain):
+    """One slice of a flat array for each sample."""
+
+    STEPS = 1024
+
+    def __getitem__(self, index: int) -> Any:
+        x, y = self.arrays()
+        return x[index : index + self.STEPS], y[index]
+
+
+class AsFloat(Plain):
+    def __getitem__(self, index: int) -> Any:
+        x, y = self.arrays()
+        return x[index].astype(np.float32), y[index]
+
+
 def mapped(path: Path) -> list[np.ndarray]:
     """Plain arrays over a mapping, which spares each index the cost of `np.memmap`'s subclass."""
     with h5py.File(path) as file:
@@ -117,6 +133,26 @@ class Indexed:
                 yield [array[torch.from_numpy(rows)] for array in self.arrays]
             else:
                 yield [torch.from_numpy(array[rows]) for array in self.arrays]
+
+
+def token_windows(path: Path, batch_size: int, order: Shuffle) -> Indexed:
+    """A sliding view makes a batch of windows one fancy index."""
+    x, y = mapped(path)
+    return Indexed(
+        [np.lib.stride_tricks.sliding_window_view(x, TokenWindows.STEPS), y], batch_size, order
+    )
+
+
+class Casting(Indexed):
+    """Casts each row from the mapping straight into a reused float32 batch."""
+
+    def __iter__(self) -> Iterator[Any]:
+        x, y = self.arrays
+        out = np.empty((self.batch_size, *x.shape[1:]), np.float32)
+        for rows in self._epoch():
+            for slot, row in enumerate(rows.tolist()):
+                out[slot] = x[row]
+            yield torch.from_numpy(out[: len(rows)]), torch.from_numpy(y[rows])
 
 
 def tensordict_tensors(path: Path) -> list[Any]:

@@ -127,6 +127,26 @@ def channels(folder: Path) -> Workload:
     return work
 
 
+def tokens(folder: Path) -> Workload:
+    steps = peers.TokenWindows.STEPS
+    work = _rows("tokens", (100_000_000,), "i2", 256, folder)
+    work.plain = partial(peers.TokenWindows, str(work.path), "xy", 100_000_000 - steps + 1)
+    work.dataset = partial(RowDataset, work.path, (Field("x", window=range(steps)), "y"))
+    work.others = {
+        "Loader": lambda: Loader(work.dataset(), batch_sampler=work.partial_epochs()),
+        "memmap": lambda: peers.token_windows(work.path, 256, work.partial_epochs()),
+    }
+    return work
+
+
+def cast(folder: Path) -> Workload:
+    work = contiguous("image", folder)
+    work.plain = partial(peers.AsFloat, str(work.path), "xy", len(work.plain()))
+    work.dataset = partial(RowDataset, work.path, (Field("x", dtype="f4"), "y"))
+    work.others = {"NumPy": lambda: peers.Casting(peers.mapped(work.path), work.batch_size)}
+    return work
+
+
 # 553 MB: more than twice the chunk cache.
 def chunked(name: str, folder: Path, **layout: Any) -> Workload:
     return _rows(name, (20_000, 96, 96, 3), "u1", 64, folder, **layout)
@@ -172,6 +192,8 @@ WORKLOADS: dict[str, Callable[[Path], Workload]] = {
     "npz-members": partial(keys, ".npz"),
     "files": one_file_each,
     "windows": windows,
+    "tokens": tokens,
+    "cast": cast,
     "channels": channels,
     "automatic-chunks": partial(chunked, "automatic-chunks", chunks=True),
     "gzip-rows": partial(chunked, "gzip-rows", chunks=(1, 96, 96, 3), compression="gzip"),

@@ -5,12 +5,11 @@
 
 #include "codecs/lookup3.h"
 #include "io/gather.h"
-#include "io/read.h"
+#include "io/ranges.h"
 #include "plan/plan.h"
 #include "runtime/buffers.h"
-#include "runtime/error.h"
 #include "runtime/fork.h"
-#include "runtime/interpreter.h"
+#include "runtime/gil.h"
 #include "runtime/pool.h"
 
 namespace py = pybind11;
@@ -20,99 +19,182 @@ namespace {
 
 // Below this cost, waking another thread takes longer than it saves.
 constexpr int64_t kWorthSharing = 3 << 19;
-constexpr std::chrono::milliseconds kSignalInterval{50};
+constexpr std::chrono::milliseconds kSignalInterval{20};
 
 PyObject* fault_type = nullptr;
 
 void raise_fault(const ReadError& error) {
-  const py::tuple details = py::make_tuple(int(error.fault), error.what(), error.code, error.file,
-                                           error.array, error.chunk, error.request);
+  const py::tuple details = py::make_tuple(int(error.fault), error.what(), error.code,
+                                           error.site.array, error.site.chunk, error.site.read);
   PyErr_SetObject(fault_type, details.ptr());
 }
 
-View<int64_t> integers(const py::handle& object) {
-  if (object.is_none()) return {};
+py::array plain_array(py::handle object, bool packed = true) {
+  constexpr uint64_t kHoldsObjects = 1;
+  require(py::isinstance<py::array>(object), "expected an array");
+  auto array = py::reinterpret_borrow<py::array>(object);
+  require(
+      (!packed || (array.flags() & py::array::c_style)) && !(array.dtype().flags() & kHoldsObjects),
+      "expected a C-contiguous array without objects");
+  return array;
+}
+
+const std::byte* bytes_of(const py::array& array) {
+  return static_cast<const std::byte*>(array.data());
+}
+
+View<int64_t> integers(py::handle object) {
   require(py::array_t<int64_t, py::array::c_style>::check_(object), "expected packed int64");
   const auto array = py::reinterpret_borrow<py::array>(object);
   return {static_cast<const int64_t*>(array.data()), array.size()};
 }
 
-void require_plain(const py::array& array) {
-  constexpr uint64_t kHoldsObjects = 1;
-  require((array.flags() & py::array::c_style) && !(array.dtype().flags() & kHoldsObjects),
-          "expected a C-contiguous array without objects");
+PerSample per_sample(py::handle object, int64_t count) {
+  if (PyLong_Check(object.ptr())) return {object.cast<int64_t>()};
+  const View<int64_t> each = integers(object);
+  require(each.size == count, "expected a number for each sample");
+  return {0, each.data};
 }
 
-Form make_form(const py::handle& item) {
-  auto [storage, itemsize, ndim, fortran, chunks, filters, fill, skip] =
-      item.cast<std::tuple<int, int64_t, int64_t, bool, std::vector<int64_t>,
-                           std::vector<std::pair<int, int64_t>>, std::string, int64_t>>();
-  require(storage >= 0 && storage <= int(Storage::fallback), "unknown storage");
-  Form form{Storage(storage), itemsize, ndim, fortran, chunks, {}, fill, skip};
-  for (const auto& [id, parameter] : filters) form.filters.push_back({id, parameter});
-  return form;
+AxisSelection make_axis(const py::tuple& item, int64_t count) {
+  AxisSelection axis;
+  axis.axes = item[0].cast<std::vector<int64_t>>();
+  axis.length = per_sample(item[1], count);
+  axis.start = per_sample(item[2], count);
+  axis.step = per_sample(item[3], count);
+  if (!item[4].is_none()) {
+    const View<int64_t> points = integers(item[4]);
+    const int64_t each = times(axis.length.shared, int64_t(axis.axes.size()));
+    require(!axis.length.each && (points.size == each || points.size == times(each, count)),
+            "an axis has the wrong number of points");
+    axis.points = points.data;
+    axis.points_pitch = points.size == each ? 0 : each;
+  }
+  require(axis.points || axis.axes.size() <= 1, "only points can lie on several axes");
+  axis.low = per_sample(item[5], count);
+  axis.high = per_sample(item[6], count);
+  axis.edge = item[7].cast<bool>();
+  axis.scale_step = per_sample(item[8], count);
+  return axis;
 }
 
-Factor make_factor(const py::handle& item) {
-  const auto parts = item.cast<py::tuple>();
-  Factor factor{parts[0].cast<std::vector<int64_t>>(), parts[1].cast<int64_t>(),
-                parts[2].cast<int64_t>(), parts[3].cast<int64_t>()};
-  const View<int64_t> points = integers(parts[4]);
-  require(!points.data || points.size == times(factor.count, int64_t(factor.axes.size())),
-          "a factor has the wrong number of points");
-  factor.points = points.data;
-  return factor;
+Type type_of(const py::dtype& dtype) {
+  return {dtype.kind() == 'M' || dtype.kind() == 'm' ? 'i' : dtype.kind(), dtype.itemsize()};
 }
 
-struct BoundTable : Table {
-  BoundTable(std::shared_ptr<Files> all_files, const py::list& all_forms, py::array array_rows,
+Cast make_cast(const py::tuple& output, const py::dtype& stored) {
+  Cast cast;
+  py::array out = plain_array(output[0], false);
+  const auto item = output[1].cast<py::tuple>();
+  const auto strides = item[2].cast<std::vector<int64_t>>();
+  const py::dtype source = item[0].is_none() ? stored : item[0].cast<py::dtype>();
+  const char other_order = __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? '>' : '<';
+  require(size_t(out.ndim()) == 1 + strides.size(),
+          "the output and the member differ in their axes");
+  cast.member = item[1].cast<int64_t>();
+  cast.from = type_of(source);
+  cast.to = item[3].cast<bool>() ? Type{'B', 2} : type_of(out.dtype());
+  cast.swapped = source.byteorder() == other_order;
+  cast.out = static_cast<std::byte*>(out.mutable_data());
+  cast.pitch = out.strides(0);
+  cast.length = out.shape(0);
+  int64_t reach = cast.member + cast.from.size;
+  for (size_t i = 0; i < strides.size(); ++i) {
+    const auto axis = py::ssize_t(i + 1);
+    cast.inner.push_back({out.shape(axis), strides[i], out.strides(axis)});
+    reach += times(std::max<int64_t>(out.shape(axis) - 1, 0), strides[i]);
+  }
+  require(cast.member >= 0 && reach <= stored.itemsize() && cast.to.size == out.itemsize(),
+          "a member lies outside its element");
+  if (!item[4].is_none()) {
+    const py::array fill = plain_array(item[4]);
+    require(fill.itemsize() == cast.to.size && fill.size() > 0, "the fill has the wrong type");
+    cast.fill = bytes_of(fill), cast.fill_count = fill.size();
+  }
+  if (!item[5].is_none()) {
+    const py::array table = plain_array(item[5]);
+    cast.scale_type = type_of(table.dtype());
+    require(cast.scale_type == Type{'f', 4} || cast.scale_type == Type{'f', 8}, "bad scales");
+    cast.scale_count = table.size() / 2;
+    cast.offsets = bytes_of(table);
+    cast.scales = cast.offsets + cast.scale_count * table.itemsize();
+  }
+  require(cast.fill_count <= 1 || cast.fill_count == cast.scale_count, "bad number of fill values");
+  cast.raw = !cast.scales && cast.to.kind != 'B' && source.equal(out.dtype());
+  return cast;
+}
+
+struct BoundTable : LayoutTable {
+  BoundTable(std::shared_ptr<Files> all_files, const py::list& all_encodings, py::array array_rows,
              py::array chunk_rows, py::array bytes, bool keep_resident)
-      : owners{array_rows, chunk_rows, bytes} {
+      : owners{array_rows, chunk_rows, plain_array(bytes)} {
     require(all_files && array_rows.ndim() == 2, "expected files, and a row for each array");
-    require_plain(bytes);
     files = std::move(all_files);
-    for (const py::handle form : all_forms) forms.push_back(make_form(form));
+    for (const py::handle item : all_encodings) {
+      auto [storage, itemsize, ndim, fortran, chunk_shape, filters, fill, skip] =
+          item.cast<std::tuple<int, int64_t, int64_t, bool, std::vector<int64_t>,
+                               std::vector<std::pair<int, int64_t>>, std::string, int64_t>>();
+      require(storage >= 0 && storage <= int(Storage::fallback), "unknown storage");
+      encodings.push_back({Storage(storage), itemsize, ndim, fortran, chunk_shape, {}, fill, skip});
+      for (const auto& [id, value] : filters) encodings.back().filters.push_back({id, value});
+    }
     arrays = integers(array_rows);
     width = array_rows.shape(1);
     chunks = integers(chunk_rows);
-    memory = {static_cast<const std::byte*>(bytes.data()), bytes.nbytes()};
+    memory = {bytes_of(bytes), bytes.nbytes()};
     resident = keep_resident;
     validate();
   }
 
-  py::array owners[3];
+  // A table of one array that is already in memory, and belongs to no file.
+  explicit BoundTable(const py::array& values)
+      : owners{py::none(), py::none(), plain_array(values)} {
+    row.insert(row.end(), values.shape(), values.shape() + values.ndim());
+    encodings.push_back({Storage::memory, values.itemsize(), values.ndim(), false, {}, {}, {}, 0});
+    arrays = {row.data(), width = int64_t(row.size())};
+    memory = {bytes_of(values), values.nbytes()};
+  }
+
+  py::object owners[3];
+  std::vector<int64_t> row = std::vector<int64_t>(kShape);
 };
 
-// One small record of contiguous arrays, with none of the planning that a batch needs.
-class RecordReader {
- public:
-  RecordReader(py::object table, py::dtype dtype, std::vector<py::ssize_t> shape)
-      : owner_(std::move(table)),
-        table_(owner_.cast<const BoundTable&>()),
-        dtype_(std::move(dtype)),
-        shape_(std::move(shape)) {
-    require_plain(py::array(dtype_, 0));
+// Reads consecutive rows of a contiguous array with one pread. Planning would take longer than that
+// read, and so would pybind11's dispatch, which is why this is a bare CPython function.
+struct RowReader {
+  py::object table;
+  py::dtype dtype;
+  std::vector<py::ssize_t> shape;  // a place for the number of rows, and then the shape of one
+  const LayoutTable& layouts = table.cast<const BoundTable&>();
+
+  py::array read(int64_t number, int64_t row, int64_t count) {
+    const auto& numpy = py::detail::npy_api::get();
+    const int single = count < 0;
+    shape[0] = count;
+    auto out = py::reinterpret_steal<py::array>(numpy.PyArray_NewFromDescr_(
+        numpy.PyArray_Type_, dtype.inc_ref().ptr(), int(shape.size()) - single,
+        shape.data() + single, nullptr, nullptr, 0, nullptr));
+    if (!out) throw py::error_already_set();
+    require(number >= 0 && number < layouts.count() && count != 0, "no such rows");
+    const int64_t* array = layouts.array(number);
+    const Encoding& encoding = layouts.encoding(array);
+    const Bytes bytes{static_cast<std::byte*>(out.mutable_data()), out.nbytes()};
+    const int64_t start = times(row, single ? bytes.size : bytes.size / count);
+    require(encoding.storage == Storage::contiguous && !encoding.fortran &&
+                start + bytes.size <= block_size(encoding, array + kShape),
+            "these are not rows of a contiguous array");
+    without_gil(
+        [&] { read_one(*layouts.files, {array[kFile], number}, array[kOffset] + start, bytes); });
+    return out;
   }
 
-  // A bare CPython function: pybind11's dispatch would add a fifth to the cost of a small read.
-  static py::object bind(py::object table, py::dtype dtype, std::vector<py::ssize_t> shape) {
-    static PyMethodDef definition{"read", PyCFunction(reinterpret_cast<void (*)()>(&call)),
-                                  METH_FASTCALL, nullptr};
-    const py::capsule self(new RecordReader(std::move(table), std::move(dtype), std::move(shape)),
-                           [](void* reader) { delete static_cast<RecordReader*>(reader); });
-    PyObject* function = PyCFunction_New(&definition, self.ptr());
-    if (function == nullptr) throw py::error_already_set();
-    return py::reinterpret_steal<py::object>(function);
-  }
-
- private:
-  static PyObject* call(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
+  static PyObject* call(PyObject* self, PyObject* const* arguments, Py_ssize_t given) {
     try {
-      require(count == 2, "expected an array and a row");
-      const int64_t index = PyLong_AsLongLong(arguments[0]), row = PyLong_AsLongLong(arguments[1]);
+      int64_t numbers[] = {-1, -1, -1};
+      for (int i = 0; i < given && i < 3; ++i) numbers[i] = PyLong_AsLongLong(arguments[i]);
       if (PyErr_Occurred()) return nullptr;
-      const auto* reader = static_cast<const RecordReader*>(PyCapsule_GetPointer(self, nullptr));
-      return reader->read(index, row).release().ptr();
+      auto* reader = static_cast<RowReader*>(PyCapsule_GetPointer(self, nullptr));
+      return reader->read(numbers[0], numbers[1], numbers[2]).release().ptr();
     } catch (const ReadError& error) {
       raise_fault(error);
     } catch (py::error_already_set& error) {
@@ -122,121 +204,135 @@ class RecordReader {
     }
     return nullptr;
   }
-
-  py::array read(int64_t index, int64_t row) const {
-    const auto& numpy = py::detail::npy_api::get();
-    auto out = py::reinterpret_steal<py::array>(
-        numpy.PyArray_NewFromDescr_(numpy.PyArray_Type_, dtype_.inc_ref().ptr(), int(shape_.size()),
-                                    shape_.data(), nullptr, nullptr, 0, nullptr));
-    if (!out) throw py::error_already_set();
-    require(index >= 0 && index < table_.count(), "array out of range");
-    const int64_t* array = table_.array(index);
-    const Form& form = table_.form(array);
-    const int64_t size = out.nbytes();
-    require(form.storage == Storage::contiguous && !form.fortran && size > 0 && size <= kMaxRange &&
-                times(row, size) + size <= block_size(form, array + kShape),
-            "not a small record of a contiguous array");
-    auto* bytes = static_cast<std::byte*>(out.mutable_data());
-    without_gil([&] {
-      read_one(*table_.files, int32_t(array[kFile]), int32_t(index), array[kOffset] + row * size,
-               size, bytes);
-    });
-    return out;
-  }
-
-  py::object owner_;
-  const Table& table_;
-  py::dtype dtype_;
-  std::vector<py::ssize_t> shape_;
 };
 
-// Joining needs the GIL released: a thread may be waiting for it in order to inflate.
-struct BoundPool : Pool {
-  ~BoundPool() { join(); }
-  void join() {
-    without_gil([&] { close(); });
-  }
+py::object row_reader(py::object table, py::dtype dtype, std::vector<py::ssize_t> shape) {
+  static PyMethodDef definition{"read", PyCFunction(reinterpret_cast<void (*)()>(&RowReader::call)),
+                                METH_FASTCALL, nullptr};
+  plain_array(py::array(dtype, 0));
+  shape.insert(shape.begin(), 0);
+  const py::capsule self(new RowReader{std::move(table), std::move(dtype), std::move(shape)},
+                         [](void* reader) { delete static_cast<RowReader*>(reader); });
+  PyObject* function = PyCFunction_New(&definition, self.ptr());
+  if (function == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(function);
+}
+
+// Everything that running tasks may touch.
+struct Running {
+  const uint64_t born = generation();
+  std::vector<py::object> owners;
+  Plan plan;
+  std::shared_ptr<Tasks> tasks;
+  std::atomic<bool> invalid{false};
 };
 
-// Keeps the tables and outputs alive until no thread can touch them.
-class BoundJob {
+// Reads that were dropped while a thread still ran one of their tasks. The GIL guards this list.
+auto& abandoned = *new std::list<std::unique_ptr<Running>>;
+
+// Frees the abandoned reads whose last task has ended. It never waits.
+void release_abandoned() {
+  std::list<std::unique_ptr<Running>> ended;  // freeing an owner can abandon other reads
+  for (auto each = abandoned.begin(); each != abandoned.end();) {
+    const auto current = each++;
+    if ((*current)->born != generation() || (*current)->tasks->idle()) {
+      ended.splice(ended.end(), abandoned, current);
+    }
+  }
+  for (auto& each : ended) {
+    if (each->born == generation()) continue;
+    each->owners.clear();
+    static_cast<void>(each.release());  // a thread of the parent may have been changing the rest
+  }
+}
+
+class Reads {
  public:
-  ~BoundJob() {
-    if (started_ && born_ != generation()) {
-      new std::shared_ptr<Job>(std::move(job_));  // abandoned: see fork.h
-      static_cast<void>(plan_.release());
-    } else if (job_) {
-      without_gil([&] { job_->cancel(); });
+  ~Reads() {
+    if (!state_->tasks) return;
+    if (state_->born == generation()) state_->tasks->cancel();
+    abandoned.push_back(std::move(state_));
+    release_abandoned();
+  }
+
+  void add(const py::object& table, const py::dtype& dtype, int64_t count, const py::object& arrays,
+           const py::tuple& selection, const py::tuple& outputs, const py::object& places,
+           const py::object& scale_start) {
+    require(!state_->tasks, "the reads have started");
+    state_->owners.insert(state_->owners.end(), {table, outputs});
+    Read read;
+    read.table = &table.cast<const BoundTable&>();
+    read.count = count;
+    read.arrays = per_sample(arrays, count);
+    read.itemsize = dtype.itemsize();
+    for (const py::handle axis : selection)
+      read.selection.push_back(make_axis(axis.cast<py::tuple>(), count));
+    for (const py::handle output : outputs) {
+      read.casts.push_back(make_cast(output.cast<py::tuple>(), dtype));
+      read.casts.back().invalid = &state_->invalid;
     }
+    read.places = per_sample(places, count);
+    read.scale_start = per_sample(scale_start, count);
+    state_->plan.add(std::move(read));
   }
 
-  void add(const py::object& table, const py::object& arrays, const py::object& rows,
-           const py::tuple& factors, py::array out, const py::object& places) {
-    require(!started_, "the job has started");
-    require_plain(out);
-    Request request;
-    request.table = &table.cast<const BoundTable&>();
-    request.arrays = integers(arrays);
-    request.rows = integers(rows);
-    request.places = integers(places);
-    request.count = rows.is_none() ? request.arrays.size : request.rows.size;
-    for (const py::handle factor : factors) request.selection.push_back(make_factor(factor));
-    request.out = {static_cast<std::byte*>(out.mutable_data()), out.nbytes()};
-    owners_.insert(owners_.end(), {table, out});
-    plan_->add(request);
+  void start(const std::shared_ptr<Pool>& pool, size_t threads) {
+    if (state_->tasks) return;
+    state_->tasks = std::make_shared<Tasks>(state_->plan.tasks());
+    pool_ = pool;
+    if (threads > 0) pool->submit(state_->tasks, threads);
   }
 
-  void start(const py::object& bound_pool, size_t threads, bool ahead) {
-    require(!started_, "the job has started");
-    auto& pool = bound_pool.cast<BoundPool&>();
-    if (ahead) {
-      owners_.push_back(bound_pool);
-      later_ = &pool;
-    }
-    started_ = true;
-    born_ = generation();
-    job_ = std::make_shared<Job>(plan_->tasks());
-    if (threads > 0 && (ahead || plan_->cost() >= kWorthSharing)) pool.submit(job_, threads);
-  }
-
-  void wait() {
-    require(started_ && born_ == generation(), "the job was not started in this process");
+  bool wait() {
+    require(state_->tasks && state_->born == generation(),
+            "the reads were not started in this process");
+    Tasks& tasks = *state_->tasks;
+    const std::shared_ptr<Pool> pool = pool_.lock();
     for (bool done = false; !done;) {
       without_gil([&] {
         const auto deadline = std::chrono::steady_clock::now() + kSignalInterval;
-        // Going to sleep and being woken costs more than a small batch does, so while the last
-        // tasks of this job run elsewhere, work on the jobs that follow it.
-        while (job_->work() || (later_ && job_->running() && later_->help())) {
+        // Going to sleep and being woken costs more than a small batch does. So while other threads
+        // finish the last of these tasks, work on the batches that follow.
+        while (tasks.work() || (pool && !tasks.idle() && pool->help())) {
           if (std::chrono::steady_clock::now() > deadline) return;
         }
-        done = job_->wait(kSignalInterval);
+        done = tasks.idle(kSignalInterval);
       });
       if (!done && PyErr_CheckSignals() != 0) throw py::error_already_set();
+    }
+    tasks.rethrow();
+    return state_->invalid;
+  }
+
+  bool run(Pool& pool, size_t threads) {
+    require(!state_->tasks, "the reads have started");
+    state_->tasks = std::make_shared<Tasks>(state_->plan.tasks());
+    if (threads > 0 && state_->plan.cost() >= kWorthSharing) pool.submit(state_->tasks, threads);
+    try {
+      return wait();
+    } catch (const py::error_already_set&) {  // the caller's buffers must not change after this
+      state_->tasks->cancel();
+      without_gil([&] {
+        while (!state_->tasks->idle(kSignalInterval)) continue;
+      });
+      throw;
     }
   }
 
  private:
-  std::vector<py::object> owners_;
-  std::unique_ptr<Plan> plan_ = std::make_unique<Plan>();
-  std::shared_ptr<Job> job_;
-  Pool* later_ = nullptr;
-  bool started_ = false;
-  uint64_t born_ = 0;
+  std::unique_ptr<Running> state_ = std::make_unique<Running>();
+  std::weak_ptr<Pool> pool_;
 };
 
 // The capsule is the base of every view of the block, so it dies with the last of them.
-py::array take_buffer(const std::shared_ptr<Buffers>& buffers, size_t size) {
-  struct Loan {
-    std::weak_ptr<Buffers> lender;
-    Buffers::Block block;
-  };
-  const Buffers::Block block = buffers->take(size);
-  const py::capsule owner(new Loan{buffers, block}, [](void* pointer) {
-    const std::unique_ptr<Loan> loan(static_cast<Loan*>(pointer));
-    const auto lender = loan->lender.lock();
-    lender ? lender->give_back(loan->block) : Buffers::release(loan->block);
+py::array take_buffer(size_t size) {
+  static auto& buffers = *new Buffers(16, 128 << 20);
+  release_abandoned();
+  auto* block = new Buffers::Block(buffers.take(size));
+  const py::capsule owner(block, [](void* pointer) {
+    buffers.give_back(*std::unique_ptr<Buffers::Block>(static_cast<Buffers::Block*>(pointer)));
   });
-  return py::array_t<uint8_t>(py::ssize_t(size), static_cast<uint8_t*>(block.data), owner);
+  return py::array_t<uint8_t>(py::ssize_t(size), static_cast<uint8_t*>(block->data), owner);
 }
 
 std::shared_ptr<Files> make_files(std::vector<std::string> paths, const py::array& identities) {
@@ -272,7 +368,7 @@ PYBIND11_MODULE(_core, module) {
   py::class_<Files, std::shared_ptr<Files>>(module, "Files")
       .def(py::init(&make_files))
       .def("check",
-           [](Files& files, int32_t file) { without_gil([&] { check_file(files, file, -1); }); })
+           [](Files& files, int32_t file) { without_gil([&] { read_one(files, {file}); }); })
       .def("gathers", [](Files& files,
                          int64_t file) { return can_gather() && files.acquire(file)->mappable(); })
       .def("duplicate", [](Files& files, int64_t file) { return files.acquire(file)->duplicate(); })
@@ -280,28 +376,25 @@ PYBIND11_MODULE(_core, module) {
       .def("close", &Files::close);
 
   py::class_<BoundTable>(module, "Table")
-      .def(py::init<std::shared_ptr<Files>, py::list, py::array, py::array, py::array, bool>());
+      .def(py::init<std::shared_ptr<Files>, py::list, py::array, py::array, py::array, bool>())
+      .def(py::init<py::array>());
 
-  py::class_<BoundPool>(module, "Pool").def(py::init<>()).def("close", &BoundPool::join);
+  py::class_<Pool, std::shared_ptr<Pool>>(module, "Pool").def(py::init<>());
 
-  py::class_<BoundJob>(module, "Job")
+  py::class_<Reads>(module, "Reads")
       .def(py::init<>())
-      .def("add", &BoundJob::add)
-      .def("start", &BoundJob::start)
-      .def("wait", &BoundJob::wait);
+      .def("add", &Reads::add)
+      .def("start", &Reads::start)
+      .def("wait", &Reads::wait)
+      .def("run", &Reads::run);
 
-  py::class_<Buffers, std::shared_ptr<Buffers>>(module, "Buffers")
-      .def(py::init<size_t, size_t>())
-      .def("take", &take_buffer);
-
-  module.def("record_reader", &RecordReader::bind);
+  module.def("release_abandoned", [](const py::args&) { release_abandoned(); });
+  module.def("take_buffer", &take_buffer);
+  module.def("row_reader", &row_reader);
   module.def("generation", &generation);
   module.def("lookup3", &lookup3);
-  module.def("known_filters", &known_filters);
+  module.def("load_codec", &load_codec);
   module.def("set_cache_budget", &ChunkCache::set_budget);
   module.def("shrink_descriptors", &Files::shrink);
-  module.def("stop_threads", [] { without_gil(Pool::stop_all); });
-  module.def("borrow_inflate", [](py::handle zlib, py::handle raw, py::handle crc32) {
-    borrow_inflate(zlib.ptr(), raw.ptr(), crc32.ptr());
-  });
+  module.def("use_vector_loops", &use_vector_loops);
 }

@@ -6,103 +6,125 @@
 namespace h5feed {
 namespace {
 
-// With the size known at compile time, memcpy is one move.
-template <size_t Run>
-void copy_runs(const Loop& loop, int64_t first, int64_t count, size_t run, const std::byte* from,
-               std::byte* to) {
-  const size_t size = Run ? Run : run;
-  if (loop.src_list) {
-    const int64_t* src = loop.src_list + first;
-    const int64_t* dst = loop.dst_list + first;
-    const int64_t src0 = src[0], dst0 = dst[0];
-    for (int64_t i = 0; i < count; ++i) {
-      std::memcpy(to + (dst[i] - dst0), from + (src[i] - src0), size);
-    }
-    return;
-  }
-  const int64_t src_step = loop.src_step, dst_step = loop.dst_step;
-  for (int64_t i = 0; i < count; ++i) std::memcpy(to + i * dst_step, from + i * src_step, size);
-}
+// Reading this many unwanted bytes costs about as much as one more range.
+constexpr int64_t kMaxGap = 256;
+// A run of this many consecutive bytes is a range of its own, so it can be read straight into
+// place.
+constexpr int64_t kLongRun = 4096;
+// Fewer listed steps than this are not worth a box of their own.
+constexpr int64_t kFewSteps = 8;
+constexpr int64_t kStreamedRange = 16 << 10;
 
-void fill_from(const Box& box, size_t level, const std::string& element, bool zero, std::byte* to) {
-  if (level < box.loops.size()) {
-    const Loop& loop = box.loops[level];
-    for (int64_t i = 0; i < loop.count; ++i) {
-      fill_from(box, level + 1, element, zero, to + loop.dst(i));
-    }
-  } else if (zero) {
-    std::memset(to, 0, size_t(box.run));
-  } else {
-    for (size_t at = 0; at < size_t(box.run); at += element.size()) {
-      std::memcpy(to + at, element.data(), element.size());
-    }
+// How many steps of a loop, from `first` on, go into one range. Each step wants `bytes` bytes,
+// which lie within `span` bytes.
+int64_t steps_in_range(const Loop& loop, int64_t first, int64_t bytes, int64_t span, bool dense) {
+  if (bytes == span && bytes >= kLongRun) return 1;
+  const int64_t most = std::min(loop.count - first, std::max<int64_t>(kMaxRange / bytes, 1));
+  if (!loop.list) {
+    if (!dense || loop.src == 0) return most;
+    if (loop.src - span > kMaxGap || span > kMaxRange) return 1;
+    return std::min(most, (kMaxRange - span) / loop.src + 1);
   }
+  const Loop::Step* steps = loop.list + first;
+  int64_t count = 1;
+  while (count < most && steps[count].src - steps[count - 1].src - span <= kMaxGap &&
+         steps[count].src - steps->src + span <= kMaxRange) {
+    ++count;
+  }
+  return count >= kFewSteps || count == loop.count ? count : 1;
 }
 
 }  // namespace
 
-void Box::simplify() {
-  std::sort(loops.begin(), loops.end(),
-            [](const Loop& a, const Loop& b) { return a.src_step > b.src_step; });
-  while (!loops.empty()) {
-    const Loop& inner = loops.back();
-    if (inner.src_list || inner.src_step != run || inner.dst_step != run) break;
-    run *= inner.count;
-    loops.pop_back();
+void Range::deliver(const std::byte* bytes) const {
+  if (!box->direct_) return box->copy(bytes, dst, scale);
+  if (size >= kStreamedRange && box->casts_[0].streams()) {
+    return stream(target(), bytes, size_t(size));
   }
-  for (size_t i = loops.size(); i-- > 1;) {
-    const Loop& outer = loops[i - 1];
-    Loop& inner = loops[i];
-    if (outer.src_list || inner.src_list) continue;
-    if (outer.src_step != inner.count * inner.src_step) continue;
-    if (outer.dst_step != inner.count * inner.dst_step) continue;
-    inner.count *= outer.count;
-    loops.erase(loops.begin() + std::ptrdiff_t(i - 1));
+  std::memcpy(target(), bytes, size_t(size));
+}
+
+Box::Box(const std::vector<Cast>& casts, int64_t itemsize, std::vector<Loop> loops, Source source,
+         const std::byte* fill_value)
+    : casts_(casts),
+      itemsize_(itemsize),
+      loops_(std::move(loops)),
+      fill_value_(fill_value),
+      span_(itemsize) {
+  std::sort(loops_.begin(), loops_.end(),
+            [](const Loop& a, const Loop& b) { return a.src > b.src; });
+  merge_loops(loops_);
+  int64_t elements = 1;
+  for (auto loop = loops_.rbegin(); loop != loops_.rend(); ++loop) {
+    if (!loop->list && loop->src - span_ > kMaxGap) reads_ *= loop->count;
+    span_ += loop->src_at(loop->count - 1);
+    elements *= loop->count;
+  }
+  const Cast& first = casts.front();
+  direct_ = source == Source::block && casts.size() == 1 && first.raw && first.inner.empty() &&
+            first.from.size == itemsize && first.pitch == itemsize &&
+            (loops_.empty() || (loops_.size() == 1 && loops_[0] == Loop{elements, itemsize, 1}));
+  cost_ = elements * itemsize + reads_ * 64;
+  copies_.reserve(casts.size());
+  for (const Cast& cast : casts) {
+    copies_.emplace_back(cast, loops_, source == Source::padding);
+    cost_ += elements * cast.to.size / 2;
   }
 }
 
-int64_t Box::bytes() const {
-  int64_t total = run;
-  for (const Loop& loop : loops) total *= loop.count;
-  return total;
+const std::vector<Range>& Box::ranges() const {
+  if (ranges_.empty()) ranges_ = cut(false);
+  return ranges_;
 }
 
-void Box::copy(const std::byte* block, std::byte* out) const {
-  if (loops.empty()) {
-    std::memcpy(out + dst, block + src, size_t(run));
-  } else {
-    copy_steps(0, 0, loops[0].count, block + src, out + dst);
+const std::vector<Range>& Box::dense_ranges() const {
+  std::call_once(cut_densely_, [&] { dense_ranges_ = cut(true); });
+  return dense_ranges_;
+}
+
+std::vector<Range> Box::cut(bool dense) const {
+  // Find the inner loops that fit in one range whole.
+  auto loop = loops_.rbegin();
+  int64_t bytes = itemsize_, span = itemsize_;
+  for (; loop != loops_.rend(); ++loop) {
+    if (steps_in_range(*loop, 0, bytes, span, dense) < loop->count) break;
+    bytes *= loop->count;
+    span += loop->src_at(loop->count - 1);
   }
-}
+  if (loop == loops_.rend()) return {{0, span_, 0, 0, this}};
 
-void Box::copy_steps(size_t level, int64_t first, int64_t count, const std::byte* from,
-                     std::byte* to) const {
-  const Loop& loop = loops[level];
-  if (level + 1 < loops.size()) {
-    const int64_t src0 = loop.src(first), dst0 = loop.dst(first);
-    for (int64_t i = first; i < first + count; ++i) {
-      copy_steps(level + 1, 0, loops[level + 1].count, from + (loop.src(i) - src0),
-                 to + (loop.dst(i) - dst0));
+  // Cut the next loop into stretches. Stretches of one length share a box, unless they are listed.
+  std::vector<Range> ranges;
+  const Box *single = nullptr, *several = nullptr;
+  for (int64_t i = 0, count = 0; i < loop->count; i += count) {
+    count = steps_in_range(*loop, i, bytes, span, dense);
+    const Box*& part = count == 1 ? single : several;
+    if (!part || (count > 1 && (loop->list || i + count == loop->count))) {
+      std::vector<Loop> inner(loop.base(), loops_.end());
+      if (count > 1) {
+        inner.push_back(
+            {count, loop->src, loop->dst, loop->scale, loop->list ? loop->list + i : nullptr});
+      }
+      part = &parts_.emplace_back(casts_, itemsize_, std::move(inner));
     }
-    return;
+    const int64_t index = loop->index_at(i);
+    ranges.push_back({loop->src_at(i), part->span_, index * loop->dst, index * loop->scale, part});
   }
-  switch (run) {
-    case 1:
-      return copy_runs<1>(loop, first, count, 1, from, to);
-    case 2:
-      return copy_runs<2>(loop, first, count, 2, from, to);
-    case 4:
-      return copy_runs<4>(loop, first, count, 4, from, to);
-    case 8:
-      return copy_runs<8>(loop, first, count, 8, from, to);
-    default:
-      return copy_runs<0>(loop, first, count, size_t(run), from, to);
-  }
-}
 
-void Box::fill(const std::string& element, std::byte* out) const {
-  const bool zero = element.find_first_not_of('\0') == std::string::npos;
-  fill_from(*this, 0, element, zero, out + dst);
+  // Repeat those ranges for each step of the outer loops.
+  while (++loop != loops_.rend()) {
+    const size_t each = ranges.size();
+    ranges.reserve(each * size_t(loop->count));
+    for (int64_t i = 1; i < loop->count; ++i) {
+      for (size_t j = 0; j < each; ++j) {
+        Range& range = ranges.emplace_back(ranges[j]);
+        range.offset += loop->src_at(i);
+        range.dst += loop->index_at(i) * loop->dst;
+        range.scale += loop->index_at(i) * loop->scale;
+      }
+    }
+  }
+  return ranges;
 }
 
 }  // namespace h5feed

@@ -1,48 +1,76 @@
-// A box says which bytes of one block (an array or a chunk) go where in the output.
+// A box is nested loops over the elements of one block of bytes, which is an array or a chunk. It
+// says nothing of where they start, so all the samples that have its shape share it.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-#include <string>
-#include <vector>
+#include <list>
+#include <mutex>
+
+#include "convert/copy.h"
 
 namespace h5feed {
 
-// One loop of a copy. Byte offsets are evenly spaced, or else listed. Source offsets start at
-// zero and never go down.
-struct Loop {
-  int64_t count = 1;
-  int64_t src_step = 0;  // where offsets are listed, this only orders the loops
-  int64_t dst_step = 0;
-  const int64_t* src_list = nullptr;
-  const int64_t* dst_list = nullptr;
+class Box;
 
-  int64_t src(int64_t i) const { return src_list ? src_list[i] : i * src_step; }
-  int64_t dst(int64_t i) const { return dst_list ? dst_list[i] : i * dst_step; }
+// A box in its place: the `size` source bytes at `offset` hold its elements.
+struct Range {
+  int64_t offset, size;
+  int64_t dst, scale;  // the first element's position in the output, and in the scales
+  const Box* box;
+  int32_t file = 0, array = 0;
+
+  void deliver(const std::byte* bytes) const;
+  // Where the bytes go as they are. Only for a `direct` box.
+  std::byte* target() const;
+  // Roughly the time that reading it takes, counted in bytes copied.
+  int64_t cost() const;
 };
 
-// Nested loops, outermost first, around a copy of `run` bytes.
-struct Box {
-  int64_t src = 0;
-  int64_t dst = 0;
-  int64_t run = 0;
-  std::vector<Loop> loops;
+// A range holds about this many wanted bytes at most. That bounds scratch memory, and lets threads
+// share one large sample.
+constexpr int64_t kMaxRange = int64_t{1} << 20;
 
-  // Puts the loops in source order, and folds those that are contiguous on both sides into `run`.
-  void simplify();
+class Box {
+ public:
+  enum class Source { block, fill_value, padding };
 
-  int64_t bytes() const;
+  // The casts must outlive the box. `fill_value` is the one element of an unwritten chunk.
+  Box(const std::vector<Cast>& casts, int64_t itemsize, std::vector<Loop> loops,
+      Source source = Source::block, const std::byte* fill_value = nullptr);
 
-  // Copies the box out of its block.
-  void copy(const std::byte* block, std::byte* out) const;
+  void copy(const std::byte* first, int64_t dst, int64_t scale) const {
+    for (const Copy& each : copies_) each.run(fill_value_ ? fill_value_ : first, dst, scale);
+  }
 
-  // Copies steps [first, first + count) of loop `level`, with all the loops inside it. `from` and
-  // `to` are where step `first` begins.
-  void copy_steps(size_t level, int64_t first, int64_t count, const std::byte* from,
-                  std::byte* to) const;
+  // Whether its source bytes are consecutive, and go unchanged to consecutive bytes of the output.
+  bool direct() const { return direct_; }
+  // Whether it skips gaps that are too long to read, as between the rows of a narrow crop.
+  bool sparse() const { return reads_ > 1 || span_ > kMaxRange; }
+  int64_t reads() const { return reads_; }
 
-  // Writes `element` wherever `copy` would write.
-  void fill(const std::string& element, std::byte* out) const;
+  // Ranges that cover the box, placed at zero. They may be sparse, which costs nothing in a
+  // mapping. Only the planning thread may call this.
+  const std::vector<Range>& ranges() const;
+  // Like `ranges`, but cut at every long gap, for system calls. Any thread may call this.
+  const std::vector<Range>& dense_ranges() const;
+
+ private:
+  friend struct Range;
+  std::vector<Range> cut(bool dense) const;
+
+  const std::vector<Cast>& casts_;
+  const int64_t itemsize_;
+  std::vector<Loop> loops_;  // in the source's order, outermost first
+  const std::byte* const fill_value_;
+  std::vector<Copy> copies_;
+  int64_t span_, reads_ = 1, cost_ = 0;
+  bool direct_;
+  mutable std::vector<Range> ranges_, dense_ranges_;
+  mutable std::once_flag cut_densely_;
+  mutable std::list<Box> parts_;  // the boxes of those ranges
 };
+
+inline std::byte* Range::target() const { return box->casts_[0].out + dst * box->itemsize_; }
+
+inline int64_t Range::cost() const { return 512 + (box->direct_ ? size : box->cost_); }
 
 }  // namespace h5feed

@@ -8,7 +8,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "runtime/scratch.h"
+#include "runtime/bytes.h"
 
 namespace h5feed {
 

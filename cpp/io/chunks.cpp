@@ -10,14 +10,14 @@ void load(const ChunkRead& chunk, Descriptor& file, Scratch& scratch, std::byte*
   if (address + size > file.size()) {
     throw ReadError(Fault::truncated, "no data at byte " + std::to_string(address + size - 1));
   }
-  std::byte* stored = chunk.form->filters.empty() ? out : scratch.reserve(size);
+  std::byte* stored = chunk.filters->empty() ? out : scratch.reserve(size);
   const int64_t cached = file.read_cached(address, size, stored);
-  cached >= 0 && cached < size ? chunk.table->warmth.miss() : chunk.table->warmth.hit(1);
+  cached >= 0 && cached < size ? chunk.warmth->miss() : chunk.warmth->hit(1);
   const int64_t done = std::max<int64_t>(cached, 0);
   file.read(address + done, size - done, stored + done);
   // Before decoding, so that a changed file is neither cached nor reported as damaged.
   file.check();
-  if (stored != out) decode(chunk.form->filters, chunk.word, {stored, size}, {out, chunk.key.size});
+  if (stored != out) decode(*chunk.filters, chunk.word, {stored, size}, {out, chunk.key.size});
 }
 
 }  // namespace
@@ -30,25 +30,23 @@ void read_chunks(const ChunkRead* begin, const ChunkRead* end) {
     while (begin < end) {
       const ChunkRead* stop = chunk = begin;
       while (stop < end && stop->key.files == begin->key.files && stop->file == begin->file) ++stop;
-      const auto file = begin->table->files->acquire(begin->file);
-      if (begin->table->warmth.cold()) {
+      const auto file = begin->files->acquire(begin->file);
+      if (begin->warmth->cold()) {
         for (const ChunkRead* each = begin; each < stop; ++each) {
-          if (!cache.contains(each->key)) file->announce(each->key.address, each->stored_size);
+          if (!cache.contains(each->key)) file->prefetch(each->key.address, each->stored_size);
         }
       }
       for (; begin < stop; ++begin) {
         chunk = begin;
         const auto decoded =
             cache.get(chunk->key, [&](std::byte* out) { load(*chunk, *file, scratch, out); });
-        for (const auto& [box, out] : chunk->uses) box->copy(decoded->data(), out);
+        for (const Range& use : chunk->uses)
+          use.box->copy(decoded->data() + use.offset, use.dst, use.scale);
       }
       file->check();
     }
   } catch (ReadError& error) {
-    error.file = chunk->file;
-    error.array = chunk->array;
-    error.chunk = chunk->number;
-    error.request = chunk->request;
+    error.site = {chunk->file, chunk->array, chunk->read, chunk->number};
     throw;
   }
 }

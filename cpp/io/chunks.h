@@ -1,25 +1,27 @@
 // Reads chunks that have to be decoded whole, through the cache.
 #pragma once
 
+#include "codecs/registry.h"
 #include "convert/box.h"
 #include "io/chunk_cache.h"
-#include "plan/table.h"
+#include "io/files.h"
+#include "io/warmth.h"
 
 namespace h5feed {
 
 struct ChunkRead {
   ChunkKey key;
-  const Table* table;
-  const Form* form;
+  Files* files;
+  Warmth* warmth;
+  const std::vector<Filter>* filters;
   int64_t stored_size;
   uint32_t word;
-  int32_t file;
-  // For error messages.
-  int32_t array;
-  int64_t number;
-  int64_t request;
-  // Each box, with the output that it fills.
-  std::vector<std::pair<const Box*, std::byte*>> uses;
+  int32_t file, array;
+  int64_t number, read;
+  int64_t decoding_cost;
+  std::vector<Range> uses;  // with offsets into the decoded chunk
+
+  int64_t cost() const { return 512 + decoding_cost; }
 };
 
 // Delivers the chunks' boxes, and checks that each file is unchanged.

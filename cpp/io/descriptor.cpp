@@ -65,7 +65,10 @@ std::shared_ptr<Descriptor> Descriptor::open(const std::string& path, const Iden
 }
 
 Descriptor::Descriptor(int fd, const Identity& identity)
-    : fd_(fd), identity_(identity), born_(generation()) {}
+    : fd_(fd), identity_(identity), born_(generation()) {
+  struct stat status;
+  if (fstat(fd, &status) == 0) device_ = uint64_t(status.st_dev);
+}
 
 Descriptor::~Descriptor() {
   if (std::byte* base = mapping_.load()) munmap(base, size_t(identity_.size));
@@ -74,10 +77,12 @@ Descriptor::~Descriptor() {
 
 bool Descriptor::inherited() const { return born_ != generation(); }
 
-// A child may have closed every descriptor, and given the number to another file.
+// A child may have closed every descriptor, and given the number to another file. Files on two
+// devices can have the same inode number.
 bool Descriptor::holds_same_file() const {
   struct stat status;
-  return fstat(fd_, &status) == 0 && uint64_t(status.st_ino) == identity_.inode;
+  return fstat(fd_, &status) == 0 && uint64_t(status.st_ino) == identity_.inode &&
+         uint64_t(status.st_dev) == device_;
 }
 
 std::shared_ptr<Descriptor> Descriptor::reopen(const std::string& path) {
@@ -135,7 +140,7 @@ int64_t Descriptor::read_cached([[maybe_unused]] int64_t offset, [[maybe_unused]
   return -1;
 }
 
-void Descriptor::announce([[maybe_unused]] int64_t offset, [[maybe_unused]] int64_t size) const {
+void Descriptor::prefetch([[maybe_unused]] int64_t offset, [[maybe_unused]] int64_t size) const {
 #ifdef __linux__
   posix_fadvise(fd_, off_t(offset), off_t(size), POSIX_FADV_WILLNEED);
 #endif

@@ -48,7 +48,7 @@ class Descriptor {
   int64_t read_cached(int64_t offset, int64_t size, std::byte* out);
 
   // Starts the disk on a range that will be read soon.
-  void announce(int64_t offset, int64_t size) const;
+  void prefetch(int64_t offset, int64_t size) const;
 
   // The whole file, mapped, once `reads` small reads have added up to enough to repay a mapping.
   // Null before that, and wherever mapping is unwise. These addresses can raise SIGBUS: see
@@ -64,6 +64,7 @@ class Descriptor {
   const int fd_;
   const Identity identity_;
   const uint64_t born_;
+  uint64_t device_ = 0;
   std::atomic<bool> owned_{true};
   std::atomic<bool> can_probe_{true};
   std::atomic<int64_t> small_reads_{0};

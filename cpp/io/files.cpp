@@ -22,8 +22,6 @@ constexpr int kOpenAttempts = 20;
 std::atomic<uint64_t> next_id{0};
 std::atomic<size_t> ceiling{kMaxOpen};
 
-std::mutex& mutex() { return fork_lock(ForkLock::descriptors); }
-
 // A quarter of the limit: workers pass each shared tensor as a descriptor too.
 size_t capacity() {
   rlimit limit;
@@ -56,7 +54,7 @@ void Files::evict(size_t keep, Closing& closing) {
 
 bool Files::shrink() {
   Closing closing;
-  Lock lock(mutex());
+  Lock lock(fork_lock());
   if (recent().empty()) return false;
   ceiling = recent().size() / 2;
   evict(ceiling, closing);
@@ -79,7 +77,7 @@ std::shared_ptr<Descriptor> Files::acquire(int64_t file) {
   Slot& slot = slots_.at(size_t(file));
   std::shared_ptr<Descriptor> inherited;
   {
-    Lock lock(mutex());
+    Lock lock(fork_lock());
     if (slot.descriptor) {
       recent().splice(recent().begin(), recent(), slot.place);
       if (!slot.descriptor->inherited()) return slot.descriptor;
@@ -89,7 +87,7 @@ std::shared_ptr<Descriptor> Files::acquire(int64_t file) {
   const auto fresh = inherited ? inherited->reopen(paths_[size_t(file)]) : open(size_t(file));
   const size_t keep = capacity();
   Closing closing;
-  Lock lock(mutex());
+  Lock lock(fork_lock());
   if (!slot.descriptor) slot.place = recent().insert(recent().begin(), &slot);
   closing.push_back(std::move(slot.descriptor));
   slot.descriptor = fresh;
@@ -99,7 +97,7 @@ std::shared_ptr<Descriptor> Files::acquire(int64_t file) {
 
 void Files::close() {
   Closing closing;
-  Lock lock(mutex());
+  Lock lock(fork_lock());
   for (Slot& slot : slots_) {
     if (!slot.descriptor) continue;
     closing.push_back(std::move(slot.descriptor));

@@ -5,9 +5,6 @@
 #include <sys/resource.h>
 #include <sys/uio.h>
 #include <unistd.h>
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
 
 #include <algorithm>
 #include <cerrno>
@@ -15,7 +12,7 @@
 #include <utility>
 
 #include "io/guard.h"
-#include "runtime/scratch.h"
+#include "runtime/bytes.h"
 
 namespace h5feed {
 namespace {
@@ -24,9 +21,8 @@ constexpr int kGroup = 256;  // few enough that what is prefetched is still in t
 constexpr int64_t kPrefetched = 512;
 constexpr int kRangesAhead = 8;
 constexpr int64_t kStaged = 256 << 10;
-// A few batches of this size, read ahead, overflow the CPU's cache before they are used.
-constexpr int64_t kStreamedOutput = 8 << 20;
-constexpr int64_t kStreamedRange = 16 << 10;
+// Above this size, pread is as fast as memcpy, and does not have to map each page first.
+constexpr int64_t kMaxGathered = 256 << 10;
 
 std::atomic<bool> refused{false};
 
@@ -54,44 +50,25 @@ void prefetch(const std::byte* base, const Range& range) {
   __builtin_prefetch(base + range.offset + size - 1);
 }
 
-// Like memcpy, but writes past the CPU's cache, which spares it reading the target first.
-void stream(std::byte* to, const std::byte* from, size_t size) {
-  size_t done = 0;
-#ifdef __SSE2__
-  done = std::min(size, size_t(-reinterpret_cast<uintptr_t>(to) % 64));
-  std::memcpy(to, from, done);
-  for (; size - done >= 64; done += 64) {
-    const auto* source = reinterpret_cast<const __m128i*>(from + done);
-    auto* target = reinterpret_cast<__m128i*>(to + done);
-    for (int i = 0; i < 4; ++i) _mm_stream_si128(target + i, _mm_loadu_si128(source + i));
-  }
-  _mm_sfence();
-#endif
-  std::memcpy(to + done, from + done, size - done);
-}
-
 // Runs under a guard.
-void copy_here(const std::byte* base, const Range* begin, const Range* end, Bytes out) {
+void copy_here(const std::byte* base, const Range* begin, const Range* end) {
   const Range* ahead = begin;
   for (const Range* range = begin; range < end; ++range) {
     while (ahead < end && ahead - range < kRangesAhead) prefetch(base, *ahead++);
-    if (out.size >= kStreamedOutput && range->size >= kStreamedRange && !range->box) {
-      stream(out.data + range->dst, base + range->offset, size_t(range->size));
-    } else {
-      range->deliver(base + range->offset, out.data);
-    }
+    range->deliver(base + range->offset);
   }
 }
 
 // Delivers up to kGroup ranges, in as few system calls as the staging buffer allows.
-bool copy_in_kernel(const std::byte* base, const Range* begin, const Range* end, std::byte* out) {
+bool copy_in_kernel(const std::byte* base, const Range* begin, const Range* end) {
   // The kernel pins the pages of each destination, which costs far more than a second copy of a
   // small range. So ranges go straight to the output only where they follow one another.
   int64_t breaks = 0, wanted = 0;
   bool direct = true;
   for (const Range* range = begin; range < end; ++range) {
-    direct = direct && !range->box;
-    breaks += range > begin && range->dst != range[-1].dst + range[-1].size;
+    if (range->box->sparse()) return false;
+    direct = direct && range->box->direct();
+    breaks += direct && range > begin && range->target() != range[-1].target() + range[-1].size;
     wanted += range->size;
   }
   direct = direct && breaks * 4096 <= wanted;
@@ -106,7 +83,7 @@ bool copy_in_kernel(const std::byte* base, const Range* begin, const Range* end,
     for (; stop < end && (direct || total < kStaged); ++stop) {
       prefetch(base, *stop);
       append(sources, source_count, base + stop->offset, stop->size);
-      append(targets, target_count, direct ? out + stop->dst : stage + total, stop->size);
+      append(targets, target_count, direct ? stop->target() : stage + total, stop->size);
       total += stop->size;
     }
     const ssize_t moved = process_vm_writev(getpid(), sources, (unsigned long)source_count, targets,
@@ -116,7 +93,7 @@ bool copy_in_kernel(const std::byte* base, const Range* begin, const Range* end,
       return false;
     }
     for (const std::byte* bytes = stage; !direct && begin < stop; bytes += begin++->size) {
-      begin->deliver(bytes, out);
+      begin->deliver(bytes);
     }
     begin = stop;
   }
@@ -127,21 +104,26 @@ bool copy_in_kernel(const std::byte* base, const Range* begin, const Range* end,
 
 bool can_gather() { return !refused.load(std::memory_order_relaxed); }
 
-const Range* gather(Descriptor& file, const Range* begin, const Range* end, Bytes out,
-                    Warmth& warmth) {
-  const std::byte* const base = file.mapping(end - begin);
-  if (base == nullptr) return begin;
-  while (begin < end) {
+int64_t gather(Descriptor& file, const Range* const first, const Range* end, Warmth& warmth) {
+  if (!warmth.warm() || !can_gather()) return 0;
+  int64_t reads = 0;
+  for (const Range* range = first; range < end; ++range) {
+    if (range->box->direct() && (range->size > kMaxGathered || end - first == 1)) return 0;
+    reads += range->box->reads();
+  }
+  const std::byte* const base = file.mapping(reads);
+  const Range* begin = first;
+  while (base != nullptr && begin < end) {
     const Range* const stop = begin + std::min<std::ptrdiff_t>(end - begin, kGroup);
     int64_t cached_ns = 50000;  // more than the group takes if it needs no disk
     for (const Range* range = begin; range < stop; ++range) {
-      if (range->offset + range->size > file.size()) return begin;
-      cached_ns += range->size + 500;
+      if (range->offset + range->size > file.size()) return begin - first;
+      cached_ns += range->cost();
     }
     const auto started = std::chrono::steady_clock::now();
-    const Guarded copy = guarded([&] { copy_here(base, begin, stop, out); });
+    const Guarded copy = guarded([&] { copy_here(base, begin, stop); });
     if (copy == Guarded::faulted) break;
-    if (copy == Guarded::unavailable && !copy_in_kernel(base, begin, stop, out.data)) break;
+    if (copy == Guarded::unavailable && !copy_in_kernel(base, begin, stop)) break;
     begin = stop;
     const std::chrono::nanoseconds took = std::chrono::steady_clock::now() - started;
     if (took.count() > cached_ns && waited_for_disk()) {
@@ -149,7 +131,7 @@ const Range* gather(Descriptor& file, const Range* begin, const Range* end, Byte
       break;
     }
   }
-  return begin;
+  return begin - first;
 }
 
 }  // namespace h5feed
@@ -160,7 +142,7 @@ namespace h5feed {
 
 bool can_gather() { return false; }
 
-const Range* gather(Descriptor&, const Range* begin, const Range*, Bytes, Warmth&) { return begin; }
+int64_t gather(Descriptor&, const Range*, const Range*, Warmth&) { return 0; }
 
 }  // namespace h5feed
 

@@ -1,275 +1,375 @@
 #include "plan/plan.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <numeric>
 #include <utility>
 
-#include "io/read.h"
+#include "io/ranges.h"
 #include "runtime/error.h"
 
 namespace h5feed {
 namespace {
 
-// Costs are in bytes copied.
-constexpr int64_t kRangeCost = 512;
+// Costs are counted in bytes copied.
 constexpr int64_t kFileCost = 8 << 10;
 constexpr int64_t kDecodeCost = 16;  // for each decoded byte
 constexpr int64_t kTaskCost = 1 << 20;
-// A task announces its ranges together, so a longer one keeps the disk's queue deeper.
+// A task prefetches its ranges together, so a longer one keeps the disk's queue deeper.
 constexpr int64_t kColdTaskCost = 8 << 20;
 
-// Calls `emit(begin, end)` for stretches of about `limit` each, and returns the total cost.
-template <class T, class Cost, class Emit>
-int64_t share_out(std::vector<T>& items, int64_t limit, Cost cost, Emit emit) {
+// Makes a task of each stretch of items that costs about `limit`, and returns the total cost.
+template <class T, class Body>
+int64_t add_tasks(std::vector<T>& items, int64_t limit, std::vector<Task>& tasks, Body body) {
   int64_t total = 0, sum = 0;
   T* begin = items.data();
   T* const end = begin + items.size();
   for (T* item = begin; item < end; ++item) {
-    sum += cost(*item) + (item == begin || item->file != item[-1].file ? kFileCost : 0);
+    sum += item->cost() + (item == begin || item->file != item[-1].file ? kFileCost : 0);
     if (sum < limit && item + 1 < end) continue;
-    emit(begin, item + 1);
+    tasks.push_back([body, begin, item] { body(begin, item + 1); });
     begin = item + 1;
-    total += sum;
-    sum = 0;
+    total += std::exchange(sum, 0);
   }
   return total;
 }
 
-int64_t range_cost(const Range& range) { return range.size + kRangeCost; }
+struct BoxKey {
+  std::vector<Loop> loops;
+  Box::Source source;
+  const std::byte* fill_value;
 
-template <class Body>
-Task blaming(int64_t request, Body body) {
-  return [request, body] {
-    try {
-      body();
-    } catch (ReadError& error) {
-      error.request = request;
-      throw;
+  bool operator==(const BoxKey& other) const {
+    return loops == other.loops && source == other.source && fill_value == other.fill_value;
+  }
+  size_t operator()(const BoxKey& key) const {
+    size_t hash = size_t(key.source);
+    for (const Loop& loop : key.loops) {
+      hash = hash * 1000003 + size_t(loop.count) * 131 + size_t(loop.dst) + uintptr_t(loop.list);
     }
-  };
-}
+    return hash;
+  }
+};
 
 }  // namespace
 
 class Plan::Planner {
  public:
-  Planner(Plan& plan, Work& work, const Request& request)
-      : plan_(plan), work_(work), request_(request), table_(*request.table) {}
+  Planner(Plan& plan, PlannedRead& planned, Read& read)
+      : plan_(plan),
+        planned_(planned),
+        read_(read),
+        table_(*read.table),
+        given_(read.selection.size()) {
+    const auto reshapes = [](const AxisSelection& axis) { return axis.reshapes(); };
+    rigid_ = !read.scale_start.each &&
+             std::none_of(read.selection.begin(), read.selection.end(), reshapes);
+    for (const Cast& cast : planned.casts) room_ = std::min(room_, cast.length);
+  }
 
   void run() {
-    if (request_.count == 0) return;
-    if (request_.arrays.size == 1) return add_array(request_.arrays[0], nullptr, request_.count);
-    // Arrays are in file order, so this brings the records of each file together too.
-    std::vector<int64_t> order(size_t(request_.count));
+    // Arrays are numbered in file order, so sorting by array brings each file's samples together.
+    std::vector<int64_t> order(read_.arrays.each ? size_t(read_.count) : 0);
     std::iota(order.begin(), order.end(), 0);
-    const int64_t* arrays = request_.arrays.data;
     std::sort(order.begin(), order.end(), [&](int64_t a, int64_t b) {
-      return arrays[a] != arrays[b] ? arrays[a] < arrays[b] : a < b;
+      return std::pair(read_.arrays[a], a) < std::pair(read_.arrays[b], b);
     });
-    for (size_t i = 0, stop = 0; i < order.size(); i = stop) {
-      while (stop < order.size() && arrays[order[stop]] == arrays[order[i]]) ++stop;
-      add_array(arrays[order[i]], &order[i], int64_t(stop - i));
+    for (int64_t i = 0; i < read_.count; ++i) {
+      const int64_t sample = order.empty() ? i : order[size_t(i)];
+      if (i == 0 || read_.arrays[sample] != number_) enter_array(read_.arrays[sample]);
+      if (!last_.box || !add_shifted(sample)) add_sample(sample);
     }
+    leave_array();
   }
 
  private:
-  // `records` is null for all of them, in order.
-  void add_array(int64_t index, const int64_t* records, int64_t count) {
-    if (index < 0 || index >= table_.count()) throw std::out_of_range("array out of range");
-    index_ = int32_t(index);
-    array_ = table_.array(index);
-    form_ = &table_.form(array_);
-    require(form_->storage != Storage::fallback, "this array has no native layout");
-    require(!request_.rows.data || form_->ndim > 0, "a scalar has no rows");
-    const bool resident = table_.resident && form_->storage == Storage::contiguous;
-    const bool simple = form_->storage != Storage::chunked && !form_->fortran && !resident;
-    prepare(simple);
-    if (form_->storage == Storage::memory || record_size_ == 0) work_.unread.push_back(index_);
-
-    std::vector<int64_t> rows, places;
-    for (int64_t i = 0; i < count; ++i) {
-      const int64_t record = records ? records[i] : i;
-      const int64_t row = request_.rows.data ? request_.rows[record] : 0;
-      if (request_.rows.data && (row < 0 || row >= array_[kShape])) {
-        throw std::out_of_range("row out of range");
-      }
-      const int64_t place =
-          request_.places.data ? request_.places[record] : times(record, record_size_);
-      require(place >= 0 && place <= request_.out.size - record_size_, "the output is too small");
-      if (simple) {
-        stamp(array_[kOffset] + row * row_size_, place);
-      } else if (request_.rows.data) {
-        rows.push_back(row);
-        places.push_back(place);
-      } else {
-        add_boxes(selection_, place);
-      }
-    }
-    if (rows.empty()) return;
-    Selection with_rows{Factor{{0}, count, 0, 1, rows.data(), places.data()}};
-    with_rows.insert(with_rows.end(), selection_.begin(), selection_.end());
-    add_boxes(with_rows, 0);
+  void leave_array() {
+    if (array_ && !reads_file_ && table_.files) planned_.unread.push_back(int32_t(number_));
   }
 
-  // Completes the selection for this array's shape, unless the last array had the same. A record
-  // in C order is cut into ranges just once, as a stencil.
-  void prepare(bool simple) {
-    const int64_t first_axis = request_.rows.data ? 1 : 0;
+  void enter_array(int64_t number) {
+    if (number < 0 || number >= table_.count()) throw std::out_of_range("array out of range");
+    leave_array();
+    const int64_t* before = std::exchange(array_, table_.array(number));
     const int64_t* shape = array_ + kShape;
-    const int64_t* last = std::exchange(prepared_, array_);
-    if (last && last[kForm] == array_[kForm] &&
-        std::equal(shape + first_axis, shape + form_->ndim, last + kShape + first_axis)) {
-      return;
+    number_ = number, reads_file_ = false, splits_hold_ = false, chunk_read_ = SIZE_MAX;
+    if (before && before[kEncoding] == array_[kEncoding]) {
+      // The number of rows moves no byte, so episodes of any length share their boxes.
+      const int64_t from = rows_are_given_ && !encoding_->fortran;
+      if (std::equal(shape + from, shape + encoding_->ndim, before + kShape + from)) {
+        if (from) grid_[0].extent = shape[0];
+        if (from && encoding_->chunks.empty()) grid_[0].chunk = std::max<int64_t>(shape[0], 1);
+        return;
+      }
     }
-    selection_ = request_.selection;
-    record_size_ = complete(selection_, *form_, shape, first_axis);
-    if (!simple) return;
-    row_size_ = first_axis && shape[0] ? block_size(*form_, shape) / shape[0] : 0;
-    stencil_.clear();
-    for_each_chunk(selection_, *form_, shape, plan_.lists_, [&](int64_t, Box&& box) {
-      cut_into_ranges(plan_.boxes_.emplace_back(std::move(box)), 0, 0, 0, stencil_);
-    });
+    encoding_ = &table_.encoding(array_);
+    require(encoding_->storage != Storage::fallback, "this array has no native layout");
+    require(encoding_->itemsize == read_.itemsize, "the arrays differ in their dtype");
+    last_.box = nullptr;
+    make_grid(shape);
+    complete_selection();
   }
 
-  std::vector<Range>& ranges() {
-    return form_->storage == Storage::memory ? work_.from_memory : work_.from_file;
+  void make_grid(const int64_t* shape) {
+    const size_t ndim = size_t(encoding_->ndim);
+    grid_.resize(ndim);
+    int64_t pitch = 1, stride = encoding_->itemsize;
+    for (size_t i = ndim; i-- > 0;) {
+      const int64_t chunk = encoding_->chunks.empty() ? shape[i] : encoding_->chunks[i];
+      grid_[i] = {shape[i], std::max<int64_t>(chunk, 1), 0, pitch};
+      pitch *= (shape[i] - 1) / grid_[i].chunk + 1;
+    }
+    for (size_t i = 0; i < ndim; ++i) {
+      GridAxis& axis = grid_[encoding_->fortran ? i : ndim - 1 - i];
+      axis.stride = std::exchange(stride, stride * axis.chunk);
+    }
   }
 
-  void stamp(int64_t offset, int64_t place) {
-    std::vector<Range>& list = ranges();
-    if (list.empty()) list.reserve(size_t(request_.count) * stencil_.size());
-    for (Range range : stencil_) {
-      range.offset += offset;
-      range.dst += place;
-      range.file = int32_t(array_[kFile]);
-      range.array = index_;
-      Range* last = list.empty() ? nullptr : &list.back();
-      if (last && last->offset + last->size == range.offset &&
-          last->dst + last->size == range.dst && last->array == index_ && !last->box &&
-          !range.box && last->size + range.size <= kMaxRange) {
+  // Appends each axis of the array that the selection leaves out, whole.
+  void complete_selection() {
+    read_.selection.resize(given_);
+    uint64_t used = 0;
+    rows_are_given_ = false;
+    for (const AxisSelection& each : read_.selection) {
+      for (const int64_t axis : each.axes) {
+        require(axis >= 0 && axis < encoding_->ndim && !(used >> axis & 1), "bad axis");
+        used |= uint64_t{1} << axis;
+        rows_are_given_ |= axis == 0 && each.axes.size() == 1 && each.length.shared >= 0;
+      }
+    }
+    for (int64_t axis = 0; axis < encoding_->ndim; ++axis) {
+      if (!(used >> axis & 1)) read_.selection.emplace_back().axes = {axis};
+    }
+    splits_.resize(read_.selection.size());
+  }
+
+  int64_t place_of(int64_t sample) const {
+    const int64_t place = read_.places[sample] < 0 ? times(sample, size_) : read_.places[sample];
+    require(place <= room_ - size_, "the output is too small");
+    return place;
+  }
+
+  // The usual case: this sample is the last one's box, at another start within an unchunked array.
+  bool add_shifted(int64_t sample) {
+    int64_t src = last_.offset;
+    for (size_t i = 0; i < given_; ++i) {
+      const AxisSelection& each = read_.selection[i];
+      if (each.axes.size() != 1) continue;
+      const GridAxis& axis = grid_[size_t(each.axes[0])];
+      const int64_t shift = each.start[sample] - each.start[last_sample_];
+      if (splits_[i].lowest + shift < 0 || splits_[i].highest + shift >= axis.extent) return false;
+      src += shift * axis.stride;
+    }
+    place_box(*last_.box, nullptr, 0, src, place_of(sample) + last_.dst, last_.scale);
+    return true;
+  }
+
+  void add_sample(int64_t sample) {
+    const size_t axes = splits_.size();
+    bool shiftable = rigid_ && encoding_->chunks.empty() && encoding_->storage != Storage::chunked;
+    strides_.resize(axes);
+    size_ = 1, last_.box = nullptr;
+    for (size_t i = axes; i-- > 0;) {
+      const AxisSelection& each = read_.selection[i];
+      Split& result = splits_[i];
+      if (!splits_hold_ || each.start.each || each.reshapes()) {
+        split(each, sample, grid_, planned_.lists, result);
+      }
+      shiftable = shiftable && result.segments.size() == 1 && result.lowest >= 0 &&
+                  (each.axes.size() == 1 ? result.highest < grid_[size_t(each.axes[0])].extent
+                                         : !each.start.each);
+      strides_[i] = std::exchange(size_, times(size_, result.length));
+    }
+    splits_hold_ = true;
+    const int64_t place = place_of(sample);
+    if (size_ == 0 || read_.itemsize == 0) return;
+    if (planned_.casts[0].scales) check_scales(sample);
+
+    // Each choice of one segment on every axis is a box.
+    chosen_.assign(axes, 0);
+    for (bool more = true; more;) {
+      const Range box = add_box(sample, place);
+      if (shiftable && key_.source == Box::Source::block) last_ = box, last_sample_ = sample;
+      more = false;
+      for (size_t i = axes; i-- > 0 && !more;) {
+        more = ++chosen_[i] < splits_[i].segments.size();
+        if (!more) chosen_[i] = 0;
+      }
+    }
+  }
+
+  void check_scales(int64_t sample) const {
+    const Cast& cast = planned_.casts[0];
+    int64_t least = read_.scale_start[sample], most = least;
+    for (size_t i = 0; i < given_; ++i) {
+      const AxisSelection& each = read_.selection[i];
+      int64_t low = 0, high = splits_[i].length;
+      if (cast.fill_count <= 1) {  // the padding then has no scales
+        low = std::max(low, each.low[sample]), high = std::min(high, each.high[sample]);
+      }
+      if (low >= high) return;
+      const int64_t step = each.scale_step[sample];
+      times(high, std::abs(step));
+      least += std::min(low * step, (high - 1) * step);
+      most += std::max(low * step, (high - 1) * step);
+    }
+    require(least >= 0 && most < cast.scale_count, "the scales are too few");
+  }
+
+  // Plans the box of the chosen segments, and returns it with its place within the sample.
+  Range add_box(int64_t sample, int64_t place) {
+    Range range{0, 0, 0, read_.scale_start[sample], nullptr};
+    int64_t number = 0;
+    key_.loops.clear();
+    key_.source = Box::Source::block, key_.fill_value = nullptr;
+    for (size_t i = 0; i < splits_.size(); ++i) {
+      const Segment& segment = splits_[i].segments[chosen_[i]];
+      const int64_t scale_step = read_.selection[i].scale_step[sample];
+      if (segment.chunk == Segment::kPadding) key_.source = Box::Source::padding;
+      number += segment.chunk;
+      range.offset += segment.src;
+      range.dst += segment.first * strides_[i];
+      range.scale += segment.first * scale_step;
+      const Loop& loop = segment.loop;
+      if (loop.count == 1) continue;
+      key_.loops.push_back(
+          {loop.count, loop.src, loop.dst * strides_[i], loop.dst * scale_step, loop.list});
+    }
+    const int64_t* chunk = nullptr;
+    if (key_.source == Box::Source::padding) {
+      const auto has_fill = [](const Cast& cast) { return cast.fill != nullptr; };
+      if (!std::all_of(planned_.casts.begin(), planned_.casts.end(), has_fill)) {
+        throw std::out_of_range("index out of range");
+      }
+    } else if (encoding_->storage == Storage::chunked &&
+               !(chunk = table_.find_chunk(array_, number))) {
+      require(!encoding_->fill.empty(), "a chunk is missing, and there is no fill value");
+      key_.source = Box::Source::fill_value;
+      key_.fill_value = reinterpret_cast<const std::byte*>(encoding_->fill.data());
+    }
+    if (key_.source != Box::Source::block) {
+      for (Loop& loop : key_.loops) loop.src = 0;
+    }
+    const Box*& box = boxes_[key_];
+    if (!box) {
+      box = &planned_.boxes.emplace_back(planned_.casts, read_.itemsize, key_.loops, key_.source,
+                                         key_.fill_value);
+    }
+    range.box = box;
+    if (key_.source == Box::Source::block) {
+      place_box(*box, chunk, number, range.offset, place + range.dst, range.scale);
+    } else {
+      planned_.from_memory.push_back({0, 0, place + range.dst, range.scale, box});
+    }
+    return range;
+  }
+
+  // `chunk` is its row in the chunk table, or null for an array without chunks.
+  void place_box(const Box& box, const int64_t* chunk, int64_t number, int64_t src, int64_t dst,
+                 int64_t scale) {
+    const bool in_memory = encoding_->storage == Storage::memory;
+    reads_file_ |= !in_memory;
+    if (chunk ? !encoding_->filters.empty() : table_.resident && !in_memory) {
+      return cached_chunk(chunk, number)
+          .uses.push_back({encoding_->skip + src, 0, dst, scale, &box});
+    }
+    std::vector<Range>& ranges = in_memory ? planned_.from_memory : planned_.from_file;
+    if (ranges.empty()) ranges.reserve(size_t(read_.count));
+    src += chunk ? chunk[kAddress] : array_[kOffset];
+    for (const Range& part : box.ranges()) {
+      const Range range{src + part.offset,  part.size, dst + part.dst,
+                        scale + part.scale, part.box,  int32_t(array_[kFile]),
+                        int32_t(number_)};
+      Range* last = ranges.empty() ? nullptr : &ranges.back();
+      if (last && last->offset + last->size == range.offset && last->array == range.array &&
+          last->box->direct() && range.box->direct() &&
+          last->target() + last->size == range.target() && last->size + range.size <= kMaxRange) {
         last->size += range.size;
       } else {
-        list.push_back(range);
+        ranges.push_back(range);
       }
     }
   }
 
-  void add_boxes(const Selection& selection, int64_t place) {
-    const auto file = int32_t(array_[kFile]);
-    for_each_chunk(selection, *form_, array_ + kShape, plan_.lists_, [&](int64_t n, Box&& made) {
-      Box& box = plan_.boxes_.emplace_back(std::move(made));
-      box.dst += place;
-      if (form_->storage == Storage::contiguous && table_.resident) {
-        return add_chunk(0, array_[kOffset], block_size(*form_, array_ + kShape), 0, box);
-      }
-      if (form_->storage != Storage::chunked) {
-        return cut_into_ranges(box, array_[kOffset], file, index_, ranges());
-      }
-      const int64_t* chunk = table_.find_chunk(array_, n);
-      if (chunk == nullptr) {
-        require(!form_->fill.empty(), "a chunk is missing, and there is no fill value");
-        work_.fills.emplace_back(&box, form_);
-        if (work_.unread.empty() || work_.unread.back() != index_) work_.unread.push_back(index_);
-      } else if (form_->filters.empty()) {
-        cut_into_ranges(box, chunk[kAddress], file, index_, work_.from_file);
-      } else {
-        add_chunk(n, chunk[kAddress], chunk[kStoredSize], uint32_t(chunk[kWord]), box);
-      }
-    });
-  }
-
-  void add_chunk(int64_t number, int64_t address, int64_t stored, uint32_t word, Box& box) {
-    const int64_t* shape = form_->chunks.empty() ? array_ + kShape : form_->chunks.data();
-    const ChunkKey key{table_.files->id(), array_[kFile], address,
-                       form_->skip + block_size(*form_, shape)};
-    const auto [found, fresh] = plan_.chunk_index_.try_emplace(key, plan_.chunks_.size());
-    if (fresh) {
-      plan_.chunks_.push_back({key,
-                               &table_,
-                               form_,
-                               stored,
-                               word,
-                               int32_t(key.file),
-                               index_,
-                               number,
-                               work_.request,
-                               {}});
-    }
-    box.src += form_->skip;
-    plan_.chunks_[found->second].uses.emplace_back(&box, work_.out.data);
+  // A filtered chunk, or a whole small array, which is read through the chunk cache.
+  ChunkRead& cached_chunk(const int64_t* chunk, int64_t number) {
+    std::vector<ChunkRead>& chunks = plan_.chunks_;
+    if (chunk_read_ != SIZE_MAX && chunks[chunk_read_].number == number) return chunks[chunk_read_];
+    const int64_t* shape = encoding_->chunks.empty() ? array_ + kShape : encoding_->chunks.data();
+    const ChunkKey key{table_.files->id(), array_[kFile], chunk ? chunk[kAddress] : array_[kOffset],
+                       encoding_->skip + block_size(*encoding_, shape)};
+    chunk_read_ = plan_.chunk_index_.try_emplace(key, chunks.size()).first->second;
+    if (chunk_read_ < chunks.size()) return chunks[chunk_read_];
+    return chunks.emplace_back(ChunkRead{key,
+                                         table_.files.get(),
+                                         &table_.warmth,
+                                         &encoding_->filters,
+                                         chunk ? chunk[kStoredSize] : key.size,
+                                         chunk ? uint32_t(chunk[kWord]) : 0,
+                                         int32_t(key.file),
+                                         int32_t(number_),
+                                         number,
+                                         planned_.number,
+                                         encoding_->filters.empty() ? 0 : key.size * kDecodeCost,
+                                         {}});
   }
 
   Plan& plan_;
-  Work& work_;
-  const Request& request_;
-  const Table& table_;
-  // The array in hand.
-  int32_t index_ = 0;
+  PlannedRead& planned_;
+  Read& read_;
+  const LayoutTable& table_;
+  const size_t given_;  // how many axes the selection came with
+  bool rigid_;          // whether samples differ only in where they start
+  int64_t room_ = INT64_MAX;
+  std::unordered_map<BoxKey, const Box*, BoxKey> boxes_;
+
+  // The current array.
+  int64_t number_ = 0;
   const int64_t* array_ = nullptr;
-  const Form* form_ = nullptr;
-  // What `prepare` made, and for which array.
-  const int64_t* prepared_ = nullptr;
-  Selection selection_;
-  int64_t record_size_ = 0, row_size_ = 0;
-  std::vector<Range> stencil_;
+  const Encoding* encoding_ = nullptr;
+  std::vector<GridAxis> grid_;
+  bool rows_are_given_ = false, reads_file_ = false;
+  size_t chunk_read_ = SIZE_MAX;  // the entry of `chunks_` that it used last
+
+  // The last sample that was split. If it was a single box, `last_` is that box.
+  std::vector<Split> splits_;
+  bool splits_hold_ = false;  // whether they are of the current array
+  std::vector<int64_t> strides_;
+  std::vector<size_t> chosen_;
+  BoxKey key_{};
+  int64_t size_ = 0, last_sample_ = 0;
+  Range last_{};
 };
 
-void Plan::add(const Request& request) {
-  const auto per_record = [&](const View<int64_t>& view) {
-    return view.data == nullptr || view.size == request.count;
-  };
-  require((request.arrays.size == 1 || request.arrays.size == request.count) &&
-              per_record(request.rows) && per_record(request.places),
-          "arrays, rows and places differ in length");
-  works_.push_back({request.table, request.out, int64_t(works_.size()), {}, {}, {}, {}});
-  Planner(*this, works_.back(), request).run();
+void Plan::add(Read read) {
+  require(!read.casts.empty() && (read.casts.size() == 1 || !read.casts[0].scales), "bad casts");
+  reads_.push_back({read.table, int64_t(reads_.size()), std::move(read.casts), {}, {}, {}, {}, {}});
+  Planner(*this, reads_.back(), read).run();
 }
 
 std::vector<Task> Plan::tasks() {
   std::vector<Task> tasks;
-  add_chunk_tasks(tasks);
-  for (Work& work : works_) {
-    add_range_tasks(work, tasks);
-    add_memory_tasks(work, tasks);
-  }
-  return tasks;
-}
-
-void Plan::add_range_tasks(Work& work, std::vector<Task>& tasks) {
-  const int64_t limit = work.table->warmth.cold() ? kColdTaskCost : kTaskCost;
-  cost_ += share_out(work.from_file, limit, range_cost, [&](Range* begin, Range* end) {
-    tasks.push_back(blaming(work.request, [&work, begin, end] {
-      read_ranges(*work.table->files, begin, end, work.out, work.table->warmth);
-    }));
-  });
-}
-
-void Plan::add_memory_tasks(Work& work, std::vector<Task>& tasks) {
-  cost_ += share_out(work.from_memory, kTaskCost, range_cost, [&](Range* begin, Range* end) {
-    tasks.push_back([&work, begin, end] {
-      for (const Range* range = begin; range < end; ++range) {
-        range->deliver(work.table->memory.data + range->offset, work.out.data);
+  cost_ = add_tasks(chunks_, 4 * kTaskCost, tasks, read_chunks);
+  for (PlannedRead& read : reads_) {
+    const LayoutTable& table = *read.table;
+    const int64_t limit = table.warmth.cold() ? kColdTaskCost : kTaskCost;
+    cost_ += add_tasks(read.from_file, limit, tasks, [&](Range* begin, Range* end) {
+      read_ranges(*table.files, begin, end, table.warmth, read.number);
+    });
+    cost_ += add_tasks(read.from_memory, kTaskCost, tasks, [&](Range* range, Range* end) {
+      for (; range < end; ++range) range->deliver(table.memory.data + range->offset);
+    });
+    if (read.unread.empty()) continue;
+    tasks.push_back([&] {
+      int32_t checked = -1;
+      for (const int32_t array : read.unread) {
+        const auto file = int32_t(table.array(array)[kFile]);
+        if (std::exchange(checked, file) != file)
+          read_one(*table.files, {file, array, read.number});
       }
     });
-  });
-  if (work.unread.empty()) return;
-  tasks.push_back(blaming(work.request, [&work] {
-    for (const auto& [box, form] : work.fills) box->fill(form->fill, work.out.data);
-    int32_t checked = -1;
-    for (const int32_t array : work.unread) {
-      const auto file = int32_t(work.table->array(array)[kFile]);
-      if (std::exchange(checked, file) != file) check_file(*work.table->files, file, array);
-    }
-  }));
-}
-
-void Plan::add_chunk_tasks(std::vector<Task>& tasks) {
-  const auto cost = [](const ChunkRead& chunk) {
-    return kRangeCost + (chunk.form->filters.empty() ? 0 : chunk.key.size * kDecodeCost);
-  };
-  cost_ += share_out(chunks_, 4 * kTaskCost, cost, [&](ChunkRead* begin, ChunkRead* end) {
-    tasks.push_back([begin, end] { read_chunks(begin, end); });
-  });
+  }
+  return tasks;
 }
 
 }  // namespace h5feed

@@ -1,38 +1,67 @@
-// A selection is a product of factors. This splits one into a box for each chunk that it touches.
+// A selection says which elements of an array a sample holds, one output axis at a time. This file
+// splits one axis of it at the borders of the chunks.
 #pragma once
 
-#include <deque>
-#include <functional>
+#include <list>
 #include <vector>
 
-#include "convert/box.h"
-#include "plan/table.h"
+#include "convert/cast.h"
 
 namespace h5feed {
 
-// One axis of the output: evenly spaced positions on one axis of the array, or a list of points
-// on one or more.
-struct Factor {
-  std::vector<int64_t> axes;
-  int64_t count = 0;
-  int64_t start = 0;
-  int64_t step = 1;
-  const int64_t* points = nullptr;  // `count` rows, with a column for each axis
-  const int64_t* places = nullptr;  // each point's byte offset in the output, if not packed
+// A number that is the same for all samples, or that each sample has for itself.
+struct PerSample {
+  int64_t shared = 0;
+  const int64_t* each = nullptr;
+
+  int64_t operator[](int64_t sample) const { return each ? each[sample] : shared; }
 };
 
-using Selection = std::vector<Factor>;
+// src/h5feed/layout/selection.py describes these fields.
+struct AxisSelection {
+  std::vector<int64_t> axes;
+  PerSample length{-1}, start, step{1};
+  const int64_t* points = nullptr;
+  int64_t points_pitch = 0;  // from one sample's points to the next one's; 0 if they share them
+  PerSample low, high{INT64_MAX};
+  bool edge = false;
+  PerSample scale_step;
 
-// Owns the offset lists that boxes point to.
-using Lists = std::deque<std::vector<int64_t>>;
+  // Whether samples differ in more than where they start.
+  bool reshapes() const {
+    return length.each || step.each || points_pitch || low.each || high.each || scale_step.each;
+  }
+};
 
-// Appends a factor for each axis, from `first_axis` on, that the selection leaves out. Throws
-// unless every position is in bounds. Returns the size of the output in bytes.
-int64_t complete(Selection& selection, const Form& form, const int64_t* shape, int64_t first_axis);
+// How one axis of an array is divided into chunks. An array without chunks is one chunk.
+struct GridAxis {
+  int64_t extent;  // of the array
+  int64_t chunk;   // the extent of a chunk
+  int64_t stride;  // in bytes, within a chunk
+  int64_t pitch;   // in chunk numbers
+};
 
-// Calls `visit` with the number and the box of each chunk that a complete selection touches.
-// Axes that it leaves out are taken at position 0.
-void for_each_chunk(const Selection& selection, const Form& form, const int64_t* shape,
-                    Lists& lists, const std::function<void(int64_t, Box&&)>& visit);
+// The part of one axis selection that lies in one chunk, or in the padding. The numbers of one
+// segment from each axis add up to those of a box.
+struct Segment {
+  static constexpr int64_t kPadding = -1;
+
+  int64_t chunk;
+  int64_t src;
+  int64_t first;  // the position on the output axis of the element at `src`
+  Loop loop;      // its `dst` is 1 or -1: the direction along the output axis
+};
+
+// Owns the lists that loops point to.
+using Lists = std::list<std::vector<Loop::Step>>;
+
+struct Split {
+  std::vector<Segment> segments;
+  int64_t length = 0;
+  int64_t lowest = 0, highest = 0;  // the positions that it reaches, if it is on one array axis
+};
+
+void split(const AxisSelection& selection, int64_t sample, const std::vector<GridAxis>& grid,
+           Lists& lists, Split& result);
 
 }  // namespace h5feed

@@ -6,10 +6,6 @@
 
 namespace h5feed {
 
-Buffers::~Buffers() {
-  for (const Block& block : free_) release(block);
-}
-
 Buffers::Block Buffers::take(size_t size) {
   // Newest first: it is the likeliest to be in the CPU's cache.
   for (auto block = free_.rbegin(); block != free_.rend(); ++block) {
@@ -33,11 +29,9 @@ void Buffers::give_back(Block block) {
   free_bytes_ += block.size;
   while (free_.size() > most_blocks_ || (free_.size() > 2 && free_bytes_ > most_bytes_)) {
     free_bytes_ -= free_.front().size;
-    release(free_.front());
+    munmap(free_.front().data, free_.front().size);
     free_.pop_front();
   }
 }
-
-void Buffers::release(Block block) { munmap(block.data, block.size); }
 
 }  // namespace h5feed

@@ -18,16 +18,11 @@ class Buffers {
   // Keeps at most `most_blocks` free blocks. Beyond two, they hold at most `most_bytes`.
   Buffers(size_t most_blocks, size_t most_bytes)
       : most_blocks_(most_blocks), most_bytes_(most_bytes) {}
-  Buffers(const Buffers&) = delete;
-  Buffers& operator=(const Buffers&) = delete;
-  ~Buffers();
 
   Block take(size_t size);
 
   // Only for a block that nothing refers to any more.
   void give_back(Block block);
-
-  static void release(Block block);
 
  private:
   const size_t most_blocks_, most_bytes_;

@@ -14,17 +14,18 @@ enum class Fault {
   damaged,    // a chunk does not decode
 };
 
+// Where a read failed, for the message. A number that is not known is -1.
+struct Site {
+  int64_t file = -1, array = -1, read = -1, chunk = -1;
+};
+
 struct ReadError : std::runtime_error {
   ReadError(Fault kind, const std::string& detail, int errno_value = 0)
       : std::runtime_error(detail), fault(kind), code(errno_value) {}
 
   Fault fault;
   int code;
-  // Filled in on the way up, by whichever layer knows. -1 means unknown.
-  int64_t file = -1;
-  int64_t array = -1;
-  int64_t chunk = -1;
-  int64_t request = -1;
+  Site site;  // filled in on the way up
 };
 
 inline void require(bool holds, const char* what) {

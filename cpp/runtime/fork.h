@@ -10,10 +10,9 @@ namespace h5feed {
 // Advances in the child of every fork.
 uint64_t generation();
 
-// Locks that are taken around every fork, so that a child finds what they guard in one piece.
-// Hold one only briefly, and never while waiting for the GIL.
-enum class ForkLock { descriptors, interpreter };
-std::mutex& fork_lock(ForkLock which);
+// This lock is taken around every fork, so that a child finds what it guards in one piece. Hold it
+// only briefly, and never while waiting for the GIL.
+std::mutex& fork_lock();
 
 // One T for each process. A child abandons its parent's: another thread may have been halfway
 // through it, and even destroying its locks could hang. None is ever destroyed, so threads that

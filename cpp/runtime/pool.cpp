@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <deque>
-#include <list>
 #include <system_error>
 #include <thread>
 
@@ -15,11 +14,6 @@ namespace h5feed {
 namespace {
 
 constexpr auto kIdleLimit = std::chrono::seconds(1);
-
-struct Activity {
-  std::atomic<bool> stopped{false};
-  std::atomic<int> working{0};
-};
 
 // Threads inherit the mask, so signals go to a thread that can act on them.
 class BlockedSignals {
@@ -39,110 +33,69 @@ class BlockedSignals {
 }  // namespace
 
 struct Pool::State {
-  struct Worker {
-    std::thread thread;
-    bool left = false;
-  };
-
   const uint64_t born = generation();
   std::mutex mutex;
   std::condition_variable wake;
-  std::deque<std::shared_ptr<Job>> jobs;
-  std::list<Worker> workers;
-  std::atomic<bool> closed{false};
+  std::deque<std::shared_ptr<Tasks>> queue;
+  size_t threads = 0;
+  bool closed = false;
 
-  void run(Worker& self) {
-    Activity& activity = process_local<Activity>();
-    std::unique_lock<std::mutex> lock(mutex);
-    while (wake.wait_for(lock, kIdleLimit, [&] { return closed || !jobs.empty(); }) && !closed) {
-      const std::shared_ptr<Job> job = jobs.front();
+  // Call it with the lock held. It releases the lock while the task runs.
+  bool run_one(std::unique_lock<std::mutex>& lock) {
+    while (!queue.empty()) {
+      const std::shared_ptr<Tasks> tasks = queue.front();
       lock.unlock();
-      ++activity.working;
-      while (!closed && !activity.stopped && job->work()) {
-      }
-      --activity.working;
+      const bool worked = tasks->work();
       lock.lock();
-      if (!jobs.empty() && jobs.front() == job) jobs.pop_front();
+      if (worked) return true;
+      if (!queue.empty() && queue.front() == tasks) queue.pop_front();
     }
-    self.left = true;
+    return false;
   }
 
-  void grow(size_t wanted) {
-    workers.remove_if([](Worker& worker) {
-      if (worker.left) worker.thread.join();
-      return worker.left;
-    });
-    while (workers.size() < wanted) {
-      const BlockedSignals blocked;
-      Worker& worker = workers.emplace_back();
-      try {
-        worker.thread = std::thread([this, &worker] { run(worker); });
-      } catch (const std::system_error&) {  // at the limit on threads: make do with fewer
-        workers.pop_back();
-        return;
-      }
+  void serve() {
+    std::unique_lock<std::mutex> lock(mutex);
+    while (wake.wait_for(lock, kIdleLimit, [&] { return closed || !queue.empty(); }) && !closed) {
+      run_one(lock);
     }
+    --threads;
   }
 };
 
-// A child abandons the state that it inherited, as `process_local` does.
-Pool::State& Pool::state() {
-  State* state = state_.load();
-  while (state == nullptr || state->born != generation()) {
-    auto fresh = std::make_unique<State>();
-    if (state_.compare_exchange_strong(state, fresh.get())) return *fresh.release();
-  }
-  return *state;
-}
+Pool::Pool() : state_(std::make_shared<State>()) {}
 
 Pool::~Pool() {
-  close();
-  delete &state();
+  // A forked child leaks the state, because a thread that it lacks may have held the lock.
+  if (state_->born != generation()) {
+    new std::shared_ptr<State>(std::move(state_));
+    return;
+  }
+  std::lock_guard<std::mutex> lock(state_->mutex);
+  state_->closed = true;
+  state_->wake.notify_all();
 }
 
-void Pool::submit(std::shared_ptr<Job> job, size_t threads) {
-  State& pool = state();
-  const size_t tasks = job->size();
+void Pool::submit(std::shared_ptr<Tasks> tasks, size_t threads) {
+  if (state_->born != generation()) return;
+  const size_t wanted = std::min(threads, tasks->size());
   {
-    std::lock_guard<std::mutex> lock(pool.mutex);
-    if (pool.closed) return;
-    pool.grow(std::min(threads, tasks + pool.jobs.size()));
-    if (pool.workers.empty()) return;
-    pool.jobs.push_back(std::move(job));
+    std::lock_guard<std::mutex> lock(state_->mutex);
+    try {
+      for (; state_->threads < std::min(threads, wanted + state_->queue.size());
+           ++state_->threads) {
+        const BlockedSignals blocked;
+        std::thread([state = state_] { state->serve(); }).detach();
+      }
+    } catch (const std::system_error&) {  // the process may have no more threads, so use fewer
+    }
+    if (state_->threads > 0) state_->queue.push_back(std::move(tasks));
   }
-  for (size_t i = 0; i < std::min(threads, tasks); ++i) pool.wake.notify_one();
+  for (size_t i = 0; i < wanted; ++i) state_->wake.notify_one();
 }
 
 bool Pool::help() {
-  State& pool = state();
-  std::unique_lock<std::mutex> lock(pool.mutex);
-  while (!pool.jobs.empty()) {
-    const std::shared_ptr<Job> job = pool.jobs.front();
-    lock.unlock();
-    if (job->work()) return true;
-    lock.lock();
-    if (!pool.jobs.empty() && pool.jobs.front() == job) pool.jobs.pop_front();
-  }
-  return false;
-}
-
-void Pool::close() {
-  State& pool = state();
-  std::list<State::Worker> workers;
-  {
-    std::lock_guard<std::mutex> lock(pool.mutex);
-    pool.closed = true;
-    pool.jobs.clear();
-    workers.swap(pool.workers);
-  }
-  pool.wake.notify_all();
-  for (State::Worker& worker : workers) worker.thread.join();
-}
-
-void Pool::stop_all() {
-  Activity& activity = process_local<Activity>();
-  activity.stopped = true;
-  while (activity.working != 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  std::unique_lock<std::mutex> lock(state_->mutex);
+  return state_->run_one(lock);
 }
 
 }  // namespace h5feed

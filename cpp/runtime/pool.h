@@ -1,40 +1,34 @@
-// Threads that work on jobs, oldest job first. They start on demand and leave when idle.
+// Threads that work on tasks, oldest first. They start on demand, leave when they have been idle
+// for a second, and never enter Python.
 //
-// A pool only helps: whoever waits for a job works on it too, so a job finishes even if the pool
-// has no thread at all.
+// A pool only helps. Whoever waits for some tasks works on them too, so they finish even if the
+// pool has no thread at all.
 #pragma once
 
-#include <atomic>
 #include <memory>
 
-#include "runtime/job.h"
+#include "runtime/tasks.h"
 
 namespace h5feed {
 
 class Pool {
  public:
-  Pool() = default;
+  Pool();
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
+  // Tells the threads to leave after their current task, and does not wait for them.
   ~Pool();
 
-  // Lets up to `threads` threads work on the job.
-  void submit(std::shared_ptr<Job> job, size_t threads);
+  // Lets up to `threads` threads work on the tasks.
+  void submit(std::shared_ptr<Tasks> tasks, size_t threads);
 
-  // Runs one task of the oldest job that has any left. Returns false if none has.
+  // Runs the oldest task that has not started. Returns false if there is none.
   bool help();
-
-  // Joins the threads. They leave queued jobs to their waiters.
-  void close();
-
-  // Stops every pool in the process from starting tasks, for good, and waits for those running.
-  static void stop_all();
 
  private:
   struct State;
-  State& state();
-
-  std::atomic<State*> state_{nullptr};
+  // The threads share it, so it outlives the pool.
+  std::shared_ptr<State> state_;
 };
 
 }  // namespace h5feed

@@ -1,9 +1,9 @@
 """Feed PyTorch from HDF5 and npz files: fast, and right in any worker."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .errors import FallbackWarning, FileChangedError, FormatError, H5FeedError
+from .files.fork import import_late as _import_late
 
 if TYPE_CHECKING:
     from .arrays.array import Array
@@ -46,7 +46,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         for module, names in _MODULES.items():
             if name in names:
-                return globals().setdefault(name, getattr(import_module(module, __name__), name))
+                return globals().setdefault(name, getattr(_import_late(__name__ + module), name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -1,7 +1,7 @@
 """The native core. It moves bytes, and knows nothing of HDF5 metadata, zip or torch."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 _Integers = NDArray[np.int64]  # always C-contiguous
 
 class Fault(Exception):
-    """A read failed. The arguments are kind, detail, errno, file, array, chunk and request.
+    """A read failed. The arguments are kind, detail, errno, array, chunk and read.
 
     The kinds are 0 system, 1 changed, 2 truncated and 3 damaged. An unknown number is -1.
     """
@@ -31,16 +31,19 @@ class Files:
     def close(self) -> None: ...
 
 class Table:
-    """Layouts, as storage/table.py describes them. It borrows the arrays.
+    """Layouts, as read/table.py describes them, or one array in memory. It borrows the arrays.
 
-    A form is (storage, itemsize, ndim, fortran, chunk shape, filters, fill, skip). With
+    An encoding is (storage, itemsize, ndim, fortran, chunk shape, filters, fill, skip). With
     `resident`, contiguous arrays are kept whole in the chunk cache.
     """
 
+    @overload
+    def __init__(self, values: NDArray[Any], /) -> None: ...
+    @overload
     def __init__(
         self,
         files: Files,
-        forms: list[tuple[Any, ...]],
+        encodings: list[tuple[Any, ...]],
         arrays: _Integers,
         chunks: _Integers,
         memory: NDArray[np.uint8],
@@ -49,55 +52,43 @@ class Table:
     ) -> None: ...
 
 class Pool:
-    """Threads that start on demand and leave when idle."""
+    """Threads that start on demand, and leave when they are idle or the pool is dropped."""
 
-    def close(self) -> None: ...
+class Reads:
+    """Reads that finish together. Dropping them cancels what has not started, and never waits.
 
-class Job:
-    """Reads that are planned, started and waited for together. Dropping a job cancels it."""
+    `wait` and `run` return whether a float did not fit the integer type that it was cast to.
+    """
 
-    def add(
-        self,
-        table: Table,
-        arrays: _Integers,
-        rows: _Integers | None,
-        factors: tuple[tuple[Any, ...], ...],
-        out: NDArray[Any],
-        places: _Integers | None,
-        /,
-    ) -> None:
-        """Plans a record for each row or, without rows, for each array.
+    def add(self, table: Table, /, *read: Any) -> None:
+        """Plans a read. The arguments are the fields of `Read` in read/read.py."""
 
-        Axes that `factors` leave out are read whole. `places` are byte offsets into `out`.
-        """
+    def start(self, pool: Pool, threads: int, /) -> None: ...
+    def wait(self) -> bool:
+        """Works on the started reads until they are done. An interrupt leaves them running."""
 
-    def start(self, pool: Pool, threads: int, ahead: bool, /) -> None:
-        """Lets `threads` threads help, if the job is large or is being read ahead.
+    def run(self, pool: Pool, threads: int, /) -> bool:
+        """Starts the reads and waits for them. When it raises, nothing is writing any more."""
 
-        Whoever waits for a job that is read ahead also works on the pool's later jobs.
-        """
+def release_abandoned(*ignored: Any) -> None:
+    """Frees the buffers of dropped reads, if their last task has ended by now."""
 
-    def wait(self) -> None: ...
-
-class Buffers:
+def take_buffer(size: int, /) -> NDArray[np.uint8]:
     """Memory that comes back for reuse when the last view of it dies."""
 
-    def __init__(self, most_blocks: int, most_bytes: int, /) -> None: ...
-    def take(self, size: int, /) -> NDArray[np.uint8]: ...
-
-def record_reader(
+def row_reader(
     table: Table, dtype: np.dtype[Any], shape: Sequence[int], /
-) -> Callable[[int, int], NDArray[Any]]:
-    """Reads up to 1 MiB of a contiguous C-ordered array, by number and row. All of it is row 0."""
+) -> Callable[..., NDArray[Any]]:
+    """Returns `read(array, row)`, or `read(array, row, count)`, for contiguous C-ordered arrays.
+
+    `shape` is that of one row. A whole array of that shape counts as row 0.
+    """
 
 def generation() -> int:
     """A number that advances in the child of every fork."""
 
 def lookup3(data: bytes, /) -> int: ...
-def known_filters() -> list[int]: ...
+def load_codec(number: int, library: str, /) -> str: ...
 def set_cache_budget(size: int, /) -> None: ...
 def shrink_descriptors() -> bool: ...
-def stop_threads() -> None: ...
-def borrow_inflate(
-    zlib: Callable[..., Any], raw: Callable[..., Any], crc32: Callable[..., int], /
-) -> None: ...
+def use_vector_loops(use: bool, /) -> None: ...

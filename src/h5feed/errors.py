@@ -1,5 +1,7 @@
 """The exceptions, and the pieces that their messages are made of."""
 
+import itertools
+import traceback
 from collections.abc import Sequence
 
 
@@ -70,3 +72,23 @@ def damaged(place: str, cause: object) -> FormatError:
     return FormatError(
         f"{place} is damaged: {printable(cause)}. Download it again, or restore it from a copy."
     )
+
+
+def unreadable(place: str, problem: str) -> FormatError:
+    return FormatError(f"{place} cannot be read: {problem}.")
+
+
+def is_interrupt(error: BaseException) -> bool:
+    """Whether an exception came from outside the work that it ended, as Ctrl-C does.
+
+    A signal handler can raise any type. Its frame is recognised in the traceback by its argument,
+    which is the frame that it interrupted.
+    """
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for caller, frame in itertools.pairwise(frames):
+        if any(
+            value is caller or (type(value) is tuple and value and value[-1] is caller)
+            for value in frame.f_locals.values()
+        ):
+            return True
+    return not isinstance(error, Exception)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import h5feed
-from h5feed.read import process
+from h5feed.read import buffers
 from oracle import in_fork, numbers, run_python, write_h5
 
 X = numbers((400, 2000))
@@ -51,7 +51,7 @@ def test_two_hundred_forks_while_threads_and_loaders_read(paths):
 
 def test_a_fork_while_another_thread_prepares_its_first_read(train, monkeypatch):
     array, inside, forked = h5feed.open(train.path)["x"], threading.Event(), threading.Event()
-    budget = process.cache_budget
+    budget = buffers.cache_budget
 
     def pausing():
         if threading.current_thread() is thread:
@@ -60,7 +60,7 @@ def test_a_fork_while_another_thread_prepares_its_first_read(train, monkeypatch)
         return budget()
 
     thread = threading.Thread(target=array.read, args=([2, 1],))
-    monkeypatch.setattr(process, "cache_budget", pausing)
+    monkeypatch.setattr(buffers, "cache_budget", pausing)
     thread.start()
     try:
         assert inside.wait(60)

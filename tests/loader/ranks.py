@@ -9,19 +9,19 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from h5feed import BlockShuffleSampler, Loader, RowDataset
-from h5feed.read.reads import Reading
+from h5feed.read.reads import Reads
 
 framework, path = sys.argv[1], Path(sys.argv[2])
 ds = RowDataset(path, "y")
 reads = []
 
 
-def counted(reading, finish=Reading.finish):
+def counted(reading, finish=Reads.finish):
     reads.append(None)
     finish(reading)
 
 
-Reading.finish = counted
+Reads.finish = counted
 
 
 def plain(loader):

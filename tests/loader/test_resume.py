@@ -28,6 +28,11 @@ ORDERS = {
         "batch_size": 25,
         "sampler": RandomSampler(ds, True, 125, seeded(seed)),
     },
+    "shared generator": lambda ds, seed: {
+        "batch_size": 25,
+        "generator": (shared := seeded(seed)),
+        "sampler": RandomSampler(ds, True, 125, shared),
+    },
     "blocks": lambda ds, seed: {"batch_size": 25, "sampler": BlockShuffleSampler(ds, block_size=4)},
     "eager": lambda ds, seed: {"batch_sampler": Eager()},
 }

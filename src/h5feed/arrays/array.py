@@ -14,15 +14,15 @@ from numpy.typing import DTypeLike, NDArray
 from .. import _core
 from ..errors import FallbackWarning, amount, some
 from ..files import limits
-from ..files.fork import lazy
+from ..files.fork import Lazy, lazy
 from ..formats.detect import Container
 from ..layout import advice
 from ..layout.layout import Layout
-from ..layout.selection import Selection, select
-from ..read import process
+from ..layout.selection import Selected, select
+from ..read import buffers
 from ..read.preload import Decoded
 from ..read.reads import explain, read_into
-from ..read.table import LayoutTable, RecordReader
+from ..read.table import MOST_ROW_READER_BYTES, LayoutTable, RowReader
 from .attributes import Attributes
 
 _BLOCK_BYTES = 8 << 20
@@ -30,7 +30,7 @@ _MOST_CACHED_MEMBER = 1 << 20
 _HUGE_BYTES = 1 << 30
 
 
-class Array:
+class Array(Lazy):
     """`a[index]` equals `whole[index]`, where `whole` is what h5py or `np.load` would return.
 
     It can be pickled, inherited by a fork and shared by threads, and it outlives its group.
@@ -44,10 +44,6 @@ class Array:
         self._shape = layout.shape
         self._null = layout.null
         self._nbytes = layout.nbytes
-
-    def __getstate__(self) -> dict[str, Any]:
-        derived = ("attrs", "_rows", "_decoded")
-        return {name: value for name, value in vars(self).items() if name not in derived}
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -95,18 +91,23 @@ class Array:
         return np.asarray(self.read(), dtype)
 
     @lazy
-    def _rows(self) -> RecordReader | None:
-        return self._table.record_reader(self._shape[1:]) if self._shape else None
+    def _rows(self) -> RowReader | None:
+        return self._table.row_reader(self._shape[1:]) if self._shape else None
 
     def __getitem__(self, index: Any) -> Any:
-        if type(index) is int or isinstance(index, np.integer):
-            rows = self._rows
-            if rows is not None and 0 <= index < self._shape[0]:
-                try:
-                    row = rows(0, index)  # type: ignore[arg-type]
-                except _core.Fault as fault:
-                    raise explain(fault, self._table) from None
-                return row if row.ndim else row[()]
+        try:
+            if type(index) is int or isinstance(index, np.integer):
+                if self._rows is not None and 0 <= index < self._shape[0]:
+                    row = self._rows(0, index)
+                    return row if row.ndim else row[()]
+            elif type(index) is slice and index.step is None and self._rows is not None:
+                start, stop, _ = index.indices(self._shape[0])
+                if 0 < (stop - start) * self._nbytes <= MOST_ROW_READER_BYTES * self._shape[0]:
+                    return self._rows(0, start, stop - start)
+        except _core.Fault as fault:
+            raise explain(fault, self._table) from None
+        except TypeError:  # a slice of floats, for which `read` has the message
+            pass
         return self.read(index)
 
     def read(self, index: Any = ..., out: Any = None) -> Any:
@@ -121,17 +122,17 @@ class Array:
         if names and all(isinstance(name, str) for name in names):
             return self._members(index, out)
         try:
-            selection = select(index, self._shape)
+            selected = select(index, self._shape)
         except (IndexError, ValueError, TypeError) as error:
             raise type(error)(f"{self._table.place(0)}: {error}.") from None
-        target = self._target(selection.shape, self.dtype, out)
+        target = self._target(selected.shape, self.dtype, out)
         if target.flags.c_contiguous:
-            self._fill(selection, target)
+            self._fill(selected, target)
         else:
             target[...] = self.read(index)
         if out is not None:
             return out
-        return target[()] if selection.scalar else target
+        return target[()] if selected.scalar else target
 
     def _target(self, shape: tuple[int, ...], dtype: np.dtype[Any], out: Any) -> NDArray[Any]:
         if out is None:
@@ -141,7 +142,7 @@ class Array:
                     f"{self._table.place(0)}: this read needs {amount(size)}, which is more "
                     "memory than is available. Read it in slices."
                 )
-            return process.empty(shape, dtype)
+            return buffers.empty(shape, dtype)
         target = out if isinstance(out, np.ndarray) else _view(out, shape, dtype)
         if target.shape != shape or target.dtype != dtype or not target.flags.writeable:
             raise ValueError(
@@ -155,17 +156,17 @@ class Array:
     def _decoded(self) -> Decoded:
         return Decoded(self._table, [0])
 
-    def _fill(self, selection: Selection, out: NDArray[Any]) -> None:
+    def _fill(self, selected: Selected, out: NDArray[Any]) -> None:
         table = self._table
         if self._encoding.all_or_nothing and out.nbytes:
             cached = self._encoding.native and self._nbytes <= min(
-                _MOST_CACHED_MEMBER, process.cache_budget() // 2
+                _MOST_CACHED_MEMBER, buffers.cache_budget() // 2
             )
             # Reading all of it is no sign that it will be read again.
-            once = selection.shape == self._shape and len(self._shape) > 0
+            once = selected.shape == self._shape and len(self._shape) > 0
             if "_decoded" in vars(self) or not (cached or once):
                 table = self._decoded.table
-        read_into(table, 0, selection.factors, out)
+        read_into(table, 0, selected.selection, out)
 
     def _members(self, names: str | list[str], out: Any) -> Any:
         """Members of a compound, picked from a block of rows at a time."""

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..arrays.array import Array
-from ..errors import FormatError, H5FeedError, damaged, where
+from ..errors import FormatError, H5FeedError, damaged, unreadable, where
 from ..files import handles, limits
 from ..files.fileset import FileSet
 from ..files.names import encode
@@ -78,7 +78,7 @@ def _check(container: Container, key: str, layout: Layout, oracle: Any, advance:
     assert container.file is not None
     array = Array(container, key, layout, table_of(layout, key, FileSet.of([container.file])))
     if layout.encoding.problem:
-        raise handles.unreadable(where(container.path, key), layout.encoding.problem)
+        raise unreadable(where(container.path, key), layout.encoding.problem)
     if layout.encoding.caveat:
         raise FormatError(f"{where(container.path, key)}: {layout.encoding.caveat}.")
     if container.format == "hdf5":

@@ -9,8 +9,7 @@ import shutil
 import uuid
 from collections.abc import Callable
 
-from ..errors import FormatError, amount, where
-from ..files import handles
+from ..errors import FormatError, amount, unreadable, where
 from ..formats.detect import Container
 from ..layout.file import absolute
 from ..layout.layout import Layout
@@ -30,7 +29,7 @@ def _layouts(container: Container) -> dict[str, Layout]:
             raise layout
         if layout.encoding.caveat or (layout.encoding.problem and layout.encoding.filters):
             cause = layout.encoding.caveat or layout.encoding.problem
-            raise handles.unreadable(where(container.path, key), cause)
+            raise unreadable(where(container.path, key), cause)
         layouts[key] = layout
     return layouts
 

@@ -1,6 +1,6 @@
 """Lets `default_collate` take the buffer that a batch was read into, instead of copying it.
 
-`default_collate` dispatches on the type of the first value, so that one alone is of a subclass.
+`default_collate` dispatches on the type of the first value, so only that one is of a subclass.
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
 
-class Demand:
-    """Whether the latest buffer on offer was taken, as the next one then will be."""
+class Handover:
+    """`taken` is true if the last batch was collated without a copy. The next probably will be."""
 
     taken = True
 
@@ -38,13 +38,13 @@ class FirstView(Tensor):
         return format(self.as_subclass(Tensor), specification)
 
 
-def offer(stack: Tensor, demand: Demand) -> Sequence[Tensor]:
-    """Like `unbind`."""
+def offer(stack: Tensor, handover: Handover) -> Sequence[Tensor]:
+    """Like `unbind`, but `default_collate` turns the result back into `stack`."""
     views = stack.unbind()
     if not views or stack.is_inference():  # which has no version counter
         return views
     first = views[0].as_subclass(FirstView)
-    vars(first)["offer"] = (stack, stack._version, views[1:], demand)
+    vars(first)["offer"] = (stack, stack._version, views[1:], handover)
     return (first, *views[1:])
 
 

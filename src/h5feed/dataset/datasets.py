@@ -12,14 +12,16 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset, default_collate, get_worker_info
 
+from .. import _core
 from ..index.patterns import Files, Keys, Path, tidy_keys
-from ..read.reads import Integers, Reading
+from ..index.samples import as_indices, out_of_range
+from ..read.reads import explain
 from . import memory
-from .assembly import assemble, describe_files
-from .collate import Demand, collate_ragged, offer
-from .positions import as_indices, out_of_range
-from .stacks import Stack
-from .structure import batch_of, labels, sample_of, samples_of
+from .array_field import ArrayField
+from .batch import Batch, FlatDataset, call_transform
+from .collate import Handover, collate_ragged
+from .contents import build_contents
+from .structure import labels, sample_of
 
 Transform = Callable[[Any], Any]
 
@@ -44,12 +46,11 @@ class FileDataset(Dataset[Any]):
         if transform is not None and not callable(transform):
             raise TypeError(f"`transform` must be a function of one sample, not {transform!r}.")
         self.transform = transform
-        self._parts = assemble(files, fields, keys, stride, index_cache, native)
-        self._place = describe_files(self._parts.entries)
-        self._demand = Demand()
+        self._contents = build_contents(files, fields, keys, stride, index_cache, native)
+        self._handover = Handover()
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """Sends every sample through a `__getitem__` that has no `__getitems__` to match it."""
+        """If a subclass overrides `__getitem__` alone, every sample must go through that method."""
         super().__init_subclass__(**options)
         names = {"__getitem__", "__getitems__"}
         if "__getitems__" in vars(next(base for base in cls.__mro__ if names & vars(base).keys())):
@@ -60,7 +61,7 @@ class FileDataset(Dataset[Any]):
         def getitem(self: FileDataset, index: Any) -> Any:
             if not _is_batch(index):
                 return override(self, index)
-            indices = as_indices(index, len(self), self._place).tolist()
+            indices = as_indices(index, len(self), self._contents.place).tolist()
             return self._collate([override(self, each) for each in indices])
 
         cls.__getitem__ = getitem  # type: ignore[method-assign]
@@ -72,84 +73,82 @@ class FileDataset(Dataset[Any]):
     @property
     def files(self) -> Sequence[str]:
         """The absolute paths, in order."""
-        return self._parts.entries.files
+        return self._contents.entries.files
 
     @property
     def keys(self) -> Sequence[str]:
         """The groups or keys of each file in turn. Empty if none were given."""
-        return self._parts.entries.keys
+        return self._contents.entries.keys
 
     @property
     def offsets(self) -> NDArray[np.int64]:
         """The first sample of each file or group, and then the length."""
-        return self._parts.positions.offsets
+        return self._contents.index.offsets
 
     def locate(self, index: int) -> tuple[str, str | None, int | None]:
         """A sample's file, key and unshifted source row. What does not apply is None."""
-        entry, row = self._parts.positions.one(self._checked(index))
-        return self._parts.entries.file(entry), self._parts.entries.key(entry), row
+        entry, row = self._contents.index.locate(self._checked(index))
+        return self._contents.entries.file(entry), self._contents.entries.key(entry), row
 
     def explain(self) -> str:
         """Each field's layout and read path, with the remedy for any that is slow."""
-        fields = zip(labels(self._parts.structure), self._parts.feeds, strict=True)
-        return "\n".join([repr(self), *(f"  {label}: {feed.explain()}" for label, feed in fields)])
+        fields = zip(labels(self._contents.structure), self._contents.fields, strict=True)
+        return "\n".join(
+            [repr(self), *(f"  {label}: {field.explain()}" for label, field in fields)]
+        )
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} of {self._parts.positions.length:,} samples: {self._place}>"
+        length, place = self._contents.index.length, self._contents.place
+        return f"<{type(self).__name__} of {length:,} samples: {place}>"
 
     def __len__(self) -> int:
-        return self._parts.positions.length
+        return self._contents.index.length
 
     def _checked(self, index: Any) -> int:
-        index, length = operator.index(index), self._parts.positions.length
+        index, length = operator.index(index), self._contents.index.length
         if not -length <= index < length:
-            raise out_of_range(index, length, self._place)
+            raise out_of_range(index, length, self._contents.place)
         return int(index % length)
-
-    def _indices(self, indices: Any) -> Integers:
-        return as_indices(indices, self._parts.positions.length, self._place)
 
     def __getitem__(self, index: Any) -> Any:
         """A sample or, for a slice, mask or sequence of indices, a stacked batch."""
         if type(index) is int or (hasattr(index, "__index__") and not _is_batch(index)):
-            _, positions, structure, feeds = self._parts
-            entry, row = positions.one(self._checked(index))
-            sample = sample_of(structure, [feed.one(entry, row) for feed in feeds])
-            return sample if self.transform is None else self.transform(sample)
-        if self.transform is not None:
-            return self._collate(self._samples(index))
-        allocate = memory.shared if get_worker_info() else memory.private
-        return batch_of(self._parts.structure, self._read(index, allocate))
+            return self._sample(self._checked(index))
+        in_worker = get_worker_info() and self.transform is None
+        batch = Batch(FlatDataset([self]), index, memory.shared if in_worker else memory.private)
+        return batch.stacked() if self.transform is None else self._collate(batch.samples())
 
     def __getitems__(self, indices: Any) -> list[Any]:
         """The samples, read in one go."""
-        kind = type(self)
+        kind, handover = type(self), self._handover
         if (
             kind.__getitem__ is not FileDataset.__getitem__
             and kind.__getitems__ is FileDataset.__getitems__
         ):
             return self._one_by_one(indices)  # an override that came after the class was made
-        return self._samples(indices)
-
-    def _samples(self, indices: Any) -> list[Any]:
-        structure, demand = self._parts.structure, self._demand
-        if self.transform is not None:
-            stacks = self._read(indices, memory.private)
-            return list(map(self.transform, samples_of(structure, stacks, torch.unbind)))
         # Shared memory is slow to get, and is worth it only if it goes to the main process.
-        allocate = memory.shared if demand.taken and get_worker_info() else memory.private
-        demand.taken = False
-        split = functools.partial(offer, demand=demand)
-        return samples_of(structure, self._read(indices, allocate), split)
+        shared = handover.taken and get_worker_info() and self.transform is None
+        handover.taken = False
+        batch = Batch(FlatDataset([self]), indices, memory.shared if shared else memory.private)
+        return batch.samples(handover)
 
-    def _read(self, indices: Any, allocate: memory.Allocate) -> list[Stack]:
-        at, reading = self._parts.positions.at(self._indices(indices)), Reading()
-        finishes = [feed.request(at, reading, allocate) for feed in self._parts.feeds]
-        reading.finish()
-        return [finish() for finish in finishes]
+    def _sample(self, index: int) -> Any:
+        """For small contiguous rows, a bare pread for each field beats a batch of one sample."""
+        entry, row = self._contents.index.locate(index)
+        fields: list[Any] = self._contents.fields
+        if not all(type(field) is ArrayField and field.row_reader for field in fields):
+            return Batch(FlatDataset([self]), np.array([index]), memory.private).samples()[0]
+        values = []
+        for field in fields:
+            try:
+                values.append(torch.from_numpy(field.row_reader(entry, row if field.by_row else 0)))
+            except _core.Fault as fault:
+                raise explain(fault, field.table) from None
+        sample = sample_of(self._contents.structure, values)
+        return sample if self.transform is None else call_transform(self.transform, sample)
 
     def _collate(self, samples: list[Any]) -> Any:
-        ragged = any(feed.ragged for feed in self._parts.feeds)
+        ragged = any(field.ragged for field in self._contents.fields)
         return (collate_ragged if ragged else default_collate)(samples) if samples else []
 
 

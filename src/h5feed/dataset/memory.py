@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..read import process
+from ..read import buffers
 
 # Like `np.empty`. All but `private` take only dtypes that torch has.
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
@@ -21,7 +21,7 @@ TORCH_DTYPES = {
 }
 NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
-private: Allocate = process.empty
+private: Allocate = buffers.empty
 
 
 def shared(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -14,6 +14,8 @@ from .memory import NUMPY_DTYPES, Allocate, tensor_of
 
 # A tensor with the samples on its first axis, a dict of stacks, or a list of each sample's value.
 Stack = torch.Tensor | dict[str, Any] | list[Any]
+# It makes a stack, and is called once the batch's reads have finished.
+Assemble = Callable[[], Stack]
 Split = Callable[[torch.Tensor], Sequence[torch.Tensor]]
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from .. import _core
 from ..errors import changed, damaged, where
 from ..layout.file import File
-from .fork import lazy
+from .fork import Lazy, lazy
 from .names import Names
 
 
@@ -31,7 +30,7 @@ def explain_fault(fault: _core.Fault, place: str) -> OSError:
     return damaged(place, f"it is truncated, with {detail}" if kind == 2 else detail)
 
 
-class FileSet:
+class FileSet(Lazy):
     """Numbered files, with descriptors that belong to the calling process."""
 
     def __init__(self, paths: Names, identities: NDArray[np.int64]) -> None:
@@ -42,9 +41,6 @@ class FileSet:
     def of(cls, files: Sequence[File]) -> FileSet:
         identities = np.array([file[1:] for file in files], np.int64).reshape(-1, 3)
         return cls(Names.of(file.path for file in files), identities)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return FileSet, (self.paths, self.identities)
 
     def __len__(self) -> int:
         return len(self.paths)

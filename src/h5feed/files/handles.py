@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
-import importlib
 import os
 import re
 import weakref
@@ -15,11 +14,11 @@ from typing import Any
 import h5py
 
 from .. import _core
-from ..errors import FormatError, damaged, where
+from ..errors import damaged, is_interrupt, unreadable, where
 from ..layout.file import File
 from . import limits
 from .fileset import FileSet
-from .fork import PerProcess
+from .fork import PerProcess, import_late
 from .names import encode
 
 # What h5py raises when HDF5 fails.
@@ -35,7 +34,7 @@ _LOCK_FLAGS = (None, False, True, "best-effort")
 def load_plugins() -> None:
     """Importing hdf5plugin registers its filters. A spawned worker has to do so itself."""
     with contextlib.suppress(ImportError):
-        importlib.import_module("hdf5plugin")
+        import_late("hdf5plugin")
 
 
 def _errno(error: Exception) -> int | None:
@@ -43,8 +42,10 @@ def _errno(error: Exception) -> int | None:
     return int(found[1]) if found else getattr(error, "errno", None)
 
 
-def explain_failure(error: Exception, place: str) -> OSError:
+def explain_failure(error: Exception, place: str) -> Exception:
     """The public error for a failure in h5py."""
+    if is_interrupt(error):
+        return error
     code = _errno(error)
     if code == errno.EAGAIN or "already open for write" in str(error):
         return BlockingIOError(
@@ -177,7 +178,3 @@ def close(files: FileSet) -> None:
     """Lets go of the files' descriptors and locks. They reopen on demand."""
     _release(id(files))
     files.core.close()
-
-
-def unreadable(place: str, problem: str) -> FormatError:
-    return FormatError(f"{place} cannot be read: {problem}.")

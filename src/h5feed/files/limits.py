@@ -1,11 +1,15 @@
 """How much of the machine this process may use."""
 
 import contextlib
+import functools
 import math
 import os
 import resource
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+
+from .fork import generation
 
 # Memory bandwidth runs out before more threads would help.
 _MOST_THREADS = 8
@@ -54,6 +58,18 @@ def default_threads() -> int:
             _ranks("SLURM_NTASKS_PER_NODE", "SLURM_TASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
         )
     return max(1, min(math.ceil(min(allowed, _cpu_quota())) // ranks, _MOST_THREADS))
+
+
+@functools.cache
+def _helper_threads(process: int, workers: int) -> int:
+    return max(default_threads() // workers - 1, 0)
+
+
+def helper_threads() -> int:
+    """How many threads may help the calling one with a large read. Workers share the cores."""
+    find_worker = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+    worker = find_worker() if find_worker else None
+    return _helper_threads(generation(), worker.num_workers if worker else 1)
 
 
 def available_memory() -> float:

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib import format as numpy_format
 
-from ..errors import damaged, where
-from ..files.handles import unreadable
+from ..errors import damaged, unreadable, where
 from ..layout.file import File
-from ..layout.layout import MOST_BYTES, ZIP_DEFLATE, Encoding, Layout, Storage, filter_name
+from ..layout.layout import MOST_BYTES, ZIP_DEFLATE, Encoding, Layout, Storage
+from .codecs import load_codec
 from .members import DecodeError, decode
 from .source import Kind, Source, parts
 
@@ -114,9 +114,8 @@ def layout_of(file: File, key: str, descriptor: int, extent: Extent, native: boo
             return Layout(encoding, shape, file, extent.address + len(header))
         chunk = (0, extent.address + len(header), size, 0)
     else:
-        if extent.method != ZIP_DEFLATE:
-            reason = reason or f"the core has no decoder for {filter_name(extent.method)}"
-        elif surplus or size > _MOST_NATIVE_INFLATE:
+        reason = reason or load_codec(extent.method)
+        if surplus or size > _MOST_NATIVE_INFLATE:
             reason = reason or "it cannot be inflated in one piece"
         chunk = (0, extent.address, extent.stored, extent.crc)
         # The parameter of a zip filter is the number of bytes that follow the array.

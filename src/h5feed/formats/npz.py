@@ -8,9 +8,8 @@ import zipfile
 import zlib
 from typing import NamedTuple
 
-from ..errors import FormatError, damaged, where
+from ..errors import FormatError, damaged, unreadable, where
 from ..files.fork import lazy
-from ..files.handles import unreadable
 from ..layout.file import File
 from ..layout.layout import ZIP_BZIP2, ZIP_DEFLATE, ZIP_LZMA, Layout
 from . import npy

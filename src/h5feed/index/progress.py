@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import sys
 import time
-from typing import TYPE_CHECKING
+from typing import Any
 
-if TYPE_CHECKING:
-    from rich.progress import Progress
+from ..files.fork import import_late
 
 _PATIENCE = 1.0
 _INTERVAL = 0.1
@@ -16,7 +15,7 @@ _INTERVAL = 0.1
 class LateProgress:
     def __init__(self, title: str) -> None:
         self._title = title
-        self._bar: Progress | None = None
+        self._bar: Any = None
         terminal = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
         self._due = time.monotonic() + _PATIENCE if terminal else None
 
@@ -31,10 +30,9 @@ class LateProgress:
         if self._due is None or time.monotonic() < self._due:
             return
         if self._bar is None:
-            from rich.console import Console
-            from rich.progress import Progress
-
-            self._bar = Progress(console=Console(stderr=True), auto_refresh=False, transient=True)
+            console = import_late("rich.console").Console(stderr=True)
+            bars = import_late("rich.progress")
+            self._bar = bars.Progress(console=console, auto_refresh=False, transient=True)
             self._bar.add_task(self._title, total=1)
             self._bar.start()
         self._bar.update(self._bar.task_ids[0], completed=share, refresh=True)

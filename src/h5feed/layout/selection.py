@@ -1,29 +1,83 @@
-"""Turns any NumPy index into a selection: a product of factors, which every read path takes."""
+"""A selection is the part of an array that a sample needs. Any NumPy index can be made into one."""
 
 from __future__ import annotations
 
 import math
 import operator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-
-class Factor(NamedTuple):
-    """Evenly spaced positions on one axis, or else `points`, with a column for each of `axes`."""
-
-    axes: tuple[int, ...]
-    length: int
-    start: int = 0
-    step: int = 1
-    points: NDArray[np.int64] | None = None
+Integers = NDArray[np.int64]
+# One number for all the samples of a read, or a packed array with a number for each.
+PerSample = int | Integers
 
 
-class Selection(NamedTuple):
-    """The result is the factors' product in C order, reshaped. Axes left out follow, whole."""
+def of_samples(numbers: PerSample, samples: int | Integers) -> Any:
+    if isinstance(numbers, int):
+        return numbers
+    return int(numbers[samples]) if isinstance(samples, int) else numbers[samples]
 
-    factors: tuple[Factor, ...]
+
+def groups(labels: NDArray[Any]) -> Iterator[tuple[int, Integers]]:
+    """Each distinct label, with the positions at which it occurs."""
+    order = np.argsort(labels, kind="stable")
+    for positions in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
+        if len(positions):
+            yield int(labels[positions[0]]), positions
+
+
+class AxisSelection(NamedTuple):
+    """One axis of a sample. Its element `i` lies at `start + i * step` on an axis of the array.
+
+    Positions outside the array are padding or, with `edge`, repeat the nearest element.
+    """
+
+    axes: tuple[int, ...]  # the array's axis; several for points, and none for a new axis
+    length: Any  # this and the other numbers are `PerSample`
+    start: Any = 0
+    step: Any = 1
+    # An index list, in place of `step`: a row for each element, with a column for each of `axes`.
+    # A further axis in front gives each sample its own list.
+    points: Integers | None = None
+    low: Any = 0  # elements before `low`, and from `high` on, are padding too
+    high: Any = 2**62
+    edge: bool = False
+    scale_step: Any = 0  # the stride in the cast's scales
+
+    @property
+    def varies(self) -> bool:
+        """Whether the samples take different positions."""
+        shared = isinstance(self.start, int) and isinstance(self.step, int)
+        return not shared or (self.points is not None and self.points.ndim > 2)
+
+    def take(self, samples: int | Integers) -> AxisSelection:
+        axes, length, start, step, points, low, high, edge, scale_step = self
+        numbers = [
+            of_samples(each, samples) for each in (length, start, step, low, high, scale_step)
+        ]
+        if points is not None and points.ndim > 2:
+            points = points[samples]
+        length, start, step, low, high, scale_step = numbers
+        return AxisSelection(axes, length, start, step, points, low, high, edge, scale_step)
+
+    def positions(self) -> Integers:
+        """A row of positions for each sample, or one for all. It must be on a single axis."""
+        start, step = np.reshape(self.start, (-1, 1)), np.reshape(self.step, (-1, 1))
+        offsets = step * np.arange(self.length) if self.points is None else self.points[..., 0]
+        return cast(Integers, start + offsets)
+
+
+# A sample is the product of these axes, in C order. The array's other axes follow them, whole.
+Selection = tuple[AxisSelection, ...]
+
+
+class Selected(NamedTuple):
+    """What a NumPy index picks."""
+
+    selection: Selection
     shape: tuple[int, ...]
     scalar: bool = False  # whether NumPy would give an element, and not an array of no axes
 
@@ -56,7 +110,7 @@ def _out_of_range(position: int, axis: int, extent: int) -> IndexError:
     return IndexError(f"index {position} is out of range for axis {axis}, of size {extent}")
 
 
-def wrap(positions: NDArray[Any], axis: int, extent: int) -> NDArray[np.int64]:
+def _wrap(positions: NDArray[Any], axis: int, extent: int) -> NDArray[np.int64]:
     """Checks positions, and counts the negative ones from the end."""
     low, high = (int(positions.min()), int(positions.max())) if positions.size else (0, -1)
     if low < -extent or high >= extent:
@@ -67,8 +121,8 @@ def wrap(positions: NDArray[Any], axis: int, extent: int) -> NDArray[np.int64]:
 
 def _points(
     arrays: list[tuple[int | None, NDArray[Any]]], shape: tuple[int, ...]
-) -> tuple[Factor, tuple[int, ...]]:
-    """Broadcasts index arrays, each with its axis, to one factor and its shape in the result."""
+) -> tuple[AxisSelection, tuple[int, ...]]:
+    """Broadcasts index arrays to one list of points. Also returns its shape in the result."""
     try:
         common = np.broadcast_shapes(*(array.shape for _, array in arrays))
     except ValueError:
@@ -78,13 +132,13 @@ def _points(
     points = np.empty((*common, len(real)), np.int64)
     if points.size:
         for column, (axis, array) in enumerate(real):
-            points[..., column] = wrap(array, axis, shape[axis])
+            points[..., column] = _wrap(array, axis, shape[axis])
     length = math.prod(common)
     axes = tuple(axis for axis, _ in real)
-    return Factor(axes, length, points=points.reshape(length, len(axes))), common
+    return AxisSelection(axes, length, points=points.reshape(length, len(axes))), common
 
 
-def select(index: Any, shape: tuple[int, ...]) -> Selection:
+def select(index: Any, shape: tuple[int, ...]) -> Selected:
     """What `index` picks from an array of `shape`, by NumPy's rules."""
     items = [_normal(item) for item in (index if isinstance(index, tuple) else (index,))]
     ellipses = sum(item is Ellipsis for item in items)
@@ -96,31 +150,31 @@ def select(index: Any, shape: tuple[int, ...]) -> Selection:
     if not ellipses:
         items.append(Ellipsis)
 
-    factors: list[Factor] = []
+    selection: list[AxisSelection] = []
     result: list[int] = []
     arrays: list[tuple[int | None, NDArray[Any]]] = []
     advanced: list[int] = []  # where in `items` the integers and arrays stand
-    slot = (0, 0)  # where the first of them stands in `factors` and `result`
+    slot = (0, 0)  # where the first of them stands in `selection` and `result`
     axis = 0
     for i, item in enumerate(items):
         if item is None:
             result.append(1)
         elif item is Ellipsis:
-            factors += [Factor((a,), shape[a]) for a in range(axis, axis + spare)]
+            selection += [AxisSelection((a,), shape[a]) for a in range(axis, axis + spare)]
             result += shape[axis : axis + spare]
             axis += spare
         elif isinstance(item, slice):
             span = range(shape[axis])[item]
             step = span.step if len(span) > 1 else 1
-            factors.append(Factor((axis,), len(span), span.start if span else 0, step))
+            selection.append(AxisSelection((axis,), len(span), span.start if span else 0, step))
             result.append(len(span))
         else:
-            slot = slot if advanced else (len(factors), len(result))
+            slot = slot if advanced else (len(selection), len(result))
             advanced.append(i)
             if isinstance(item, int):
                 if not -shape[axis] <= item < shape[axis]:
                     raise _out_of_range(item, axis, shape[axis])
-                factors.append(Factor((axis,), 1, item % shape[axis]))
+                selection.append(AxisSelection((axis,), 1, item % shape[axis]))
             elif item.dtype.kind != "b":
                 arrays.append((axis, item))
             elif item.ndim == 0:
@@ -132,16 +186,10 @@ def select(index: Any, shape: tuple[int, ...]) -> Selection:
         axis += _width(item)
 
     if arrays:
-        factor, common = _points(arrays, shape)
+        points, common = _points(arrays, shape)
         if advanced[-1] - advanced[0] >= len(advanced):  # kept apart by a slice: they go first
             slot = (0, 0)
         result[slot[1] : slot[1]] = common
-        if factor.axes or not factor.length:
-            factors.insert(slot[0], factor)
-    return Selection(tuple(factors), tuple(result), not result and not ellipses)
-
-
-def within_rows(selection: Selection) -> Selection:
-    """A selection on one row, with its axes numbered as the array's."""
-    moved = (f._replace(axes=tuple(axis + 1 for axis in f.axes)) for f in selection.factors)
-    return selection._replace(factors=tuple(moved))
+        if points.axes or not points.length:
+            selection.insert(slot[0], points)
+    return Selected(tuple(selection), tuple(result), not result and not ellipses)

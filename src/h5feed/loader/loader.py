@@ -5,34 +5,23 @@ from __future__ import annotations
 import copy
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import distributed
 from torch.utils.data import DataLoader, IterableDataset, MapDataPipe
 
+from ..dataset.flatten import flatten
 from ..files import limits
-from . import workers
-from .chance import Chance, Shadow, generator_at
-from .epoch import NOT_BEGUN, Delivery, Epoch, Progress, Relay
-from .fetch import Fetcher
-from .orders import index_batches
-from .routes import route_to
-from .threads import ReadAhead, can_pin
+from .indices import index_batches
+from .iterator import Executor, LoaderIterator
+from .order import NOT_BEGUN, Order, SavedOrder
+from .rng import GlobalState, SamplerState, draw_seed, generator_at
+from .threads import ThreadExecutor, can_pin
+from .workers import WorkerExecutor, Workers
 
 _STATE_VERSION = 1
-# What an inner DataLoader takes over unchanged.
-_PASSED_ON = (
-    "num_workers",
-    "pin_memory",
-    "timeout",
-    "multiprocessing_context",
-    "prefetch_factor",
-    "persistent_workers",
-    "pin_memory_device",
-    "in_order",
-)
 
 
 def _rank_and_world(samplers: list[Any]) -> tuple[int, int]:
@@ -106,85 +95,78 @@ class Loader(DataLoader[Any]):
         )
         self.num_threads = num_threads
         self._ahead = 2 if prefetch_factor is None else prefetch_factor
-        self._lasting: tuple[DataLoader[Any], Relay] | None = None  # has the persistent workers
-        self._epoch: Epoch | None = None
-        self._loaded: Progress | None = None  # for the next epoch, whose seed is already drawn
-        self._shadow = Shadow()
+        self._workers: Workers | None = None  # if they are persistent
+        self._order: Order | None = None
+        self._loaded: SavedOrder | None = None  # for the next epoch, whose seed is already drawn
+        self._global = GlobalState()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_lasting": None, "_epoch": None}
+        return {**vars(self), "_workers": None, "_order": None}
 
     def __iter__(self) -> Any:
         if isinstance(self.dataset, IterableDataset | MapDataPipe):
             return super().__iter__()
-        route = None if self.batch_sampler is None else route_to(self.dataset)
-        fetcher = Fetcher(route, self.collate_fn) if route else None
+        flat = None if self.batch_sampler is None else flatten(self.dataset)
         sampler = self.sampler if self.batch_sampler is None else self.batch_sampler
-        start: Any = functools.partial(index_batches if fetcher else iter, sampler)
+        start: Any = functools.partial(index_batches if flat else iter, sampler)
 
-        self._shadow.review()
-        loaded, self._loaded = self._loaded, None
-        epoch = self._epoch = Epoch(start, Chance(self), self._shadow, loaded)
+        self._global.review()
+        order = Order(start, SamplerState(self), self._global, self._loaded)
         # A DataLoader draws a seed for its workers, even if it has none.
-        seeds = self.generator or self._shadow.generator
-        if loaded is not None:
+        seeds = self.generator or self._global.generator
+        if self._loaded is not None:
             seeds = generator_at((seeds or torch.default_generator).get_state())
-        if fetcher and not self.num_workers:
-            epoch.open()
-            torch.empty((), dtype=torch.int64).random_(generator=seeds)
+        executor: Executor
+        if flat and not self.num_workers:
+            order.open()
+            draw_seed(seeds)
             spare_cores = max(limits.default_threads() - 1, 1)
             threads = spare_cores if self.num_threads is None else self.num_threads
             pin = self.pin_memory and can_pin()
-            batches: Iterator[Any] = ReadAhead(fetcher, epoch, threads, threads * self._ahead, pin)
+            executor = ThreadExecutor(
+                flat, order, self.collate_fn, threads, threads * self._ahead, pin
+            )
         else:
-            inner, relay = self._lasting or self._inner(fetcher)
-            self._lasting = (inner, relay) if self.persistent_workers else None
-            inner.generator, relay.epoch = seeds, epoch
-            batches = iter(inner)
-        return Delivery(batches, epoch, functools.partial(len, sampler))  # type: ignore[arg-type]
+            workers = self._workers or Workers(self, flat)
+            self._workers = workers if self.persistent_workers else None
+            executor = WorkerExecutor(workers, order, seeds)
+        iterator = LoaderIterator(order, executor, sampler)
+        # This comes last, so that an interrupt in this method leaves a loaded position in place.
+        self._order, self._loaded = order, None
+        return iterator
 
-    def _inner(self, fetcher: Fetcher | None) -> tuple[DataLoader[Any], Relay]:
-        relay = Relay()
-        options = {name: getattr(self, name) for name in _PASSED_ON}
-        dataset: Any = self.dataset
-        if fetcher:
-            dataset = workers.Batches(dataset, fetcher, self.worker_init_fn)
-            options.update(collate_fn=workers.as_it_is, worker_init_fn=workers.start_worker)
-        else:
-            options.update(collate_fn=self.collate_fn, worker_init_fn=self.worker_init_fn)
-        if fetcher or self.batch_sampler is None:
-            return DataLoader(dataset, None, sampler=relay, **options), relay
-        return DataLoader(dataset, batch_sampler=relay, **options), relay
-
-    def _setting(self, chance: Chance) -> dict[str, int | None]:
+    def _setting(self, samplers: SamplerState) -> dict[str, int | None]:
         """What a state is valid for."""
         if not self.in_order:
-            raise ValueError("With `in_order=False`, a count of batches is no position. Drop it.")
+            raise ValueError(
+                "A loader with `in_order=False` cannot continue an epoch, because its order is not "
+                "repeatable. Leave `in_order` at its default."
+            )
         if isinstance(self.dataset, IterableDataset | MapDataPipe):
             raise ValueError("Only a loader over a map-style dataset can be resumed.")
         batch_size = getattr(self.batch_sampler, "batch_size", None)
         return {
             "length": _length(self.dataset),
             "batch size": None if batch_size is None else int(batch_size),
-            "world size": _rank_and_world(chance.samplers)[1],
+            "world size": _rank_and_world(samplers.samplers)[1],
             "number of batches": _length(self),
         }
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches that the latest iterator delivered, on this rank."""
-        chance, epoch = Chance(self), self._epoch
-        setting = self._setting(chance)
+        samplers, order = SamplerState(self), self._order
+        setting = self._setting(samplers)
         progress = self._loaded
-        if epoch and not epoch.finished():
-            progress = epoch.progress
-        elif self._lasting:  # persistent workers draw no second seed
+        if order and not order.finished():
+            progress = order.saved()
+        elif self._workers:  # persistent workers draw no second seed
             progress = NOT_BEGUN
-        now = {**chance.snapshot(), "global": self._shadow.state()}
+        now = samplers.snapshot(self._global)
         if progress and progress["drawing"]:
             now["generators"] = progress["drawing"]["generators"]
             now["epochs"] = progress["drawing"]["epochs"]
             # A private copy of the global generator is no use if the training loop draws from it.
-            left = epoch.left_global if epoch else None
+            left = order.left_global if order else None
             shared = left is not None and not torch.equal(left, now["global"])
             steps = (progress["opening"], progress["drawing"])
             if shared or all(step is None or step["global"] is None for step in steps):
@@ -192,7 +174,7 @@ class Loader(DataLoader[Any]):
         state = {
             "version": _STATE_VERSION,
             "setting": setting,
-            "rank": _rank_and_world(chance.samplers)[0],
+            "rank": _rank_and_world(samplers.samplers)[0],
             "now": now,
             "progress": progress,
         }
@@ -200,8 +182,8 @@ class Loader(DataLoader[Any]):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Makes the next iterator continue from a state, without reading what came before."""
-        chance = Chance(self)
-        setting = self._setting(chance)
+        samplers = SamplerState(self)
+        setting = self._setting(samplers)
         version = state.get("version") if isinstance(state, dict) else None
         if version != _STATE_VERSION or not {"setting", "rank", "now", "progress"} <= state.keys():
             raise ValueError(
@@ -214,14 +196,14 @@ class Loader(DataLoader[Any]):
                     f"The state was saved with a {name} of {state['setting'].get(name)}, and this "
                     f"loader's is {value}. Build it as before, or start without the state."
                 )
-        if not chance.fits(state["now"]):
+        if not samplers.fits(state["now"]):
             raise ValueError(
-                "The state was saved with another `generator` or sampler. Use the same."
+                "The state was saved with another `generator` or sampler. Use the same ones."
             )
         state = copy.deepcopy(state)
-        chance.restore(state["now"])
-        self._epoch, self._lasting, self._loaded = None, None, state["progress"]
-        if self._loaded and state["rank"] != _rank_and_world(chance.samplers)[0]:
-            self._loaded["first"] = None  # another rank's position serves, but not its indices
-        self._shadow = Shadow(state["now"]["global"])
-        self._shadow.review()
+        samplers.restore(state["now"])
+        self._order, self._workers, self._loaded = None, None, state["progress"]
+        if self._loaded and state["rank"] != _rank_and_world(samplers.samplers)[0]:
+            self._loaded["first"] = None  # another rank has the same position, but other indices
+        self._global = GlobalState(state["now"]["global"])
+        self._global.review()

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.random import RandomState
 from torch import distributed
 from torch.utils.data import DistributedSampler
 
-from ..dataset.array_feed import ArrayFeed
+from ..dataset.array_field import ArrayField
+from ..dataset.batch import FlatDataset
+from ..dataset.contents import Contents
 from ..dataset.datasets import FileDataset
-from ..dataset.positions import Rows, counting
-from ..read import process
-from ..read.reads import Integers
+from ..dataset.flatten import flatten
+from ..index.samples import RowIndex, counting
+from ..layout.selection import Integers
+from ..read import buffers
 from ..read.table import ENCODING, LayoutTable
-from .routes import route_to
 
 _BLOCK_BYTES = 1 << 20  # where there are no chunks: enough to make a seek worth while
 _BLOCK_SAMPLES = 64  # where nothing is known of the layout
@@ -34,13 +38,13 @@ def _even_bounds(length: int, size: int | None) -> Integers:
     return np.append(np.arange(0, length, size or _BLOCK_SAMPLES), length)
 
 
-def _blocks(dataset: FileDataset, size: int | None) -> tuple[Integers, int]:
+def _blocks(contents: Contents, size: int | None) -> tuple[Integers, int]:
     """The samples at which blocks start and end, and the bytes that a block decodes to."""
-    _, positions, _, feeds = dataset._parts
-    if not isinstance(positions, Rows):
-        return _even_bounds(positions.length, size), 0
-    tables = [feed.table for feed in feeds if isinstance(feed, ArrayFeed) and feed.by_row]
-    longest = int(positions.lengths.argmax())
+    index, fields = contents.index, contents.fields
+    if not isinstance(index, RowIndex):
+        return _even_bounds(index.length, size), 0
+    tables = [field.table for field in fields if isinstance(field, ArrayField) and field.by_row]
+    longest = int(index.lengths.argmax())
     row_bytes = max(sum(_row_bytes(table, longest) for table in set(tables)), 1)
     # The field that costs most to read decides.
     leader = max(
@@ -54,26 +58,40 @@ def _blocks(dataset: FileDataset, size: int | None) -> tuple[Integers, int]:
         [encoding.chunks[0] if encoding.chunks else plain for encoding in leader.encodings]
     )
     rows = chunks[leader.arrays[:, ENCODING]]
-    decoded = int(min(max(rows.max(), (size or 0) * positions.stride), positions.lengths.max()))
-    bounds = positions.bounds_by_samples(size) if size else positions.bounds_by_rows(rows)
+    decoded = int(min(max(rows.max(), (size or 0) * index.stride), index.lengths.max()))
+    bounds = index.bounds_by_samples(size) if size else index.bounds_by_rows(rows)
     return bounds, decoded * row_bytes
 
 
+def _samples_before(flat: FlatDataset, length: int, positions: Integers) -> Integers:
+    """How many samples lie before each position. It bisects, so that no `range` is expanded."""
+    low, high = np.zeros_like(positions), np.full_like(positions, length)
+    for _ in range(length.bit_length()):
+        middle = (low + high) // 2
+        before = (middle < high) & (flat.positions(np.minimum(middle, length - 1)) < positions)
+        low, high = np.where(before, middle + 1, low), np.where(before, high, middle)
+    return low
+
+
 def _arrange(dataset: Any, size: int | None) -> tuple[Integers | None, Integers, int]:
-    """The samples in the order in which they are stored, if that differs, and as in `_blocks`."""
-    if isinstance(dataset, FileDataset) and len(dataset) == dataset._parts.positions.length:
-        return None, *_blocks(dataset, size)
-    route, everything = route_to(dataset, overridden_too=True), np.arange(len(dataset))
-    if route is None or isinstance(dataset, FileDataset) or not len(everything):
-        return None, _even_bounds(len(everything), size), 0
-    orders, sizes, most_bytes = [], [np.zeros(1, np.int64)], 0
-    for piece in route.split(everything, everything):
-        bounds, block_bytes = _blocks(piece.dataset, size)
-        order = np.argsort(piece.indices, kind="stable")
-        orders.append(piece.slots[order])
-        sizes.append(np.diff(piece.indices[order].searchsorted(bounds)))
-        most_bytes = max(most_bytes, block_bytes)
-    return np.concatenate(orders), np.unique(np.cumsum(np.concatenate(sizes))), most_bytes
+    """Returns the samples in the order in which they are stored, or None if they already are in
+    that order. The other two results are those of `_blocks`, for the samples in that order."""
+    flat, length = flatten(dataset, overridden_too=True), len(dataset)
+    if flat and isinstance(dataset, FileDataset):
+        if length == flat.contents[0].index.length:
+            return None, *_blocks(flat.contents[0], size)
+        flat = None
+    if flat is None or not length:
+        return None, _even_bounds(length, size), 0
+    order, samples_before = None, functools.partial(_samples_before, flat, length)
+    if not flat.in_order:
+        positions = flat.positions(np.arange(length))
+        order = np.argsort(positions, kind="stable")
+        samples_before = positions[order].searchsorted  # type: ignore[assignment]
+    used = np.flatnonzero(np.diff(samples_before(flat.firsts))).tolist()
+    blocks = [_blocks(flat.contents[number], size) for number in used]
+    bounds = [flat.firsts[number] + each for number, (each, _) in zip(used, blocks, strict=True)]
+    return order, np.unique(samples_before(np.concatenate(bounds))), max(n for _, n in blocks)
 
 
 def _positive(value: int | None, argument: str) -> int | None:
@@ -115,7 +133,7 @@ class BlockShuffleSampler(DistributedSampler[int]):
         self._order, self._bounds, block_bytes = _arrange(ds, _positive(block_size, "block_size"))
         self.block_size = block_size or int(np.diff(self._bounds).max(initial=1))
         # Half, because batches that are read ahead straddle two buffers.
-        fitting = process.cache_budget() // 2 // max(block_bytes, 1)
+        fitting = buffers.cache_budget() // 2 // max(block_bytes, 1)
         default = max(min(fitting, max(_FEW_BLOCKS, _FEW_SAMPLES // self.block_size)), 1)
         self.buffer_blocks = _positive(buffer_blocks, "buffer_blocks") or default
         self._advances = True
@@ -135,7 +153,7 @@ class BlockShuffleSampler(DistributedSampler[int]):
         if not self.num_samples:
             return
         # NumPy keeps this generator's stream fixed, so a saved position means the same later.
-        blocks = np.random.RandomState(seed).permutation(len(self._bounds) - 1)
+        blocks = RandomState(seed).permutation(len(self._bounds) - 1)
         starts, sizes = self._bounds[blocks], np.diff(self._bounds)[blocks]
         # Each rank takes one stretch of the shuffled blocks. Padding wraps round to their start.
         first = self.rank * self.num_samples % int(self._bounds[-1])
@@ -143,7 +161,7 @@ class BlockShuffleSampler(DistributedSampler[int]):
         begins = np.cumsum(sizes) - sizes
         low, high = (np.clip(edge - begins, 0, sizes) for edge in (first, first + self.num_samples))
         starts, sizes = (starts + low)[high > low], (high - low)[high > low]
-        random = np.random.RandomState([*seed, self.rank])
+        random = RandomState([*seed, self.rank])
         for i in range(0, len(starts), self.buffer_blocks):
             these = slice(i, i + self.buffer_blocks)
             buffer = random.permutation(starts[these].repeat(sizes[these]) + counting(sizes[these]))

@@ -1,24 +1,28 @@
-"""Reads batches ahead on threads, in the process that trains."""
+"""Runs batches ahead on threads, in the process that trains.
+
+The core's threads do the native reads. Work that needs Python, such as a read through h5py, gets
+Python threads as well. Both kinds leave by themselves once the executor is dropped.
+"""
 
 from __future__ import annotations
 
-import functools
+import atexit
+import contextlib
+import queue
 import threading
 import warnings
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from .. import _core
 from ..dataset import memory
-from ..dataset.array_feed import ArrayFeed
-from .fetch import Fetch, Fetcher
-
-_NAME = "h5feed"
+from ..dataset.batch import Batch, Collate, FlatDataset
+from ..errors import is_interrupt
+from ..read.reads import Pool
+from .order import NoBatch, Order
 
 
 def can_pin() -> bool:
@@ -34,70 +38,111 @@ def can_pin() -> bool:
     return False
 
 
-class ReadAhead:
-    """The core's threads move the bytes. Casts and fallbacks get Python threads too."""
+class _Future:
+    """Work for a Python thread. It has a bare lock, because an interrupt at the wrong moment leaves
+    the conditions in `concurrent.futures` locked."""
+
+    def __init__(self, work: Callable[[], Any]) -> None:
+        self._work, self._pending = work, threading.Lock()
+        self._outcome: list[Any] = []
+        self._pending.acquire()
+
+    def run(self) -> None:
+        try:
+            self._outcome = [self._work(), None]
+        except BaseException as error:
+            self._outcome = [None, error]
+        self._pending.release()
+
+    def result(self) -> Any:
+        with self._pending:
+            value, error = self._outcome
+        if error is not None:
+            raise error
+        return value
+
+
+class _Helper(threading.Thread):
+    """As a daemon it never keeps a program alive. `_stop_helpers` ends it before Python does."""
 
     def __init__(
-        self, fetcher: Fetcher, batches: Iterator[Any], threads: int, depth: int, pin: bool
+        self, owner: Callable[[], Any], futures: queue.SimpleQueue[Any], device: int | None
     ) -> None:
-        self._fetcher = fetcher
-        self._batches: Iterator[Any] | None = batches
+        super().__init__(name="h5feed", daemon=True)
+        self.owner, self.futures, self._device = owner, futures, device
+
+    def run(self) -> None:
+        if self._device is not None:  # or pinning would open a context on the first device
+            torch.accelerator.set_device_index(self._device)
+        while isinstance(future := self.futures.get(), _Future) and self.owner() is not None:
+            future.run()
+            del future
+        self.futures.put(None)  # for the next helper
+
+
+@atexit.register
+def _stop_helpers() -> None:
+    """A thread that is inside torch or h5py when Python shuts down would abort the process."""
+    helpers = [each for each in threading.enumerate() if isinstance(each, _Helper)]
+    for helper in helpers:
+        helper.owner = lambda: None
+        helper.futures.put(None)
+    for helper in helpers:
+        if helper.is_alive():
+            helper.join()
+
+
+class ThreadExecutor:
+    def __init__(
+        self, flat: FlatDataset, order: Order, collate: Collate, threads: int, depth: int, pin: bool
+    ) -> None:
+        self._flat, self._order, self._collate = flat, order, collate
         self._threads, self._depth, self._pin = threads, depth, pin
-        # Each batch, with the call that waits for it; or the error that planning it raised.
-        self._queue: deque[tuple[Fetch, Callable[[], None]] | Exception] = deque()
-        self._pool = _core.Pool()
-        self._born = _core.generation()
-        self._finishers: ThreadPoolExecutor | None = None
-        if threads and any(feed.busy for feed in fetcher.feeds):
-            arrays = [feed for feed in fetcher.feeds if isinstance(feed, ArrayFeed)]
-            # h5py runs one call at a time.
-            count = threads if all(feed.table.native for feed in arrays) else 1
-            prepare = None
-            if pin:  # or pinning would open a context on the first device
-                device = torch.accelerator.current_device_index()
-                prepare = functools.partial(torch.accelerator.set_device_index, device)
-            self._finishers = ThreadPoolExecutor(count, _NAME, prepare)
+        self._pool = Pool()
+        # Each batch, with the call that waits for it. None is a batch that has to be planned again.
+        self._ahead: dict[int, tuple[Batch, Callable[[], Any]] | None] = {}
+        self._futures: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._helpers = 0
+        if threads and any(field.needs_python for field in flat.fields):
+            # The callback is all the finaliser that there is: it wakes the helpers, who then leave.
+            owner = weakref.ref(self, self._futures.put)
+            device = torch.accelerator.current_device_index() if pin else None
+            with contextlib.suppress(RuntimeError):  # with no thread, the caller does the work
+                _Helper(owner, self._futures, device).start()  # h5py runs one call at a time
+                self._helpers += 1
 
-    def __iter__(self) -> ReadAhead:
-        return self
+    def _start(self, indices: Any) -> tuple[Batch, Callable[[], Any]]:
+        pinned = self._pin and self._flat.stacks_for(self._collate)
+        batch = Batch(self._flat, indices, memory.pinned if pinned else memory.private)
+        batch.reads.start(self._pool, self._threads)
+        if not self._helpers:
+            return batch, batch.finish
+        self._futures.put(future := _Future(batch.finish))
+        return batch, future.result
 
-    def _plan(self, most: int) -> None:
-        while self._batches is not None and len(self._queue) < most:
+    def _look_ahead(self, number: int) -> None:
+        for later in range(number + 1, number + self._depth + 1):
+            if later in self._ahead:
+                continue
+            if isinstance(indices := self._order[later], NoBatch):
+                return
             try:
-                indices = next(self._batches)
-                fetch = Fetch(
-                    self._fetcher, indices, memory.pinned if self._pin else memory.private
-                )
-            except StopIteration:
-                self._batches = None
+                self._ahead[later] = self._start(indices)
             except Exception as error:
-                self._queue.append(error)
-            else:
-                fetch.reading.start(self._pool, self._threads)
-                wait = self._finishers.submit(fetch.read).result if self._finishers else fetch.read
-                self._queue.append((fetch, wait))
+                if is_interrupt(error):
+                    raise
+                self._ahead[later] = None  # planning it again will raise the error in its turn
 
-    def __next__(self) -> Any:
-        if self._born != _core.generation():
-            raise RuntimeError("An iterator does not survive a fork. Call `iter` in the child.")
-        self._plan(self._depth + 1)
-        if not self._queue:
-            self.close()
-            raise StopIteration
-        if isinstance(self._queue[0], Exception):
-            raise self._queue.popleft()  # type: ignore[misc]
-        fetch, wait = self._queue.popleft()  # type: ignore[misc]
+    def take(self, number: int) -> Any:
+        self._ahead.pop(number - 1, None)
+        batch, wait = self._ahead[number] = self._ahead.get(number) or self._start(
+            self._order[number]
+        )
+        self._look_ahead(number)
         wait()
-        batch = fetch.deliver()
-        return pin_memory(batch) if self._pin else batch  # type: ignore[no-untyped-call]
+        self._ahead[number] = None  # the user's functions may change it, so it serves only once
+        result = batch.collated(self._collate)
+        return pin_memory(result) if self._pin else result  # type: ignore[no-untyped-call]
 
-    def close(self) -> None:
-        self._batches = None
-        self._pool.close()
-        if self._finishers and self._born == _core.generation():
-            # The garbage collector can call this on a finisher, which cannot wait for itself.
-            finisher = threading.current_thread().name.startswith(_NAME)
-            self._finishers.shutdown(wait=not finisher, cancel_futures=True)
-        self._queue.clear()
-
-    __del__ = close
+    def failed(self, error: Exception) -> bool:
+        return True

@@ -1,237 +1,121 @@
-"""Reads a selection through h5py or NumPy. h5py takes only rising slices and one sorted list."""
+"""Does a read through h5py or NumPy.
+
+They only fetch the stored elements, into a block with one row for each sample. The core then copies
+that block to the outputs, so casts, scales and padding work exactly as they do on the native path.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
-import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from ..files import handles
-from ..layout.layout import Encoding, Storage
-from ..layout.selection import Factor
-from .member import Member
-from .table import FILE, LayoutTable
+from .. import _core
+from ..layout.selection import AxisSelection, PerSample, Selection, groups
+from . import buffers
+from .fallback_source import Source, gather, gather_rows, with_source
+from .read import Read
 
-T = TypeVar("T")
-# What one axis is read with: a rising slice, or sorted positions without repeats.
-_Wanted = slice | NDArray[np.int64]
-
-_MOST_LISTED = 1024  # HDF5 takes quadratic time to build a longer list
-_MOST_SPANNED_CHUNKS = 64  # it visits every chunk between a list's ends, wanted or not
-_MOST_LISTED_ELEMENTS = 256  # for each position: it walks a list element by element
-_MOST_BRIDGED_BYTES = 64 << 20
-_HDF5_CACHE_BYTES = h5py.h5p.create(h5py.h5p.FILE_ACCESS).get_cache()[2]
-_SMALL_BYTES = 1 << 20
-_TINY_BYTES = 32 << 10
+_MOST_MERGED_STEPS = 64  # longer windows are one slice each, rather than a list of their rows
+_NO_THREADS = _core.Pool()
 
 
-class _Source(NamedTuple):
-    read: Callable[[tuple[Any, ...]], NDArray[Any]]
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    rank: int  # the leading axes that `read` takes an index for; the rest come whole
-    spans: tuple[int, ...]  # for each of them, how far one list may reach; 0 for runs only
-    # For each of them, the stretch that is decoded as one. Empty for none.
-    bridges: tuple[int, ...] = ()
+def _all(truths: Any) -> bool:
+    return truths if isinstance(truths, bool) else bool(truths.all())
 
 
-def _extent(wanted: _Wanted) -> int:
-    if isinstance(wanted, slice):
-        return len(range(wanted.start, wanted.stop, wanted.step))
-    return len(wanted)
+def _first(numbers: PerSample) -> int:
+    return numbers if isinstance(numbers, int) else int(numbers[0])
 
 
-def _lists_well(source: _Source, axis: int, elements: int) -> bool:
-    return bool(source.spans[axis]) and elements <= _MOST_LISTED_ELEMENTS
+def _inside(axis: AxisSelection, sample: int, shape: tuple[int, ...]) -> AxisSelection:
+    """One sample's axis, with positions outside the array moved to its edge."""
+    axis = axis.take(sample)
+    if len(axis.axes) != 1:
+        return axis
+    extent, last = shape[axis.axes[0]], axis.start + (axis.length - 1) * axis.step
+    if axis.points is None and axis.step and 0 <= axis.start < extent and 0 <= last < extent:
+        return axis
+    return AxisSelection(axis.axes, axis.length, points=axis.positions().clip(0, extent - 1).T)
 
 
-def _bridge(source: _Source, axis: int, elements: int) -> int:
-    """How many positions to read as one, wanted or not."""
-    size, stretch = max(elements * source.dtype.itemsize, 1), source.bridges[axis : axis + 1]
-    # In between, a read is worth its call, and HDF5's cache spares it a second decoding.
-    if not stretch or _TINY_BYTES < stretch[0] * size <= _HDF5_CACHE_BYTES:
-        return 1
-    return max(min(stretch[0], _MOST_BRIDGED_BYTES // size), 1)
-
-
-def _read_outer(source: _Source, index: list[_Wanted]) -> NDArray[Any]:
-    """The outer product of what each axis wants."""
-    lists = [axis for axis in range(source.rank) if not isinstance(index[axis], slice)]
-    if not lists:
-        return source.read(tuple(index))
-    axis = lists[0]
-    positions = np.asarray(index[axis])
-    elements = math.prod(map(_extent, index)) // len(positions)
-    bridge = _bridge(source, axis, elements)
-    listing = len(lists) == 1 and _lists_well(source, axis, elements)
-    if listing:
-        breaks = np.diff(positions // source.spans[axis]) != 0
-        breaks[_MOST_LISTED - 1 :: _MOST_LISTED] = True
-    elif bridge > 1:
-        breaks = np.diff(positions // bridge) != 0
+def _fetch(read: Read, selection: Selection, lengths: list[int], source: Source) -> NDArray[Any]:
+    shape, count = source.shape, read.size
+    if not all(lengths) or not all(shape):
+        return np.zeros((count, *lengths), read.dtype)
+    if count == 1:
+        values = gather(source, [_inside(axis, 0, shape) for axis in selection])
+        return np.ascontiguousarray(values, read.dtype).reshape(1, *lengths)
+    block = buffers.empty((count, *lengths), read.dtype)
+    varying = [i for i, axis in enumerate(selection) if axis.varies]
+    if not varying:
+        block[...] = gather(source, [_inside(axis, 0, shape) for axis in selection]).reshape(
+            lengths
+        )
+    elif varying == [0] and selection[0].axes == (0,) and lengths[0] <= _MOST_MERGED_STEPS:
+        rows = np.broadcast_to(selection[0].positions().clip(0, shape[0] - 1), (count, lengths[0]))
+        rest = [_inside(axis, 0, shape) for axis in selection[1:]]
+        gather_rows(source, rows.ravel(), rest, block.reshape(rows.size, *lengths[1:]))
     else:
-        breaks = np.diff(positions) != 1
-    stops = [*(np.flatnonzero(breaks) + 1).tolist(), len(positions)]
-    out = np.empty((*map(_extent, index), *source.shape[source.rank :]), source.dtype)
-    index, values, start = list(index), positions.tolist(), 0
-    for stop in stops:
-        first, last = values[start], values[stop - 1]
-        gaps = last - first >= stop - start
-        index[axis] = positions[start:stop] if gaps and listing else slice(first, last + 1, 1)
-        part = _read_outer(source, index) if len(lists) > 1 else source.read(tuple(index))
-        if gaps and not listing:
-            part = part.take(positions[start:stop] - first, axis)
-        if len(stops) == 1:
-            return part
-        out[(slice(None),) * axis + (slice(start, stop),)] = part
-        start = stop
-    return out
-
-
-def _gather(source: _Source, factors: list[Factor]) -> NDArray[Any]:
-    """An array with one axis for each factor. The factors cover every axis of the source."""
-    index: list[_Wanted] = [slice(0, extent, 1) for extent in source.shape]
-    picks: list[Any] = []  # for each factor, its index into what is read
-    for axes, length, start, step, points in factors:
-        if points is None and axes[0] >= source.rank:
-            picks.append((start + step * np.arange(length),))
-        elif points is None:
-            last = start + (length - 1) * step
-            index[axes[0]] = slice(min(start, last), max(start, last) + 1, abs(step))
-            picks.append((slice(None, None, 1 if step > 0 else -1),))
-        else:
-            columns = list(points.T)
-            for i, axis in enumerate(axes):
-                if axis < source.rank:
-                    index[axis], columns[i] = np.unique(columns[i], return_inverse=True)
-            picks.append(tuple(columns))
-
-    for i, factor in enumerate(factors):
-        # Points scattered over several axes are read in halves, until their product is tight.
-        loose = math.prod(_extent(index[axis]) for axis in factor.axes) > 8 * factor.length
-        if loose and factor.points is not None and factor.length > 1 and len(factor.axes) > 1:
-            if math.prod(map(_extent, index)) * source.dtype.itemsize <= _SMALL_BYTES:
-                break
-            order = np.lexsort(factor.points.T[::-1])
-            halves = [
-                factor._replace(length=len(half), points=factor.points[half])
-                for half in np.array_split(order, 2)
-            ]
-            parts = [_gather(source, [*factors[:i], half, *factors[i + 1 :]]) for half in halves]
-            return np.concatenate(parts, axis=i).take(np.argsort(order), axis=i)
-
-    block = _read_outer(source, index[: source.rank])
-    block = block.transpose([axis for factor in factors for axis in factor.axes])
-    for i, pick in enumerate(picks):
-        block = block[(slice(None),) * i + pick]
+        for sample in range(count):
+            values = gather(source, [_inside(axis, sample, shape) for axis in selection])
+            block[sample] = values.reshape(lengths)
     return block
 
 
-def _spans(encoding: Encoding, shape: tuple[int, ...]) -> tuple[int, ...]:
-    if not encoding.chunks or not all(shape):
-        return shape
-    if len(shape) > 1 and encoding.dtype.kind in "iuf":  # h5py has a quick way to slice these
-        return (0,) * len(shape)
-    grid = [-(-extent // chunk) for extent, chunk in zip(shape, encoding.chunks, strict=True)]
-    return tuple(
-        chunk * max(_MOST_SPANNED_CHUNKS * count // math.prod(grid), 1)
-        for chunk, count in zip(encoding.chunks, grid, strict=True)
-    )
+def _from_block(axis: AxisSelection, number: int, length: int, extent: int) -> AxisSelection:
+    """The axis as a selection on the block. Positions outside the array become padding."""
+    copied = axis._replace(axes=(number,), length=length, start=0, step=1, points=None, edge=False)
+    if len(axis.axes) > 1 or (axis.edge and extent) or not length:
+        return copied
+    ends = (axis.start, axis.start + (length - 1) * axis.step)
+    if axis.points is None and all(_all((end >= 0) & (end < extent)) for end in ends):
+        return copied
+    positions = axis.positions()
+    inside = (positions >= 0) & (positions < extent)
+    return copied._replace(points=np.where(inside, np.arange(length), -1)[..., None])
 
 
-def _through_h5py(table: LayoutTable, number: int, task: Callable[[_Source], T]) -> T:
-    encoding, shape, key = table.encoding(number), table.shape(number), table.keys[number]
-    while True:
-        handle = handles.handle_for(table.files, int(table.arrays[number, FILE]), key)
-        try:
-            dataset = handle.dataset(key, encoding.folder)
-            rank = len(dataset.shape)
-            # Reading can sort the members of an open dataset's type, and so change its dtype.
-            wanted = np.dtype((encoding.dtype, shape[rank:])) if shape[rank:] else encoding.dtype
-            if (
-                encoding.dtype.kind in "Vc"
-                and not dataset.dtype.base.subdtype
-                and dataset.dtype != wanted
-            ):
-                dataset = dataset.astype(wanted)
-            read = dataset.__getitem__ if rank else lambda _, dataset=dataset: dataset[...]
-            bridges = encoding.chunks if encoding.filters and not encoding.dtype.hasobject else ()
-            return task(
-                _Source(read, shape, encoding.dtype, rank, _spans(encoding, shape), bridges)
-            )
-        except handles.H5PY_ERRORS as error:
-            if not handles.make_room(error):
-                raise handles.explain_failure(error, table.place(number)) from error
-        finally:
-            # h5py gives zeros for a truncated file, and fill values for a source that has gone.
-            handle.check(key)
-            for other in table.chunk_rows(number)[:, 0]:
-                table.files[other].check(key=key)
+def _run_alike(read: Read, array: int) -> bool:
+    """Does a read of one array, whose samples all have one shape."""
+    shape = read.table.shape(array)
+    used = {number for axis in read.selection for number in axis.axes}
+    whole = (AxisSelection((n,), extent) for n, extent in enumerate(shape) if n not in used)
+    selection = tuple(axis._replace(length=_first(axis.length)) for axis in read.selection)
+    selection += tuple(whole)
+    lengths = [int(axis.length) for axis in selection]
+    block = with_source(read.table, array, functools.partial(_fetch, read, selection, lengths))
+
+    outputs = tuple(output for output in read.outputs if not output[0].dtype.hasobject)
+    if read.dtype.hasobject:  # the core cannot copy Python objects
+        size = math.prod(lengths)
+        places = np.reshape(read.places, (-1, 1)) + np.arange(size)
+        for buffer, cast in read.outputs:
+            if buffer.dtype.hasobject:
+                values = block
+                for name in cast.names:
+                    values = values[name]
+                buffer[places] = values.reshape(read.size, size, *buffer.shape[1:])
+        block = np.ndarray(block.shape, f"V{block.itemsize}", block.tobytes())
+    if not outputs:
+        return False
+    copied = [AxisSelection((0,), 1, np.arange(read.size))]
+    for number, axis in enumerate(selection, 1):
+        extent = shape[axis.axes[0]] if axis.axes else 1
+        copied.append(_from_block(axis, number, lengths[number - 1], extent))
+    copy = _core.Reads()
+    copy.add(_core.Table(block), block.dtype, read.size, 0, (*copied,), outputs, *read[-2:])
+    return copy.run(_NO_THREADS, 0)
 
 
-def _through_numpy(table: LayoutTable, number: int, task: Callable[[_Source], T]) -> T:
-    encoding, shape = table.encoding(number), table.shape(number)
-    with table.files.descriptor(int(table.arrays[number, FILE]), table.keys[number]) as descriptor:
-        member = Member(table, number, descriptor)
-        if encoding.all_or_nothing or not shape:
-            return task(_Source(lambda _: member.whole(), shape, encoding.dtype, 0, ()))
-
-        def read(index: tuple[slice, ...]) -> NDArray[Any]:
-            start, stop, step = index[0].indices(shape[0])
-            if step == 1:
-                return member.rows(start, stop)
-            return np.concatenate([member.rows(row, row + 1) for row in range(start, stop, step)])
-
-        return task(_Source(read, shape, encoding.dtype, 1, (0,)))
-
-
-def _run(table: LayoutTable, number: int, task: Callable[[_Source], T]) -> T:
-    encoding = table.encoding(number)
-    if encoding.problem:
-        raise handles.unreadable(table.place(number), encoding.problem)
-    return (_through_h5py if encoding.storage == Storage.H5PY else _through_numpy)(
-        table, number, task
-    )
-
-
-def _select(source: _Source, factors: tuple[Factor, ...]) -> NDArray[Any]:
-    used = {axis for factor in factors for axis in factor.axes}
-    rest = (Factor((axis,), extent) for axis, extent in enumerate(source.shape) if axis not in used)
-    every = [*factors, *rest]
-    if not all(factor.length for factor in every):
-        return np.empty(0, source.dtype)
-    return _gather(source, every)
-
-
-def read(table: LayoutTable, number: int, factors: tuple[Factor, ...]) -> NDArray[Any]:
-    """The elements that the factors select from one array, in C order, in some shape."""
-    return _run(table, number, lambda source: _select(source, factors))
-
-
-def read_rows(
-    table: LayoutTable,
-    number: int,
-    rows: NDArray[np.int64],
-    factors: tuple[Factor, ...],
-    out: NDArray[Any],
-    slots: NDArray[np.int64],
-) -> None:
-    """Puts what the factors select from each row in that row's slot of `out`."""
-
-    def task(source: _Source) -> None:
-        elements, order = math.prod(source.shape[1:]), np.argsort(rows)
-        if source.rank and out.size and not factors and not _lists_well(source, 0, elements):
-            reach = _bridge(source, 0, elements)
-            if np.count_nonzero(np.diff(rows[order]) <= reach // 2 + 1) <= len(rows) // 4:
-                # Each is a read of its own anyway, so it can go straight to its place.
-                for row, slot in zip(rows[order].tolist(), slots[order].tolist(), strict=True):
-                    out[slot : slot + 1] = source.read((slice(row, row + 1),))
-                return
-        wanted = Factor((0,), len(rows), points=rows[:, None])
-        out[slots] = _select(source, (wanted, *factors)).reshape(len(rows), *out.shape[1:])
-
-    _run(table, number, task)
+def run(read: Read) -> bool:
+    """Returns whether a cast met a value that its target type does not have."""
+    keys = [key for key in (read.arrays, *(axis.length for axis in read.selection)) if np.ndim(key)]
+    labels = np.zeros(read.size, int)
+    if keys:
+        labels = np.unique(np.column_stack(keys), axis=0, return_inverse=True)[1].ravel()
+    parts = [read.take(samples) for _, samples in groups(labels)]
+    return sum(_run_alike(part, _first(part.arrays)) for part in parts) > 0

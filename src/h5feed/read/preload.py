@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import amount
-from ..files import handles, limits
+from ..errors import amount, unreadable
+from ..files import limits
 from ..layout.layout import Encoding, Storage
-from ..layout.selection import Factor
+from ..layout.selection import AxisSelection
 from .member import Member
 from .reads import read_into
 from .table import COUNT, ENCODING, FILE, OFFSET, LayoutTable
@@ -69,7 +69,7 @@ def _decode(table: LayoutTable, number: int, memory: NDArray[np.uint8]) -> None:
     step = max(_BLOCK_BYTES * len(out) // out.nbytes // chunk, 1) * chunk
     for start in range(0, len(out), step):
         block = out[start : start + step]
-        read_into(table, number, (Factor((0,), len(block), start),), block)
+        read_into(table, number, (AxisSelection((0,), len(block), start),), block)
 
 
 class Decoded:
@@ -88,7 +88,7 @@ class Decoded:
         if handed is None:
             for encoding in chosen:
                 if problem := source.encodings[encoding].problem:
-                    raise handles.unreadable(source.place(source.first_with(encoding)), problem)
+                    raise unreadable(source.place(source.first_with(encoding)), problem)
             require_memory(total, source.place(numbers[0]))
         self._descriptor = _nameless_file(total) if handed is None else handed.detach()
         weakref.finalize(self, os.close, self._descriptor)

@@ -1,35 +1,30 @@
-"""The one read path: records of any tables go in, and natively or not, their bytes come out."""
+"""Runs reads. The core does those with a native layout, and h5py or NumPy the others."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from functools import partial
+import warnings
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
+from ..files import limits
 from ..files.fileset import explain_fault
-from ..layout.selection import Factor
-from . import fallback, process
+from ..files.fork import PerProcess
+from ..layout.selection import Selection
+from . import fallback
+from .read import Cast, Read
 from .table import ENCODING, LayoutTable
 
-Integers = NDArray[np.int64]
+Pool = _core.Pool
 
-FIRST = np.zeros(1, np.int64)
-
-
-def groups(labels: NDArray[Any]) -> Iterator[tuple[int, Integers]]:
-    """Each distinct label, with the positions at which it occurs."""
-    order = np.argsort(labels, kind="stable")
-    for positions in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
-        if len(positions):
-            yield int(labels[positions[0]]), positions
+_POOL = PerProcess(lambda _: Pool())
 
 
 def explain(fault: _core.Fault, table: LayoutTable) -> OSError:
-    array, chunk = fault.args[4:6]
+    """The public error for a failed read, which names the file, the array and any chunk."""
+    array, chunk = fault.args[3:5]
     place = table.place(array)
     encoding = table.encoding(array)
     if chunk >= 0 and encoding.chunks:
@@ -41,104 +36,60 @@ def explain(fault: _core.Fault, table: LayoutTable) -> OSError:
     return explain_fault(fault, place)
 
 
-class Reading:
-    """Reads that finish together. Add them, perhaps `start` them ahead of time, and `finish`."""
+class Reads:
+    """Reads that finish together. `add` them, perhaps `start` them ahead of time, and `finish`."""
 
     def __init__(self) -> None:
-        self._job = _core.Job()
+        self._core = _core.Reads()
         self._tables: list[LayoutTable] = []
-        self._fallbacks: list[Callable[[], None]] = []
+        self._fallbacks: list[Read] = []
         self._started = False
 
-    def add(
-        self,
-        table: LayoutTable,
-        arrays: Integers,
-        rows: Integers | None,
-        factors: tuple[Factor, ...],
-        out: NDArray[Any],
-        slots: Integers | None = None,
-    ) -> None:
-        """Reads a record for each row or, without rows, for each array.
-
-        With rows, `arrays` may hold one array for all of them. `out` is C-contiguous, and has the
-        arrays' dtype. Record `i` goes to `out[slots[i]]`, or else to `out[i]`.
-        """
+    def add(self, read: Read) -> None:
+        table = read.table
+        if not read.size:
+            return
         if not table.native:
-            count = len(arrays if rows is None else rows)
-            arrays = np.broadcast_to(arrays, count)
-            slots = np.arange(count) if slots is None else slots
-            native = table.native_encodings[table.arrays[arrays, ENCODING]]
-            rest = ~native
-            self._fallbacks.append(
-                partial(_fall_back, table, arrays[rest], _at(rows, rest), factors, out, slots[rest])
-            )
+            native = table.native_encodings[table.arrays[read.arrays, ENCODING]]
             if not native.any():
-                return
-            arrays, rows, slots = arrays[native], _at(rows, native), slots[native]
-        places = None if slots is None else slots * (out.nbytes // max(len(out), 1))
-        self.add_native(table, arrays, rows, factors, out, places)
-
-    def add_native(
-        self,
-        table: LayoutTable,
-        arrays: Integers,
-        rows: Integers | None,
-        factors: tuple[Factor, ...],
-        out: NDArray[Any],
-        places: Integers | None,
-    ) -> None:
-        """Like `add`, for native arrays only. Each record goes to a byte offset in `out`."""
-        self._job.add(table.core, arrays, rows, factors, out, places)
+                return self._fallbacks.append(read)
+            if not native.all():
+                self._fallbacks.append(read.take(np.flatnonzero(~native)))
+                read = read.take(np.flatnonzero(native))
+        self._core.add(table.core, *read[1:])
         self._tables.append(table)
 
-    def start(self, pool: _core.Pool, threads: int) -> None:
-        self._job.start(pool, threads, True)
+    def start(self, pool: Pool, threads: int) -> None:
+        """Hands the native reads to the pool's threads."""
+        self._core.start(pool, threads)
         self._started = True
 
-    def finish(self, helpers: int | None = None) -> None:
-        if not self._started:
-            self._job.start(process.POOL, process.helpers() if helpers is None else helpers, False)
-        for read in self._fallbacks:
-            read()
+    def finish(self) -> None:
+        """After an interrupt, reads that were started go on, and can be finished later. Reads that
+        were not started have stopped writing by the time that any exception is raised."""
+        invalid = False
+        while self._fallbacks:
+            invalid |= fallback.run(self._fallbacks[0])
+            del self._fallbacks[0]
         try:
-            self._job.wait()
+            if self._started:
+                invalid |= self._core.wait()
+            else:
+                invalid |= self._core.run(_POOL.get(), limits.helper_threads())
         except _core.Fault as fault:
-            raise explain(fault, self._tables[fault.args[6]]) from None
+            raise explain(fault, self._tables[fault.args[5]]) from None
         except MemoryError:
             places = ", ".join(dict.fromkeys(table.place(0) for table in self._tables))
             raise MemoryError(
                 f"{places}: there is too little memory to decode a chunk. Lower "
                 "H5FEED_CACHE_BYTES, or run `h5feed repack` on a larger machine."
             ) from None
+        if invalid:  # NumPy's own words, so that filters for its warning apply
+            warnings.warn("invalid value encountered in cast", RuntimeWarning, stacklevel=2)
 
 
-def _at(values: Integers | None, mask: NDArray[np.bool_]) -> Integers | None:
-    return None if values is None else values[mask]
-
-
-def _fall_back(
-    table: LayoutTable,
-    arrays: Integers,
-    rows: Integers | None,
-    factors: tuple[Factor, ...],
-    out: NDArray[Any],
-    slots: Integers,
-) -> None:
-    for number, records in groups(arrays):
-        if rows is None:
-            out[slots[records]] = fallback.read(table, number, factors).reshape(1, *out.shape[1:])
-        else:
-            fallback.read_rows(table, number, rows[records], factors, out, slots[records])
-
-
-def read_into(
-    table: LayoutTable, number: int, factors: tuple[Factor, ...], out: NDArray[Any]
-) -> None:
-    """Reads one selection of one array into `out`, which is C-contiguous."""
-    if table.encoding(number).native:
-        reading = Reading()
-        reading.add_native(table, FIRST + number, None, factors, out, None)
-        reading.finish()
-    else:
-        out[...] = fallback.read(table, number, factors).reshape(out.shape)
+def read_into(table: LayoutTable, array: int, selection: Selection, out: NDArray[Any]) -> None:
+    """Reads one selection of one array into `out`, which is C-contiguous and has its dtype."""
+    reads = Reads()
+    reads.add(Read(table, out.dtype, 1, array, selection, ((out.reshape(out.size), Cast()),)))
+    reads.finish()

@@ -5,31 +5,33 @@ from __future__ import annotations
 import math
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
-from ..errors import where
+from ..errors import unreadable, where
 from ..files.fileset import FileSet
-from ..files.fork import lazy
+from ..files.fork import Lazy, lazy
+from ..formats.codecs import load_codec
 from ..layout.file import File
 from ..layout.layout import Encoding, Layout, Storage
-from . import process
+from . import buffers
 
 # The columns of `LayoutTable.arrays`. The shape starts at SHAPE, and is padded with zeros.
 FILE, ENCODING, OFFSET, COUNT, SHAPE = range(5)
 
-RecordReader = Callable[[int, int], NDArray[Any]]
+# Takes an array's number, a row, and perhaps a number of rows. See `_core.row_reader`.
+RowReader = Callable[..., NDArray[Any]]
 
-_MOST_RECORD_BYTES = 1 << 20
+MOST_ROW_READER_BYTES = 1 << 20
 _MOST_RESIDENT_ROW_BYTES = 64
 
 
 @dataclass(frozen=True, eq=False)
-class LayoutTable:
+class LayoutTable(Lazy):
     files: FileSet
     keys: Sequence[str]  # each array's path in its file
     encodings: tuple[Encoding, ...]
@@ -38,9 +40,6 @@ class LayoutTable:
     # As in `Layout.chunks`. For an array that h5py reads, each row starts with another file.
     chunks: NDArray[np.int64]
     memory: NDArray[np.uint8]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return LayoutTable, tuple(getattr(self, field.name) for field in fields(self))
 
     def __len__(self) -> int:
         return len(self.arrays)
@@ -78,6 +77,13 @@ class LayoutTable:
         return self._bind(self._resident())
 
     def _bind(self, resident: bool) -> _core.Table:
+        for number, encoding in enumerate(self.encodings):
+            # A spawned worker has to load the codecs that indexing loaded in its parent.
+            for codec, _ in encoding.filters if encoding.native else ():
+                if problem := load_codec(codec):
+                    raise unreadable(
+                        self.place(self.first_with(number)), f"{problem}. Index it again"
+                    )
         encodings = [
             (
                 min(encoding.storage, Storage.H5PY),
@@ -96,8 +102,8 @@ class LayoutTable:
         )
 
     def _resident(self) -> bool:
-        """Whether to keep these arrays in memory: a column of labels, at a system call a row."""
-        budget = process.cache_budget()
+        """Whether to keep these arrays in memory, as each tiny row would cost a system call."""
+        budget = buffers.cache_budget()
         if len(self.encodings) != 1 or self.encodings[0].storage != Storage.CONTIGUOUS:
             return False
         encoding = self.encodings[0]
@@ -111,15 +117,15 @@ class LayoutTable:
         except _core.Fault:  # the read that needs this file will report it
             return False
 
-    def record_reader(self, shape: tuple[int, ...]) -> RecordReader | None:
-        """A short cut to single records of this shape, if every array allows it."""
+    def row_reader(self, shape: tuple[int, ...]) -> RowReader | None:
+        """A faster way to read small rows of this shape, if all the arrays are contiguous."""
         encoding = self.encodings[0]
         simple = all(
             each.storage == Storage.CONTIGUOUS and not each.fortran and each.dtype == encoding.dtype
             for each in self.encodings
         )
-        if simple and 0 < math.prod(shape) * encoding.dtype.itemsize <= _MOST_RECORD_BYTES:
-            return _core.record_reader(self._bind(False), encoding.dtype, shape)
+        if simple and 0 < math.prod(shape) * encoding.dtype.itemsize <= MOST_ROW_READER_BYTES:
+            return _core.row_reader(self._bind(False), encoding.dtype, shape)
         return None
 
 

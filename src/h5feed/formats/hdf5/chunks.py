@@ -10,14 +10,12 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from ... import _core
 from ...layout.dtypes import same_values
-from ...layout.layout import filter_name
+from ..codecs import load_codec
 from ..members import DecodeError, read_exactly
 
 _MOST_CHUNK_BYTES = 1 << 32
 _MOST_EDGE_TRIALS = 8
-_KNOWN_FILTERS = frozenset(_core.known_filters())
 
 
 class NotNative(Exception):
@@ -48,10 +46,10 @@ class ChunkIndex:
         self._grid = [-(-n // size) for n, size in zip(self._shape, self._chunks, strict=True)]
         self._raw_size = math.prod(self._chunks) * dataset.dtype.itemsize
         for number, parameter in filters:
-            if number not in _KNOWN_FILTERS or (
-                number == h5py.h5z.FILTER_SHUFFLE and not parameter
-            ):
-                raise NotNative(f"h5feed has no decoder for the filter {filter_name(number)}")
+            if problem := load_codec(number):
+                raise NotNative(problem)
+            if number == h5py.h5z.FILTER_SHUFFLE and not parameter:
+                raise NotNative("its shuffle filter gives no element size")
         if self._raw_size > _MOST_CHUNK_BYTES:
             raise NotNative("its chunks are larger than 4 GiB")
         if not hasattr(dataset.id, "chunk_iter"):

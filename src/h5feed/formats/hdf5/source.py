@@ -10,7 +10,7 @@ from typing import Any
 import h5py
 from h5py import h5d, h5g, h5l, h5o
 
-from ...errors import H5FeedError, printable, quoted, where
+from ...errors import H5FeedError, printable, quoted, unreadable, where
 from ...files.fork import lazy
 from ...files.handles import (
     H5PY_ERRORS,
@@ -18,7 +18,6 @@ from ...files.handles import (
     explain_failure,
     make_room,
     open_hdf5,
-    unreadable,
 )
 from ...files.names import decode, encode
 from ...layout.file import File

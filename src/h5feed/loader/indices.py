@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
-from ..read import process
-from ..read.reads import Integers
+from ..layout.selection import Integers
+from ..read import buffers
+from .rng import DrawingFrom, draw_seed
 from .sampler import BlockShuffleSampler
 
 _RUN = 1 << 16
@@ -27,28 +28,26 @@ def _shuffled(sampler: RandomSampler) -> Iterator[Integers]:
     """Draws exactly what `RandomSampler` does."""
     generator = sampler.generator
     if generator is None:
-        seed = int(torch.empty((), dtype=torch.int64).random_().item())
-        generator = torch.Generator().manual_seed(seed)
+        generator = torch.Generator().manual_seed(draw_seed(None))
     length = len(sampler)
-    order = process.empty((length,), np.dtype(np.int32 if length < 2**31 else np.int64))
+    order = buffers.empty((length,), np.dtype(np.int32 if length < 2**31 else np.int64))
     yield torch.randperm(length, generator=generator, out=torch.from_numpy(order)).numpy()
-    if sampler.generator is not None:  # a second permutation, of which it uses nothing
+    if sampler.generator is not None:  # torch draws a second permutation, and does not use it
         torch.randperm(length, generator=generator, out=torch.from_numpy(order))
 
 
 @functools.cache
 def _shuffles_as_known() -> bool:
-    """Another version of torch may draw otherwise, and is then left to do so."""
+    """Whether this version of torch shuffles as `_shuffled` does. If not, its sampler is used."""
 
-    def trial(run: Any, generator: torch.Generator | None) -> Any:
-        with torch.random.fork_rng(devices=[]):
-            source = (generator or torch.default_generator).manual_seed(0)
-            order = run(RandomSampler(range(9), generator=generator))
-            return [
-                i for part in order for i in np.ravel(part).tolist()
-            ], source.get_state().tolist()
+    def trial(run: Any, has_generator: bool) -> Any:
+        source = torch.Generator().manual_seed(0)
+        with DrawingFrom(source):
+            sampler = RandomSampler(range(9), generator=source if has_generator else None)
+            order = [i for part in run(sampler) for i in np.ravel(part).tolist()]
+        return order, source.get_state().tolist()
 
-    return all(trial(iter, each) == trial(_shuffled, each) for each in (None, torch.Generator()))
+    return all(trial(iter, each) == trial(_shuffled, each) for each in (False, True))
 
 
 def _runs(sampler: Any) -> Iterator[Integers] | None:

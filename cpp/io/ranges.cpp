@@ -1,11 +1,11 @@
-#include "io/read.h"
+#include "io/ranges.h"
 
 #include <algorithm>
 #include <chrono>
 
 #include "io/gather.h"
+#include "runtime/bytes.h"
 #include "runtime/error.h"
-#include "runtime/scratch.h"
 
 namespace h5feed {
 namespace {
@@ -15,7 +15,7 @@ constexpr int64_t kMaxGap = 2048;
 constexpr int64_t kMaxMerged = 256 << 10;
 // Merged ranges are copied twice, which for a larger one costs more than its own call.
 constexpr int64_t kMaxStaged = 32 << 10;
-// Files that are kept open while the disk works on their announced ranges.
+// Files that are kept open while the disk works on their prefetched ranges.
 constexpr size_t kMaxWaitingFiles = 8;
 
 // Neighbouring ranges that one system call reads.
@@ -24,7 +24,7 @@ struct Span {
   const Range* end;
   int64_t size;
 
-  bool direct() const { return end - begin == 1 && !begin->box; }
+  bool direct() const { return end - begin == 1 && begin->box->direct(); }
 };
 
 Span next_span(const Range* begin, const Range* end) {
@@ -39,19 +39,30 @@ Span next_span(const Range* begin, const Range* end) {
   return span;
 }
 
-// Reads what is cached at once. The rest is announced first and read afterwards, so that the disk
+void append_dense(const Range& range, std::vector<Range>& ranges) {
+  if (!range.box->sparse()) return ranges.push_back(range);
+  for (const Range& part : range.box->dense_ranges()) {
+    ranges.push_back({range.offset + part.offset, part.size, range.dst + part.dst,
+                      range.scale + part.scale, part.box, range.file, range.array});
+  }
+}
+
+// Reads what is cached at once. The rest is prefetched first and read afterwards, so that the disk
 // has many requests in flight.
 class Reader {
  public:
-  Reader(Files& files, Bytes out, Warmth& warmth) : files_(files), out_(out), warmth_(warmth) {}
+  Reader(Files& files, Warmth& warmth) : files_(files), warmth_(warmth) {}
 
   // All the ranges are in one file.
   void read(Range* begin, Range* end) {
     current_ = begin;
     auto file = files_.acquire(begin->file);
-    const auto small = [](const Range& range) { return range.size <= kMaxGathered; };
-    if (end - begin > 1 && warmth_.warm() && can_gather() && std::all_of(begin, end, small)) {
-      begin += gather(*file, begin, end, out_, warmth_) - begin;
+    begin += gather(*file, begin, end, warmth_);
+    if (std::any_of(begin, end, [](const Range& range) { return range.box->sparse(); })) {
+      std::vector<Range>& dense = dense_.emplace_back();
+      for (; begin < end; ++begin) append_dense(*begin, dense);
+      begin = dense.data(), end = begin + dense.size();
+      begin += gather(*file, begin, end, warmth_);
     }
     std::sort(begin, end, [](const Range& a, const Range& b) { return a.offset < b.offset; });
     std::vector<Span> late;
@@ -59,7 +70,7 @@ class Reader {
       const Span span = next_span(range, end);
       current_ = range;
       if (!read_now(*file, span)) {
-        file->announce(range->offset, span.size);
+        file->prefetch(range->offset, span.size);
         late.push_back(span);
       }
       range = span.end;
@@ -111,20 +122,20 @@ class Reader {
   }
 
   std::byte* target(const Span& span) const {
-    if (span.direct()) return out_.data + span.begin->dst;
+    if (span.direct()) return span.begin->target();
     thread_local Scratch scratch;
-    return scratch.reserve(kMaxRange);
+    return scratch.reserve(std::max(span.size, kMaxRange));
   }
 
   void deliver(const Span& span, const std::byte* bytes) const {
     if (span.direct()) return;
     for (const Range* range = span.begin; range < span.end; ++range) {
-      range->deliver(bytes + (range->offset - span.begin->offset), out_.data);
+      range->deliver(bytes + (range->offset - span.begin->offset));
     }
   }
 
   Files& files_;
-  const Bytes out_;
+  std::list<std::vector<Range>> dense_;
   Warmth& warmth_;
   const Range* current_ = nullptr;
   bool slow_ = false;
@@ -134,8 +145,8 @@ class Reader {
 
 }  // namespace
 
-void read_ranges(Files& files, Range* begin, Range* end, Bytes out, Warmth& warmth) {
-  Reader reader(files, out, warmth);
+void read_ranges(Files& files, Range* begin, Range* end, Warmth& warmth, int64_t read) {
+  Reader reader(files, warmth);
   try {
     while (begin < end) {
       Range* stop = std::find_if(begin, end, [&](const Range& r) { return r.file != begin->file; });
@@ -144,21 +155,18 @@ void read_ranges(Files& files, Range* begin, Range* end, Bytes out, Warmth& warm
     }
     reader.finish();
   } catch (ReadError& error) {
-    error.file = reader.current()->file;
-    error.array = reader.current()->array;
+    error.site = {reader.current()->file, reader.current()->array, read};
     throw;
   }
 }
 
-void read_one(Files& files, int32_t file, int32_t array, int64_t offset, int64_t size,
-              std::byte* out) {
+void read_one(Files& files, Site site, int64_t offset, Bytes out) {
   try {
-    const auto descriptor = files.acquire(file);
-    descriptor->read(offset, size, out);
+    const auto descriptor = files.acquire(site.file);
+    descriptor->read(offset, out.size, out.data);
     descriptor->check();
   } catch (ReadError& error) {
-    error.file = file;
-    error.array = array;
+    error.site = site;
     throw;
   }
 }

@@ -1,33 +1,37 @@
-"""From a dataset's arguments to its index, positions and feeds. Every check happens here."""
+"""Turns a dataset's arguments into its index and its bound fields. Every check happens here."""
 
 from __future__ import annotations
 
 import warnings
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
-from ..errors import FallbackWarning, where
-from ..files import handles
+from ..errors import FallbackWarning, unreadable, where
 from ..index import patterns
 from ..index.cache import load_or_scan, without_cache
 from ..index.index import EVERY_ARRAY, FileIndex, IndexEntries, IndexField, IndexQuery
+from ..index.samples import ItemIndex, RowIndex
 from ..layout import advice
 from ..read.preload import Decoded
 from ..read.table import LayoutTable
-from .array_feed import ArrayFeed
-from .feeds import Feed, MaskFeed, OriginFeed, column_feed, is_column
+from .array_field import ArrayField
+from .bound_fields import BoundField, MaskField, OriginField, column_field, is_column
+from .field_types import common_dtype
 from .fields import Attr, Field, Mask, Origin
-from .positions import Items, Rows
 from .structure import Branch, Structure, parse
-from .values import common_dtype
 
 _MOST_WARNED = 3
 
 
-class Parts(NamedTuple):
+@dataclass(frozen=True)
+class Contents:
+    """All that a dataset knows about its files and its samples."""
+
     entries: IndexEntries
-    positions: Items | Rows
+    index: ItemIndex | RowIndex
     structure: Structure
-    feeds: list[Feed]
+    fields: list[BoundField]
+    place: str  # the files, for a message
 
 
 def _tidy(leaf: Any, by_row: bool) -> Any:
@@ -48,12 +52,12 @@ def _tidy(leaf: Any, by_row: bool) -> Any:
     return leaf
 
 
-class _Wants:
+class _IndexFields:
     """Numbers what the fields need from the files, so that nothing is indexed twice."""
 
     def __init__(self, files: list[str]) -> None:
         self.files = [files]
-        self.wants: dict[IndexField, int] = {}
+        self.fields: dict[IndexField, int] = {}
 
     def _others(self, files: patterns.Files) -> int:
         own, others = self.files[0], patterns.find_files(files, "file")
@@ -73,7 +77,7 @@ class _Wants:
             want = IndexField(leaf.key, None, 0 if leaf.file is None else self._others(leaf.file))
         else:
             return None
-        return self.wants.setdefault(want, len(self.wants))
+        return self.fields.setdefault(want, len(self.fields))
 
 
 def _attribute_field(table: LayoutTable) -> Field:
@@ -84,7 +88,7 @@ def _attribute_field(table: LayoutTable) -> Field:
 
 
 def _bind(
-    fields: Any, found: list[tuple[Any, int | None]], index: FileIndex
+    fields: Any, found: list[tuple[Any, int | None]], scanned: FileIndex
 ) -> tuple[Structure, Any]:
     """The structure, and each of its leaves with its table, if it has one."""
     leaves: list[tuple[Any, LayoutTable | None]] = []
@@ -100,7 +104,7 @@ def _bind(
         leaf, want = next(pending)
         if want is None:
             return add(leaf, None)
-        tables = index.tables[want]
+        tables = scanned.tables[want]
         numbers = tuple(add(leaf, table) for table in tables.values())
         every = isinstance(leaf, Field) and leaf.key == EVERY_ARRAY
         return Branch(dict, tuple(tables), numbers) if every else numbers[0]
@@ -123,10 +127,10 @@ def _decode(arrays: list[tuple[Field, LayoutTable]], by_row: bool) -> dict[Layou
     return decoded
 
 
-def _column(values: Any, entries: IndexEntries, positions: Items | Rows) -> Feed:
-    by_row = isinstance(positions, Rows)
-    needed = int(positions.lengths.sum()) if isinstance(positions, Rows) else positions.length
-    place = describe_files(entries)
+def _column(values: Any, entries: IndexEntries, index: ItemIndex | RowIndex) -> BoundField:
+    by_row = isinstance(index, RowIndex)
+    needed = int(index.lengths.sum()) if isinstance(index, RowIndex) else index.length
+    place = _describe_files(entries)
     if len(values) != needed:
         raise ValueError(
             f"{place}: a column of your own has {len(values)} entries, but there are {needed} "
@@ -134,39 +138,39 @@ def _column(values: Any, entries: IndexEntries, positions: Items | Rows) -> Feed
             "use a tuple, not a list.)"
         )
     try:
-        return column_feed(values, positions)
+        return column_field(values, index)
     except TypeError as error:
         raise TypeError(f"{place}: convert your own column to numbers or text: {error}.") from None
 
 
-def describe_files(entries: IndexEntries) -> str:
+def _describe_files(entries: IndexEntries) -> str:
     others = len(entries.files) - 1
     return where(entries.files[0]) + (f" and {others:,} more" if others else "")
 
 
-def _warn(feeds: list[Feed], native: bool) -> None:
+def _warn(bound: list[BoundField], native: bool) -> None:
     notes: dict[str, None] = {}
-    for feed in feeds:
-        if not isinstance(feed, ArrayFeed):
+    for field in bound:
+        if not isinstance(field, ArrayField):
             continue
-        for number, encoding in enumerate(feed.stored.encodings):
-            if encoding.caveat or (native and not feed.table.encodings[number].native):
-                entry = feed.stored.first_with(number)
-                text = advice.describe(encoding, feed.stored.shape(entry))
-                notes[f"{feed.stored.place(entry)}: {text}"] = None
+        for number, encoding in enumerate(field.stored.encodings):
+            if encoding.caveat or (native and not field.table.encodings[number].native):
+                entry = field.stored.first_with(number)
+                text = advice.describe(encoding, field.stored.shape(entry))
+                notes[f"{field.stored.place(entry)}: {text}"] = None
     if notes:
         more = " See `explain()` for the rest." if len(notes) > _MOST_WARNED else ""
         warnings.warn(" ".join([*notes][:_MOST_WARNED]) + more, FallbackWarning, stacklevel=5)
 
 
-def assemble(
+def build_contents(
     files: patterns.Files,
     fields: Any,
     keys: str | list[str] | None,
     stride: int | None,
     index_cache: patterns.Path | None,
     native: bool,
-) -> Parts:
+) -> Contents:
     """Without a stride, the samples are items."""
     if is_column(fields):
         raise TypeError(
@@ -174,43 +178,47 @@ def assemble(
             'To name several arrays, use a tuple such as ("x", "y"), or a dict.'
         )
     by_row = stride is not None
-    wants = _Wants(without_cache(patterns.find_files(files), index_cache))
+    wanted = _IndexFields(without_cache(patterns.find_files(files), index_cache))
     found: list[tuple[Any, int | None]] = []
 
     def find(leaf: Any) -> int:
         leaf = _tidy(leaf, by_row)
-        found.append((leaf, wants.add(leaf)))
+        found.append((leaf, wanted.add(leaf)))
         return 0
 
     parse(fields, find)
-    index = load_or_scan(
-        IndexQuery(wants.files, keys, list(wants.wants), bool(native)), index_cache
+    scanned = load_or_scan(
+        IndexQuery(wanted.files, keys, list(wanted.fields), bool(native)), index_cache
     )
-    index.files.hold()
-    structure, leaves = _bind(fields, found, index)
+    scanned.files.hold()
+    structure, leaves = _bind(fields, found, scanned)
     arrays = [(field, table) for field, table in leaves if table]
     for _, table in arrays:
         for number, encoding in enumerate(table.encodings):
             if encoding.problem:
-                raise handles.unreadable(table.place(table.first_with(number)), encoding.problem)
+                raise unreadable(table.place(table.first_with(number)), encoding.problem)
 
-    positions: Items | Rows = Items(index.entries)
+    index: ItemIndex | RowIndex = ItemIndex(scanned.entries)
     if stride is not None:
-        positions = Rows(index.entries, [pair for pair in arrays if not pair[0].whole], stride)
+        steps = [0]
+        for field in (field for field, _ in arrays if field.pad is None):
+            steps += [field.shift + pick(field.window or [0]) for pick in (min, max)]
+        tables = [table for field, table in arrays if not field.whole]
+        index = RowIndex(scanned.entries, tables, steps, stride)
 
-    def feed(leaf: Any, table: LayoutTable | None) -> Feed:
+    def bind(leaf: Any, table: LayoutTable | None) -> BoundField:
         if table:
-            return ArrayFeed(leaf, table, positions)
+            return ArrayField(leaf, table, index)
         if isinstance(leaf, Origin):
-            return OriginFeed(leaf.kind, index.entries)
-        if isinstance(leaf, Mask) and isinstance(positions, Rows):
-            return MaskFeed(leaf.window, positions)
-        return _column(leaf, index.entries, positions)
+            return OriginField(leaf.kind, scanned.entries)
+        if isinstance(leaf, Mask) and isinstance(index, RowIndex):
+            return MaskField(leaf.window, index)
+        return _column(leaf, scanned.entries, index)
 
-    feeds = [feed(leaf, table) for leaf, table in leaves]
+    bound = [bind(leaf, table) for leaf, table in leaves]
     decoded = _decode(arrays, by_row)  # last, because it can take long
-    for each in feeds:
-        if isinstance(each, ArrayFeed):
+    for each in bound:
+        if isinstance(each, ArrayField):
             each.decoded = decoded.get(each.stored)
-    _warn(feeds, native)
-    return Parts(index.entries, positions, structure, feeds)
+    _warn(bound, native)
+    return Contents(scanned.entries, index, structure, bound, _describe_files(scanned.entries))

@@ -1,4 +1,4 @@
-// Uninitialised memory that only grows.
+// Plain memory, borrowed or owned.
 #pragma once
 
 #include <cstddef>
@@ -7,6 +7,20 @@
 
 namespace h5feed {
 
+struct Bytes {
+  std::byte* data = nullptr;
+  int64_t size = 0;
+};
+
+template <class T>
+struct View {
+  const T* data = nullptr;
+  int64_t size = 0;
+
+  const T& operator[](int64_t i) const { return data[i]; }
+};
+
+// Uninitialised memory that only grows.
 class Scratch {
  public:
   // The old contents are lost if it has to grow.
@@ -19,7 +33,6 @@ class Scratch {
   }
 
   std::byte* data() const { return bytes_.get(); }
-  int64_t capacity() const { return capacity_; }
 
  private:
   std::unique_ptr<std::byte[]> bytes_;

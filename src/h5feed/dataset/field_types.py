@@ -1,12 +1,12 @@
-"""Turns what was read, with an axis for the samples, into tensors, text and dicts."""
+"""A field's type says which buffers its stored elements go to, and what they become in a sample."""
 
 from __future__ import annotations
 
 import abc
 import cmath
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -14,29 +14,52 @@ import torch
 from numpy.typing import NDArray
 
 from ..errors import quoted, some
-from .memory import NUMPY_DTYPES, TORCH_DTYPES, Allocate, private, tensor_of
+from ..read.read import Cast
+from .memory import NUMPY_DTYPES, TORCH_DTYPES, tensor_of
 from .stacks import Ragged, Stack, unstack
 
-# A mask of the steps that lie outside the array, and the number to put there.
-Padding = tuple[NDArray[np.bool_], Any] | None
+
+class Target(NamedTuple):
+    """One buffer of a field, and the casts that fill it."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]  # the axes that each element adds
+    casts: tuple[Cast, ...]
+    columns: bool = False  # whether the last axis has a position for each cast
 
 
-class Conversion(abc.ABC):
+def _member(stored: np.dtype[Any], names: tuple[str, ...]) -> tuple[Cast, tuple[int, ...]]:
+    """The cast that picks a member out of a stored element, and the member's shape."""
+    element = values = np.empty(1, stored)
+    for name in names:
+        values = values[name]
+    offset = values.ctypes.data - element.ctypes.data if values.size else 0
+    return Cast(values.dtype, offset, values.strides[1:], names=names), values.shape[1:]
+
+
+class FieldType(abc.ABC):
+    def targets(
+        self, stored: np.dtype[Any], fill: Any, names: tuple[str, ...] = ()
+    ) -> list[Target]:
+        """`names` lead to the member that has this type. By default it is copied as it is."""
+        cast, shape = _member(stored, names)
+        return [Target(np.dtype(cast.dtype), shape, (cast,))]
+
     @abc.abstractmethod
-    def __call__(self, raw: NDArray[Any], allocate: Allocate, padding: Padding = None) -> Stack:
-        """It may keep `raw`, and write to it."""
+    def assemble(self, buffers: Iterator[NDArray[Any]]) -> Stack:
+        """Takes a filled buffer for each of its targets, with the samples on the first axis."""
+
+    @abc.abstractmethod
+    def convert(self, values: NDArray[Any]) -> Stack:
+        """The same result, from stored values that are in memory. It may keep them."""
 
     @property
     def outcome(self) -> Hashable:
-        """Equal for conversions whose results can share a batch."""
+        """Equal for types whose results can share a batch."""
         return self
 
     @property
     def ragged(self) -> bool:
-        return False
-
-    def keeps(self, dtype: np.dtype[Any]) -> bool:
-        """Whether an array of this dtype becomes the result as it is."""
         return False
 
     def holds(self, number: Any) -> bool:
@@ -44,33 +67,49 @@ class Conversion(abc.ABC):
 
 
 @dataclass(frozen=True)
-class Numbers(Conversion):
+class Numbers(FieldType):
     dtype: torch.dtype
     columns: tuple[str, ...] = ()
     axes: tuple[int, ...] = ()  # of each column
 
     @property
     def stage(self) -> np.dtype[Any]:
-        """The dtype that NumPy casts to. torch takes it from there to those that only it has."""
-        return NUMPY_DTYPES.get(self.dtype, np.dtype("c8" if self.dtype.is_complex else "f4"))
+        """The nearest dtype in NumPy. torch converts from it to those that only torch has."""
+        return NUMPY_DTYPES.get(self.dtype) or np.dtype("c8" if self.dtype.is_complex else "f4")
 
-    def keeps(self, dtype: np.dtype[Any]) -> bool:
-        return TORCH_DTYPES.get(dtype) == self.dtype and dtype.char == self.stage.char
+    def for_buffer(self, values: Any) -> NDArray[Any]:
+        """Numbers as they are held in this type's buffer."""
+        array = np.array(values if self.dtype.is_complex else values.real, self.stage, ndmin=1)
+        if self.dtype == torch.bfloat16:
+            return torch.from_numpy(array).to(self.dtype).view(torch.int16).numpy()
+        return array
 
-    def __call__(self, raw: NDArray[Any], allocate: Allocate, padding: Padding = None) -> Stack:
-        if self.keeps(raw.dtype):
-            out = raw
-        elif self.columns:
-            out = allocate((*raw[self.columns[0]].shape, len(self.columns)), self.stage)
-            for i, name in enumerate(self.columns):
-                np.copyto(out[..., i], raw[name], "unsafe")
-        else:
-            out = allocate(raw.shape, self.stage)
-            np.copyto(out, raw, "unsafe")
-        if padding:
-            out[padding[0]] = padding[1] if self.dtype.is_complex else padding[1].real
-        tensor = tensor_of(out)
-        return tensor if self.dtype in NUMPY_DTYPES else tensor.to(self.dtype)
+    def targets(
+        self, stored: np.dtype[Any], fill: Any, names: tuple[str, ...] = ()
+    ) -> list[Target]:
+        members = [_member(stored, (*names, name)) for name in self.columns] or [
+            _member(stored, names)
+        ]
+        bfloat16, fill = (
+            self.dtype == torch.bfloat16,
+            None if fill is None else self.for_buffer(fill),
+        )
+        casts = tuple(cast._replace(bfloat16=bfloat16, fill=fill) for cast, _ in members)
+        shape = members[0][1] + ((len(casts),) if self.columns else ())
+        return [
+            Target(np.dtype("i2") if bfloat16 else self.stage, shape, casts, bool(self.columns))
+        ]
+
+    def assemble(self, buffers: Iterator[NDArray[Any]]) -> torch.Tensor:
+        tensor = tensor_of(next(buffers))
+        if tensor.dtype == self.dtype:
+            return tensor
+        return tensor.view(self.dtype) if self.dtype == torch.bfloat16 else tensor.to(self.dtype)
+
+    def convert(self, values: NDArray[Any]) -> torch.Tensor:
+        # The view turns C's `long long` into `long`, which torch insists on.
+        tensor = torch.from_numpy(values.astype(self.stage, "C", copy=False).view(self.stage))
+        return tensor if tensor.dtype == self.dtype else tensor.to(self.dtype)
 
     def holds(self, number: Any) -> bool:
         if number.imag and not self.dtype.is_complex:
@@ -98,39 +137,46 @@ def _as_bytes(text: str | bytes) -> bytes:
     return text.encode() if isinstance(text, str) else text
 
 
+class _Copied(FieldType):
+    """The core copies these as they are stored, and Python converts them."""
+
+    def assemble(self, buffers: Iterator[NDArray[Any]]) -> Stack:
+        return self.convert(next(buffers))
+
+
 @dataclass(frozen=True)
-class Text(Conversion):
-    """Also opaque data."""
+class Text(_Copied):
+    """Text, or opaque data."""
 
     decoded: bool
 
-    def __call__(self, raw: NDArray[Any], allocate: Allocate, padding: Padding = None) -> Stack:
-        return _deeply(_as_str if self.decoded else _as_bytes, raw.tolist(), raw.ndim)
+    def convert(self, values: NDArray[Any]) -> Stack:
+        return _deeply(_as_str if self.decoded else _as_bytes, values.tolist(), values.ndim)
 
 
 @dataclass(frozen=True)
-class Sequences(Conversion):
+class Sequences(_Copied):
     """Values of variable length."""
 
-    element: Conversion
+    element: FieldType
 
     @property
     def ragged(self) -> bool:
         return True
 
-    def __call__(self, raw: NDArray[Any], allocate: Allocate, padding: Padding = None) -> Stack:
-        def convert(sequence: NDArray[Any]) -> Any:
-            # A copy, because a row that is read twice is one object.
-            return unstack(self.element(sequence[None].copy(), private))[0]
+    def convert(self, values: NDArray[Any]) -> Stack:
+        def one(sequence: NDArray[Any]) -> Any:
+            # This copies, because a row that is read twice is a single object.
+            return unstack(self.element.convert(sequence[None].copy()))[0]
 
-        return Ragged(_deeply(convert, raw.tolist(), raw.ndim))
+        return Ragged(_deeply(one, values.tolist(), values.ndim))
 
 
 @dataclass(frozen=True)
-class Members(Conversion):
+class Members(FieldType):
     """A compound, as a dict. With `single`, its one member alone."""
 
-    members: tuple[tuple[str, Conversion], ...]
+    members: tuple[tuple[str, FieldType], ...]
     shapes: tuple[tuple[int, ...], ...]
     single: bool
 
@@ -145,15 +191,18 @@ class Members(Conversion):
     def holds(self, number: Any) -> bool:
         return all(member.holds(number) for _, member in self.members)
 
-    def __call__(self, raw: NDArray[Any], allocate: Allocate, padding: Padding = None) -> Stack:
-        stacks = {}
-        for name, member in self.members:
-            values = raw[name]
-            if member.keeps(values.dtype):
-                values = allocate(values.shape, values.dtype)
-                values[...] = raw[name]
-            stacks[name] = member(values, allocate, padding)
+    def targets(
+        self, stored: np.dtype[Any], fill: Any, names: tuple[str, ...] = ()
+    ) -> list[Target]:
+        nested = (member.targets(stored, fill, (*names, name)) for name, member in self.members)
+        return [target for targets in nested for target in targets]
+
+    def assemble(self, buffers: Iterator[NDArray[Any]]) -> Stack:
+        stacks = {name: member.assemble(buffers) for name, member in self.members}
         return stacks[self.members[0][0]] if self.single else stacks
+
+    def convert(self, values: NDArray[Any]) -> Stack:
+        return {name: member.convert(values[name].copy()) for name, member in self.members}
 
 
 def _target(dtype: Any) -> torch.dtype:
@@ -197,7 +246,7 @@ def _require_members(stored: np.dtype[Any], names: Sequence[str]) -> None:
             raise KeyError(f"it has no member {quoted(name)} (it has {some(stored.names, 40)})")
 
 
-def stacked_columns(stored: np.dtype[Any], columns: Sequence[str], dtype: Any) -> Conversion:
+def stacked_columns(stored: np.dtype[Any], columns: Sequence[str], dtype: Any) -> FieldType:
     _require_members(stored, columns)
     members = [stored[name] for name in columns]
     if any(_element(member).kind not in "biufcmM" for member in members):
@@ -210,7 +259,7 @@ def stacked_columns(stored: np.dtype[Any], columns: Sequence[str], dtype: Any) -
     return Numbers(_target(dtype), tuple(columns), _axes(members[0]))
 
 
-def chosen_members(stored: np.dtype[Any], names: str | Sequence[str], dtype: Any) -> Conversion:
+def chosen_members(stored: np.dtype[Any], names: str | Sequence[str], dtype: Any) -> FieldType:
     single = isinstance(names, str)
     names = [names] if isinstance(names, str) else names
     _require_members(stored, names)
@@ -220,7 +269,7 @@ def chosen_members(stored: np.dtype[Any], names: str | Sequence[str], dtype: Any
         # A numeric dtype is for the numbers among them, and `bytes` for the text.
         text = member.kind in "SU" or bool(h5py.check_string_dtype(member)) or _is_opaque(member)
         applies = single or member.names or text == (dtype is bytes or dtype is str)
-        members.append((name, conversion_for(member, dtype if applies else None)))
+        members.append((name, type_for(member, dtype if applies else None)))
     return Members(tuple(members), tuple(_axes(stored[name]) for name in names), single)
 
 
@@ -228,7 +277,7 @@ def _is_opaque(stored: np.dtype[Any]) -> bool:
     return stored.kind == "V" and not stored.names
 
 
-def conversion_for(stored: np.dtype[Any], dtype: Any = None) -> Conversion:
+def type_for(stored: np.dtype[Any], dtype: Any = None) -> FieldType:
     """An error's message is a clause, for the caller to put after the array's name."""
     if stored.names:
         return chosen_members(stored, stored.names, dtype)
@@ -241,4 +290,4 @@ def conversion_for(stored: np.dtype[Any], dtype: Any = None) -> Conversion:
     element = h5py.check_vlen_dtype(stored)
     if element is None:
         raise TypeError("it holds HDF5 references, which no sample can. Read it with h5feed.open")
-    return Sequences(conversion_for(_element(element), dtype))
+    return Sequences(type_for(_element(element), dtype))

@@ -1,25 +1,11 @@
-#include "codecs/filters.h"
-
+// The filters that need no library.
 #include <algorithm>
 #include <cstring>
 
-#include "runtime/error.h"
+#include "codecs/decoders.h"
 
 namespace h5feed {
 namespace {
-
-Inflate inflate_hook = nullptr;
-
-[[noreturn]] void damaged(const std::string& why) { throw ReadError(Fault::damaged, why); }
-
-// A decoder returns its result: the start of `out`, or a part of `in`. It never writes past `out`.
-using Decoder = Bytes (*)(Bytes in, Bytes out, int64_t parameter);
-
-Bytes gzip(Bytes in, Bytes out, int64_t) { return {out.data, inflate_hook(in, out, std::nullopt)}; }
-
-Bytes zip_deflate(Bytes in, Bytes out, int64_t crc) {
-  return {out.data, inflate_hook(in, out, uint32_t(crc))};
-}
 
 template <int64_t Width>
 void interleave(const std::byte* __restrict in, std::byte* __restrict out, int64_t count,
@@ -28,19 +14,6 @@ void interleave(const std::byte* __restrict in, std::byte* __restrict out, int64
   for (int64_t i = 0; i < count; ++i) {
     for (int64_t b = 0; b < step; ++b) out[i * step + b] = in[b * count + i];
   }
-}
-
-Bytes shuffle(Bytes in, Bytes out, int64_t width) {
-  if (width <= 1 || in.size < 2 * width) return in;
-  if (in.size > out.size) damaged("it is longer than the chunk's declared size");
-  const int64_t count = in.size / width;
-  const auto run = width == 2   ? interleave<2>
-                   : width == 4 ? interleave<4>
-                   : width == 8 ? interleave<8>
-                                : interleave<0>;
-  run(in.data, out.data, count, width);
-  std::memcpy(out.data + count * width, in.data + count * width, size_t(in.size % width));
-  return {out.data, in.size};
 }
 
 // HDF5's variant: big-endian 16-bit words, with sums folded so that only all-zero data gives zero.
@@ -60,6 +33,21 @@ uint32_t fletcher32_of(const uint8_t* data, int64_t size) {
     high += low;
   }
   return uint32_t(fold(high) << 16 | fold(low));
+}
+
+}  // namespace
+
+Bytes shuffle(Bytes in, Bytes out, int64_t width) {
+  if (width <= 1 || in.size < 2 * width) return in;
+  if (in.size > out.size) damaged("it is longer than the chunk's declared size");
+  const int64_t count = in.size / width;
+  const auto run = width == 2   ? interleave<2>
+                   : width == 4 ? interleave<4>
+                   : width == 8 ? interleave<8>
+                                : interleave<0>;
+  run(in.data, out.data, count, width);
+  std::memcpy(out.data + count * width, in.data + count * width, size_t(in.size % width));
+  return {out.data, in.size};
 }
 
 Bytes fletcher32(Bytes in, Bytes, int64_t) {
@@ -110,75 +98,6 @@ Bytes lzf(Bytes in, Bytes out, int64_t) {
     }
   }
   return {out.data, written};
-}
-
-// The most that a filter can have made of `size` bytes.
-using Growth = int64_t (*)(int64_t size);
-int64_t same(int64_t size) { return size; }
-int64_t checksummed(int64_t size) { return size + 4; }
-int64_t compressed(int64_t size) { return size + size / 8 + 128; }
-
-struct Codec {
-  int id;
-  Decoder decoder;
-  Growth growth;
-};
-
-constexpr Codec kCodecs[] = {
-    {1, gzip, compressed},
-    {2, shuffle, same},
-    {3, fletcher32, checksummed},
-    {32000, lzf, compressed},
-    {kZipDeflate, zip_deflate, compressed},
-};
-
-const Codec& codec_for(int id) {
-  for (const Codec& codec : kCodecs) {
-    if (codec.id == id) return codec;
-  }
-  throw std::invalid_argument("unknown filter");
-}
-
-struct Decoding {
-  const std::vector<Filter>& filters;
-  uint32_t word;
-  Bytes stored;
-
-  // Undoes the filters from `index` on, into `out` where that takes a copy.
-  Bytes undo(size_t index, Bytes out, std::vector<Scratch>& spare) const {
-    if (index == filters.size()) return stored;
-    const Filter& filter = filters[index];
-    const bool zip = filter.id == kZipDeflate;
-    if (!zip && (word >> index & 1)) return undo(index + 1, out, spare);
-    const Codec& codec = codec_for(filter.id);
-    Bytes in = stored;
-    if (index + 1 < filters.size()) {
-      const int64_t room = codec.growth(out.size);
-      in = undo(index + 1, {spare[index].reserve(room), room}, spare);
-    }
-    return codec.decoder(in, out, zip ? word : filter.parameter);
-  }
-};
-
-}  // namespace
-
-void set_inflate(Inflate inflate) { inflate_hook = inflate; }
-
-std::vector<int> known_filters() {
-  std::vector<int> ids;
-  for (const Codec& codec : kCodecs) ids.push_back(codec.id);
-  return ids;
-}
-
-void decode(const std::vector<Filter>& filters, uint32_t word, Bytes stored, Bytes out) {
-  require(filters.size() <= 32, "a chunk has at most 32 filters");
-  std::vector<Scratch> spare(filters.size());
-  const Bytes result = Decoding{filters, word, stored}.undo(0, out, spare);
-  if (result.size != out.size) {
-    damaged("it decodes to " + std::to_string(result.size) + " bytes instead of " +
-            std::to_string(out.size));
-  }
-  if (result.data != out.data) std::memcpy(out.data, result.data, size_t(out.size));
 }
 
 }  // namespace h5feed

@@ -1,4 +1,4 @@
-"""Which entry and row each sample comes from."""
+"""Which entry and row each sample number means."""
 
 from __future__ import annotations
 
@@ -10,27 +10,24 @@ import numpy as np
 
 from ..errors import quoted
 from ..files.fork import lazy
-from ..index.index import IndexEntries
-from ..read.reads import FIRST, Integers
+from ..layout.selection import Integers, PerSample, of_samples
 from ..read.table import FILE, SHAPE, LayoutTable
-from .fields import Field
+from .index import IndexEntries
 
 
-class At(NamedTuple):
-    """The samples of a batch."""
+class Samples(NamedTuple):
+    """Where the samples of a batch come from."""
 
-    entries: Integers  # with rows, there may be one for all of them
-    rows: Integers | None
-
-    @property
-    def size(self) -> int:
-        return len(self.entries if self.rows is None else self.rows)
+    size: int
+    entries: PerSample
+    rows: Integers | None  # None for items
 
     def each_entry(self) -> Integers:
-        return self.entries if len(self.entries) == self.size else self.entries.repeat(self.size)
+        return np.full(self.size, self.entries) if isinstance(self.entries, int) else self.entries
 
-    def subset(self, slots: Integers) -> At:
-        return At(self.each_entry()[slots], None if self.rows is None else self.rows[slots])
+    def take(self, slots: Integers) -> Samples:
+        rows = None if self.rows is None else self.rows[slots]
+        return Samples(len(slots), of_samples(self.entries, slots), rows)
 
 
 def counting(counts: Integers) -> Integers:
@@ -45,7 +42,7 @@ def _frozen(values: Integers) -> Integers:
     return view
 
 
-class Items:
+class ItemIndex:
     """Each entry is a sample."""
 
     def __init__(self, entries: IndexEntries) -> None:
@@ -55,10 +52,10 @@ class Items:
     def offsets(self) -> Integers:
         return _frozen(np.arange(self.length + 1))
 
-    def at(self, indices: Integers) -> At:
-        return At(indices, None)
+    def samples(self, indices: Integers) -> Samples:
+        return Samples(len(indices), indices, None)
 
-    def one(self, index: int) -> tuple[int, int | None]:
+    def locate(self, index: int) -> tuple[int, int | None]:
         return index, None
 
 
@@ -72,20 +69,25 @@ def _lengths(table: LayoutTable) -> Integers:
     return table.arrays[:, SHAPE].copy()
 
 
-class Rows:
+class RowIndex:
     """In each entry, the samples are evenly spaced rows at which every unpadded field fits."""
 
     def __init__(
-        self, entries: IndexEntries, fields: Sequence[tuple[Field, LayoutTable]], stride: int
+        self,
+        entries: IndexEntries,
+        tables: Sequence[LayoutTable],
+        steps: Sequence[int],
+        stride: int,
     ) -> None:
-        if not fields:
+        """`steps` are the row offsets that must lie inside the array for a row to be a sample."""
+        if not tables:
             raise ValueError(
                 f"{entries.place(0)}: no field has rows. Name an array that is not `whole`, or use "
                 "`ItemDataset`. (A list is a column of your own: put keys in a tuple.)"
             )
-        leader = fields[0][1]
+        leader = tables[0]
         self.lengths = _lengths(leader)  # source rows in each entry
-        for _, table in fields[1:]:
+        for table in tables[1:]:
             for entry in np.flatnonzero(_lengths(table) != self.lengths)[:1].tolist():
                 same = table.files.paths[table.arrays[entry, FILE]] == entries.file(entry)
                 raise ValueError(
@@ -94,10 +96,6 @@ class Rows:
                     f"{table.shape(entry)[0]}. Fields must be of equal length; for an array that "
                     "every sample shares, use `Field(key, whole=True)`."
                 )
-        steps = [0]
-        for field, _ in fields:
-            if field.pad is None:
-                steps += [field.shift + offset for offset in field.window or (0,)]
         self._first, self.stride = -min(steps), stride
         span = max(steps) - min(steps) + 1
         counts = np.maximum((self.lengths - span) // stride + 1, 0)
@@ -109,23 +107,23 @@ class Rows:
             )
         if self.lengths.sum(dtype=float) >= 2**62:
             raise ValueError(f"{leader.place(0)}: the files claim more rows than can be counted.")
-        self._offsets = np.concatenate([FIRST, np.cumsum(counts)])
+        self._offsets = np.concatenate([[0], np.cumsum(counts)])
         self.length = int(self._offsets[-1])
 
     @property
     def offsets(self) -> Integers:
         return _frozen(self._offsets)
 
-    def at(self, indices: Integers) -> At:
-        entries = FIRST
+    def samples(self, indices: Integers) -> Samples:
+        entries: PerSample = 0
         if len(self.lengths) > 1:
             entries = self._offsets.searchsorted(indices, "right") - 1
             indices = indices - self._offsets[entries]
         if self.stride != 1 or self._first:
             indices = indices * self.stride + self._first
-        return At(entries, indices)
+        return Samples(len(indices), entries, indices)
 
-    def one(self, index: int) -> tuple[int, int | None]:
+    def locate(self, index: int) -> tuple[int, int | None]:
         entry = 0
         if len(self.lengths) > 1:
             entry = int(self._offsets.searchsorted(index, "right")) - 1
@@ -146,13 +144,6 @@ class Rows:
     def bounds_by_samples(self, samples: int) -> Integers:
         """Cuts the samples at each entry, and then after every so many."""
         return self._bounds(samples * self.stride, 0)
-
-    def inside(self, at: At, steps: Integers) -> tuple[Integers, Any]:
-        """The rows that these steps reach, held within the array, and which of them had to be."""
-        assert at.rows is not None
-        rows = at.rows[:, None] + steps
-        held = np.minimum(np.maximum(rows, 0), self.lengths[at.entries, None] - 1)
-        return held, held != rows
 
 
 def out_of_range(index: int, length: int, place: str) -> IndexError:

@@ -5,24 +5,16 @@
 #include <string>
 #include <vector>
 
-#include "codecs/filters.h"
+#include "codecs/registry.h"
 #include "io/files.h"
 #include "io/warmth.h"
 
 namespace h5feed {
 
-template <class T>
-struct View {
-  const T* data = nullptr;
-  int64_t size = 0;
-
-  const T& operator[](int64_t i) const { return data[i]; }
-};
-
 enum class Storage { contiguous, memory, chunked, fallback };
 
 // What many arrays have in common.
-struct Form {
+struct Encoding {
   Storage storage;
   int64_t itemsize;
   int64_t ndim;
@@ -33,14 +25,14 @@ struct Form {
   int64_t skip;      // bytes in a decoded chunk before its first element
 };
 
-// The columns of `Table::arrays`. The shape follows them.
-enum ArrayColumn { kFile, kForm, kOffset, kChunkCount, kShape };
-// The columns of `Table::chunks`.
+// The columns of `LayoutTable::arrays`. The shape follows them.
+enum ArrayColumn { kFile, kEncoding, kOffset, kChunkCount, kShape };
+// The columns of `LayoutTable::chunks`.
 enum ChunkColumn { kNumber, kAddress, kStoredSize, kWord, kChunkColumns };
 
-struct Table {
+struct LayoutTable {
   std::shared_ptr<Files> files;
-  std::vector<Form> forms;
+  std::vector<Encoding> encodings;
   // A row of `width` for each array. Its offset is into the file, `memory` or `chunks`.
   View<int64_t> arrays;
   int64_t width = kShape;
@@ -53,7 +45,9 @@ struct Table {
 
   int64_t count() const { return arrays.size / width; }
   const int64_t* array(int64_t index) const { return arrays.data + index * width; }
-  const Form& form(const int64_t* array) const { return forms[size_t(array[kForm])]; }
+  const Encoding& encoding(const int64_t* array) const {
+    return encodings[size_t(array[kEncoding])];
+  }
 
   // The row of `chunks` for one of an array's chunks, or null if it was never written.
   const int64_t* find_chunk(const int64_t* array, int64_t number) const;
@@ -63,6 +57,6 @@ struct Table {
 };
 
 // The bytes in a block of this shape.
-int64_t block_size(const Form& form, const int64_t* shape);
+int64_t block_size(const Encoding& encoding, const int64_t* shape);
 
 }  // namespace h5feed

@@ -1,8 +1,8 @@
-#include "runtime/job.h"
+#include "runtime/tasks.h"
 
 namespace h5feed {
 
-bool Job::work() {
+bool Tasks::work() {
   std::unique_lock<std::mutex> lock(mutex_);
   if (next_ == tasks_.size()) return false;
   const size_t index = next_++;
@@ -14,6 +14,9 @@ bool Job::work() {
   } catch (const std::exception&) {
     error = std::current_exception();
   }
+#ifdef __x86_64__
+  __builtin_ia32_sfence();  // other threads must see the stores that went past the cache
+#endif
   lock.lock();
   if (error) {
     next_ = tasks_.size();
@@ -26,22 +29,15 @@ bool Job::work() {
   return true;
 }
 
-bool Job::running() {
+void Tasks::cancel() {
   std::lock_guard<std::mutex> lock(mutex_);
-  return running_ != 0;
-}
-
-bool Job::wait(std::chrono::milliseconds timeout) {
-  std::unique_lock<std::mutex> lock(mutex_);
-  if (running_ != 0 && !idle_.wait_for(lock, timeout, [&] { return running_ == 0; })) return false;
-  if (error_) std::rethrow_exception(error_);
-  return true;
-}
-
-void Job::cancel() {
-  std::unique_lock<std::mutex> lock(mutex_);
   next_ = tasks_.size();
-  idle_.wait(lock, [&] { return running_ == 0; });
+}
+
+bool Tasks::idle(std::chrono::milliseconds timeout) {
+  std::unique_lock<std::mutex> lock(mutex_);
+  if (running_ == 0 || timeout.count() == 0) return running_ == 0;
+  return idle_.wait_for(lock, timeout, [&] { return running_ == 0; });
 }
 
 }  // namespace h5feed

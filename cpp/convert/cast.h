@@ -1,0 +1,71 @@
+// A cast says what the copy makes of each stored element, and which buffer receives it.
+#pragma once
+
+#include <atomic>
+#include <vector>
+
+#include "runtime/bytes.h"
+
+namespace h5feed {
+
+// One loop of a copy. Its steps are evenly spaced, or else listed in rising order of the source.
+struct Loop {
+  struct Step {
+    int64_t src, index;
+  };
+
+  int64_t count = 1;
+  int64_t src = 0;    // the stride in the source, in bytes; with a list, it only orders the loops
+  int64_t dst = 0;    // the stride in the output
+  int64_t scale = 0;  // the stride in a cast's `offsets` and `scales`
+  const Step* list = nullptr;
+
+  // Both count from the first step. A source stride of zero repeats one element.
+  int64_t src_at(int64_t i) const { return list && src ? list[i].src - list->src : i * src; }
+  int64_t index_at(int64_t i) const { return list ? list[i].index - list->index : i; }
+
+  bool operator==(const Loop& b) const {
+    return count == b.count && src == b.src && dst == b.dst && scale == b.scale && list == b.list;
+  }
+};
+
+// Joins each loop to the one inside it where the two together step evenly.
+void merge_loops(std::vector<Loop>& loops);
+
+// A number type, as NumPy's kind and item size. The kind 'B' stands for bfloat16.
+struct Type {
+  char kind;
+  int64_t size;
+
+  bool operator==(const Type& other) const { return kind == other.kind && size == other.size; }
+};
+
+struct Cast {
+  int64_t member = 0;  // where the value starts within an element, in bytes
+  Type from{}, to{};
+  bool swapped = false;     // the source has the other byte order
+  bool raw = false;         // the bytes are copied as they are
+  std::vector<Loop> inner;  // the axes of a member that is itself an array, with strides in bytes
+
+  std::byte* out = nullptr;
+  int64_t pitch = 0;   // the bytes from one output element to the next
+  int64_t length = 0;  // the number of output elements
+
+  // If there are any, the result is (value + offset) * scale, computed in their type.
+  const std::byte *offsets = nullptr, *scales = nullptr;
+  Type scale_type{};
+  int64_t scale_count = 0;
+
+  // What padding holds, in the output's type: one value, or one for each scale.
+  const std::byte* fill = nullptr;
+  int64_t fill_count = 0;
+
+  // Set when a float was too large, or not a number, in a cast to an integer.
+  std::atomic<bool>* invalid = nullptr;
+
+  // A few outputs of this size, read ahead, overflow the CPU's cache before they are used. They are
+  // written past the cache, which spares it reading them first.
+  bool streams() const { return length * pitch >= 8 << 20; }
+};
+
+}  // namespace h5feed

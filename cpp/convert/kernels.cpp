@@ -1,0 +1,152 @@
+#include "convert/kernels.h"
+
+#include <algorithm>
+
+#include "convert/numbers.h"
+#include "runtime/error.h"
+
+namespace h5feed {
+namespace {
+
+#ifdef __x86_64__
+template <auto Kernel, class Result, class... Arguments>
+__attribute__((target("avx2"), flatten)) Result with_avx2(Arguments... arguments) {
+  return Kernel(arguments...);
+}
+#endif
+
+template <auto Kernel>
+decltype(Kernel) best() {
+#ifdef __x86_64__
+  if (vector_loops()) return with_avx2<Kernel>;
+#endif
+  return Kernel;
+}
+
+// A size that is known at compile time makes memcpy one instruction, and a known `Step` (from the
+// source into a packed target) lets the loop be vectorised. Zero means that it is not known.
+template <int64_t Size, int64_t Step = 0>
+void move(const std::byte* __restrict from, int64_t from_step, std::byte* __restrict to,
+          int64_t to_step, int64_t count, int64_t size) {
+  using Word = std::conditional_t<Size == 1, uint8_t, std::conditional_t<Size == 2, Half, float>>;
+  for (int64_t i = 0; i < count; ++i) {
+    if constexpr (Step != 0) {
+      const Word word = load<Word>(from + i * Step * Size);
+      std::memcpy(to + i * Size, &word, Size);
+    } else {
+      std::memcpy(to + i * to_step, from + i * from_step, size_t(Size ? Size : size));
+    }
+  }
+}
+
+template <class To, class From>
+bool convert_all(const std::byte* __restrict from, std::byte* __restrict to, int64_t count) {
+  int invalid = 0;
+  for (size_t i = 0; i < size_t(count); ++i) {
+    const To value = convert<To>(load<From>(from + i * sizeof(From)), invalid);
+    std::memcpy(to + i * sizeof(To), &value, sizeof(To));
+  }
+  return invalid != 0;
+}
+
+uint16_t swapped(uint16_t word) { return __builtin_bswap16(word); }
+uint32_t swapped(uint32_t word) { return __builtin_bswap32(word); }
+uint64_t swapped(uint64_t word) { return __builtin_bswap64(word); }
+struct Words {
+  uint64_t first, second;
+};
+Words swapped(Words words) { return {swapped(words.second), swapped(words.first)}; }
+
+template <class Word, size_t Parts>
+bool swap_all(const std::byte* from, std::byte* to, int64_t count) {
+  for (size_t i = 0; i < size_t(count) * Parts; ++i) {
+    const Word word = swapped(load<Word>(from + i * sizeof(Word)));
+    std::memcpy(to + i * sizeof(Word), &word, sizeof(Word));
+  }
+  return false;
+}
+
+template <class Word>
+Convert swap_for(bool complex) {
+  return complex ? best<swap_all<Word, 2>>() : best<swap_all<Word, 1>>();
+}
+
+template <class T>
+void affine(std::byte* bytes, const std::byte* offset_bytes, const std::byte* scale_bytes,
+            int64_t step, int64_t count) {
+  T* __restrict values = reinterpret_cast<T*>(bytes);
+  const T* offsets = reinterpret_cast<const T*>(offset_bytes);
+  const T* scales = reinterpret_cast<const T*>(scale_bytes);
+  if (step == 0) {
+    for (int64_t i = 0; i < count; ++i) values[i] = (values[i] + *offsets) * *scales;
+  } else if (step == 1) {
+    for (int64_t i = 0; i < count; ++i) values[i] = (values[i] + offsets[i]) * scales[i];
+  } else {
+    for (int64_t i = 0; i < count; ++i) {
+      values[i] = (values[i] + offsets[i * step]) * scales[i * step];
+    }
+  }
+}
+
+// Calls `visit` with a value of the C++ type, for the types that are both read and written.
+template <class Visit>
+Convert with_type(Type type, Visit visit) {
+  if (type == Type{'b', 1}) return visit(Bool{});
+  if (type == Type{'i', 1}) return visit(int8_t{});
+  if (type == Type{'i', 2}) return visit(int16_t{});
+  if (type == Type{'i', 4}) return visit(int32_t{});
+  if (type == Type{'i', 8}) return visit(int64_t{});
+  if (type == Type{'u', 1}) return visit(uint8_t{});
+  if (type == Type{'u', 2}) return visit(uint16_t{});
+  if (type == Type{'u', 4}) return visit(uint32_t{});
+  if (type == Type{'u', 8}) return visit(uint64_t{});
+  if (type == Type{'f', 2}) return visit(Half{});
+  if (type == Type{'f', 4}) return visit(float{});
+  if (type == Type{'f', 8}) return visit(double{});
+  if (type == Type{'c', 8}) return visit(std::complex<float>{});
+  require(type == Type{'c', 16}, "the core cannot cast this type");
+  return visit(std::complex<double>{});
+}
+
+}  // namespace
+
+Move move_kernel(int64_t size, int64_t from_step, int64_t to_step) {
+  if (to_step == size) {  // flips, and one channel of an RGB image
+    if (size == 1 && from_step == -1) return best<move<1, -1>>();
+    if (size == 2 && from_step == -2) return best<move<2, -1>>();
+    if (size == 4 && from_step == -4) return best<move<4, -1>>();
+    if (size == 1 && from_step == 3) return best<move<1, 3>>();
+  }
+  constexpr Move kBySize[] = {move<0>, move<1>, move<2>, move<3>, move<4>,
+                              move<0>, move<6>, move<0>, move<8>};
+  return kBySize[size <= 8 ? size : 0];
+}
+
+Convert convert_kernel(Type from, Type to) {
+  const auto from_type = [to](auto source) {
+    const auto to_type = [](auto target) {
+      return best<convert_all<decltype(target), decltype(source)>>();
+    };
+    return to.kind == 'B' ? to_type(BFloat{}) : with_type(to, to_type);
+  };
+  using Long = long double;
+  if (from == Type{'f', sizeof(Long)}) return from_type(Long{});
+  if (from == Type{'c', 2 * sizeof(Long)}) return from_type(std::complex<Long>{});
+  return with_type(from, from_type);
+}
+
+Convert swap_kernel(Type type) {
+  const bool complex = type.kind == 'c';
+  const int64_t size = complex ? type.size / 2 : type.size;
+  if (size == 2) return swap_for<uint16_t>(complex);
+  if (size == 4) return swap_for<uint32_t>(complex);
+  if (size == 8) return swap_for<uint64_t>(complex);
+  require(size == 16, "the core cannot swap this type");
+  return swap_for<Words>(complex);
+}
+
+Affine affine_kernel(Type type) {
+  return type.size == 4 ? best<affine<float>>() : best<affine<double>>();
+}
+
+}  // namespace h5feed

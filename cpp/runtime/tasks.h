@@ -1,0 +1,45 @@
+// Tasks that are waited for together. Any number of threads may work on them.
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <exception>
+#include <functional>
+#include <mutex>
+#include <vector>
+
+namespace h5feed {
+
+using Task = std::function<void()>;
+
+class Tasks {
+ public:
+  explicit Tasks(std::vector<Task> tasks) : tasks_(std::move(tasks)) {}
+
+  size_t size() const { return tasks_.size(); }
+
+  // Runs one task. Returns false if none was left to start.
+  bool work();
+
+  // Drops the tasks that have not started.
+  void cancel();
+
+  // Waits until no task is in progress. Returns false if the time runs out first.
+  bool idle(std::chrono::milliseconds timeout = {});
+
+  // Throws the error of the first task that failed, if any did. Call it once all have ended.
+  void rethrow() const {
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  const std::vector<Task> tasks_;
+  std::mutex mutex_;
+  std::condition_variable idle_;
+  size_t next_ = 0;
+  size_t running_ = 0;
+  size_t failed_ = 0;
+  std::exception_ptr error_;
+};
+
+}  // namespace h5feed

@@ -1,0 +1,58 @@
+"""What `iter(loader)` returns."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+from ..errors import is_interrupt
+from ..files.fork import generation
+from .order import NoBatch, Order
+
+
+class Executor(Protocol):
+    """Runs the batches of an order ahead of time: on threads, or in a DataLoader's workers."""
+
+    def take(self, number: int) -> Any:
+        """After an interrupt, it is asked for the same batch again."""
+
+    def failed(self, error: Exception) -> bool:
+        """Whether an error from `take` was that batch's own, so that the next batch follows."""
+
+
+class LoaderIterator:
+    """The position moves in one step, as a batch is returned. So an interrupt at any other moment
+    loses nothing: the next call gives the same batch, and `state_dict` still points at it."""
+
+    def __init__(self, order: Order, executor: Executor, sampler: Any) -> None:
+        self._order, self._sampler, self._born = order, sampler, generation()
+        self._executor: Executor | None = executor
+
+    def __iter__(self) -> LoaderIterator:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __next__(self) -> Any:
+        if self._born != generation():
+            raise RuntimeError("An iterator does not survive a fork. Call `iter` in the child.")
+        order, number = self._order, self._order.position
+        order.forget_delivered()
+        if isinstance(end := order[number], NoBatch):
+            if end.error:
+                order.position += 1
+                raise end.error
+            order.delivered, self._executor = number, None  # dropping it ends its threads
+            raise StopIteration
+        assert self._executor is not None
+        try:
+            batch = self._executor.take(number)
+        except Exception as error:
+            if not is_interrupt(error) and self._executor.failed(error):
+                order.position += 1
+            if isinstance(error, StopIteration):
+                raise RuntimeError("The dataset raised StopIteration in mid-epoch.") from error
+            raise
+        # Python handles signals only at calls and loops, and there are none from here on.
+        order.position = order.delivered = number + 1
+        return batch

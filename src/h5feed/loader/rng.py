@@ -1,0 +1,153 @@
+"""The random state that decides the order of an epoch, and how a resumed run continues it.
+
+Nothing here writes to torch's global generator, which other threads may be drawing from.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.data import DataLoader
+
+from .sampler import BlockShuffleSampler
+
+# "generators", "epochs" and "advancing" are lists, and "global" is a generator's state or None.
+Snapshot = dict[str, Any]
+
+_MOST_DRAWS_BETWEEN = 32
+# The torch functions and methods that draw random numbers, and take a `generator`.
+_DRAWING = {"rand", "randn", "randint", "randperm", "multinomial", "bernoulli", "normal", "poisson"}
+_DRAWING |= {f"{name}_" for name in ("random", "uniform", "normal", "bernoulli", "exponential")}
+_DRAWING |= {
+    "binomial",
+    "cauchy_",
+    "geometric_",
+    "log_normal_",
+    "_sample_dirichlet",
+    "_standard_gamma",
+}
+# Older versions of torch have no `generator` for these, so they are drawn by their plain twins.
+_LIKE = {"rand_like": "uniform_", "randn_like": "normal_", "randint_like": "random_"}
+
+
+def generator_at(state: torch.Tensor) -> torch.Generator:
+    generator = torch.Generator()
+    generator.set_state(state.cpu())
+    return generator
+
+
+def draw_seed(generator: torch.Generator | None) -> int:
+    """Draws a seed as `DataLoader` and `RandomSampler` do."""
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+
+
+class DrawingFrom(TorchFunctionMode):
+    """While it is entered, this thread draws from `generator` in place of the global generator."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        self._generator, self._global = generator, torch.get_rng_state()
+
+    def _reseeded(self) -> bool:
+        """Whether the code inside has seeded the global generator itself, and so relies on it."""
+        seeded = torch.Generator().manual_seed(torch.initial_seed()).get_state()
+        return torch.equal(torch.get_rng_state(), seeded) and not torch.equal(self._global, seeded)
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if (name in _DRAWING or name in _LIKE) and kwargs.get("generator") is None:
+            if self._reseeded():
+                self._generator = torch.default_generator
+            if (
+                torch.device(
+                    kwargs.get("device") or getattr(args and args[0], "device", "cpu")
+                ).type
+                == "cpu"
+            ):
+                if name in _LIKE:
+                    bounds = [
+                        *args[1:],
+                        *(kwargs.pop(key) for key in ("low", "high") if key in kwargs),
+                    ]
+                    kwargs.pop("generator", None)
+                    function, args, kwargs = (
+                        getattr(torch.empty_like(args[0], **kwargs), _LIKE[name]),
+                        bounds,
+                        {},
+                    )
+                kwargs = {**kwargs, "generator": self._generator}
+        return function(*args, **kwargs)
+
+
+class SamplerState:
+    """The generators and epoch numbers of a loader and of the samplers that it wraps."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.samplers: list[Any] = []
+        for sampler in (loader.batch_sampler, loader.sampler):
+            while sampler is not None and not any(sampler is seen for seen in self.samplers):
+                self.samplers.append(sampler)
+                sampler = getattr(sampler, "sampler", None)
+        found = [getattr(owner, "generator", None) for owner in (loader, *self.samplers)]
+        self._generators = [*{id(g): g for g in found if isinstance(g, torch.Generator)}.values()]
+        self._counting = [each for each in self.samplers if hasattr(each, "epoch")]
+        self._counting = [each for each in self._counting if hasattr(each.epoch, "__index__")]
+
+    def snapshot(self, global_state: GlobalState) -> Snapshot:
+        return {
+            "generators": [generator.get_state() for generator in self._generators],
+            "epochs": [int(sampler.epoch) for sampler in self._counting],
+            "advancing": [bool(getattr(sampler, "_advances", False)) for sampler in self._counting],
+            "global": global_state.state(),
+        }
+
+    def fits(self, snapshot: Snapshot) -> bool:
+        counts = (len(snapshot["generators"]), len(snapshot["epochs"]))
+        return counts == (len(self._generators), len(self._counting))
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Leaves the global generator alone."""
+        for generator, state in zip(self._generators, snapshot["generators"], strict=True):
+            generator.set_state(state.cpu())
+        counts = zip(self._counting, snapshot["epochs"], snapshot["advancing"], strict=True)
+        for sampler, epoch, advancing in counts:
+            if isinstance(sampler, BlockShuffleSampler):
+                sampler.epoch, sampler._advances = epoch, advancing
+            elif not hasattr(sampler, "set_epoch"):
+                sampler.epoch = epoch
+            else:
+                sampler.set_epoch(epoch)
+
+
+class GlobalState:
+    """Where the order's draws from the global generator come from.
+
+    That is the global generator itself, until a state is loaded. Loading leaves it alone, so later
+    epochs would then be shuffled differently from the run that was saved. A private `generator`
+    continues that run's sequence instead, until the user restores or reseeds the global one.
+    """
+
+    def __init__(self, state: torch.Tensor | None = None) -> None:
+        self.generator = None if state is None else generator_at(state)
+        self._seed = torch.initial_seed()
+
+    def review(self) -> None:
+        """Drops the private generator if the user has set the global one."""
+        if self.generator is None:
+            return
+        if torch.initial_seed() != self._seed:
+            self.generator = None
+            return
+        # Since it was restored, other loaders may have drawn their seeds from the real one.
+        real, probe = torch.get_rng_state(), generator_at(self.generator.get_state())
+        for _ in range(_MOST_DRAWS_BETWEEN):
+            if torch.equal(probe.get_state(), real):
+                self.generator = None
+                return
+            draw_seed(probe)
+
+    def state(self) -> torch.Tensor:
+        return (self.generator or torch.default_generator).get_state()

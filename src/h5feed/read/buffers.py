@@ -1,0 +1,37 @@
+"""The memory that reads fill: reused buffers, and the budget for decoded chunks."""
+
+import gc
+import math
+import os
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import _core
+
+# The C library reuses smaller blocks well enough, and maps larger ones afresh every time.
+_POOLED_BYTES = 64 << 10
+
+# A read that is dropped in mid-task keeps its buffers. The next read frees them, or else this does.
+gc.callbacks.append(_core.release_abandoned)
+
+
+def cache_budget() -> int:
+    """Reads H5FEED_CACHE_BYTES, and puts it into effect."""
+    text = os.environ.get("H5FEED_CACHE_BYTES", "").strip() or str(256 << 20)
+    if not text.isdecimal():
+        raise ValueError(
+            f"H5FEED_CACHE_BYTES is {text!r}. Set it to a whole number of bytes, such as 268435456."
+        )
+    budget = min(int(text), 1 << 60)
+    _core.set_cache_budget(budget)
+    return budget
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Like `np.empty`, but large arrays reuse memory that nothing refers to any more."""
+    size = math.prod(shape) * dtype.itemsize
+    if not _POOLED_BYTES <= size <= 1 << 30 or dtype.hasobject:
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, _core.take_buffer(size))

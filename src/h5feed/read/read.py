@@ -1,0 +1,52 @@
+"""A read is a selection for each sample, on its way from the arrays of one table into buffers."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..layout.selection import Integers, PerSample, Selection, of_samples
+from .table import LayoutTable
+
+
+class Cast(NamedTuple):
+    """What the copy makes of each stored element. The buffer's dtype is the type to convert to."""
+
+    # For a member of a compound: its dtype, its offset, and its strides if it is itself an array.
+    dtype: np.dtype[Any] | None = None
+    offset: int = 0
+    strides: tuple[int, ...] = ()
+    bfloat16: bool = False  # whether the buffer's 16-bit integers stand for bfloat16
+    fill: NDArray[Any] | None = None  # what padding holds: one value, or one for each scale
+    scales: NDArray[Any] | None = None  # two rows: the result is (value + first) * second
+    names: tuple[str, ...] = ()  # the path to the member
+
+
+# A buffer and its cast. The buffer's first axis counts elements, and the member's axes follow.
+Output = tuple[NDArray[Any], Cast]
+
+
+class Read(NamedTuple):
+    table: LayoutTable
+    dtype: np.dtype[Any]  # of the stored elements
+    size: int  # the number of samples
+    arrays: PerSample  # each sample's array in the table
+    selection: Selection
+    outputs: tuple[Output, ...]
+    places: PerSample = -1  # each sample's first element in the buffers; -1 fills them in order
+    scale_start: PerSample = 0  # the scale of each sample's first element
+
+    def take(self, samples: Integers) -> Read:
+        """The same read for some of the samples, which keep their places."""
+        places = of_samples(self.places, samples)
+        if isinstance(places, int) and places < 0:
+            places = samples * (len(self.outputs[0][0]) // self.size)
+        return self._replace(
+            size=len(samples),
+            arrays=of_samples(self.arrays, samples),
+            selection=tuple(axis.take(samples) for axis in self.selection),
+            places=places,
+            scale_start=of_samples(self.scale_start, samples),
+        )
