@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from h5feed import _core
 from oracle import numbers, write_h5
 
 patient = settings(deadline=None, suppress_health_check=list(HealthCheck), database=None)
@@ -25,3 +26,11 @@ def train(tmp_path):
     """A file whose label is the row's number, with the arrays that it holds."""
     x, y = numbers((103, 3, 5)), np.arange(103)
     return types.SimpleNamespace(path=write_h5(tmp_path / "train.h5", {"x": x, "y": y}), x=x, y=y)
+
+
+@pytest.fixture(params=[True, False], ids=["vector", "portable"])
+def loops(request):
+    """Runs a test with the AVX2 loops, where the CPU has them, and again without."""
+    _core.use_vector_loops(request.param)
+    yield
+    _core.use_vector_loops(True)

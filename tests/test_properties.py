@@ -12,7 +12,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from hypothesis import assume, event, given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
@@ -136,6 +136,10 @@ def test_any_index_into_any_file(data, shape, dtype):
                     assert_same(array[index], expected)
 
 
+def can_be_mapped(path):
+    return h5feed.RowDataset(path)._contents.fields[0].table.files.core.gathers(0)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps files")
 @given(st.data(), st.sampled_from([(900,), (33, 29), (300, 3), (2, 7, 65)]), NUMBERS, st.booleans())
 def test_any_index_into_a_mapped_file(data, row, dtype, guarded):
@@ -145,9 +149,10 @@ def test_any_index_into_a_mapped_file(data, row, dtype, guarded):
     with tempfile.TemporaryDirectory() as folder:
         path = write_h5(Path(folder, "a"), {"x": whole}, chunks=chunks)
         array = h5feed.open(path)["x"]
-        for _ in range(4):  # only many small reads bring on a mapping
-            array[::2]
-        event(f"mapped: {str(path) in Path('/proc/self/maps').read_text()}")
+        for _ in range(100):  # only many small reads bring on a mapping
+            array[::33]
+        assume(can_be_mapped(path))
+        assert str(path) in Path("/proc/self/maps").read_text()
         # A thread that blocks the signal has the kernel copy for it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [] if guarded else [signal.SIGBUS])
         try:

@@ -1,8 +1,11 @@
 """The exceptions, and the pieces that their messages are made of."""
 
+import functools
 import itertools
+import signal
 import traceback
 from collections.abc import Sequence
+from typing import Any
 
 
 class H5FeedError(Exception):
@@ -78,17 +81,22 @@ def unreadable(place: str, problem: str) -> FormatError:
     return FormatError(f"{place} cannot be read: {problem}.")
 
 
+def _code_of(handler: Any) -> object:
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
+
+
 def is_interrupt(error: BaseException) -> bool:
     """Whether an exception came from outside the work that it ended, as Ctrl-C does.
 
-    A signal handler can raise any type. Its frame is recognised in the traceback by its argument,
-    which is the frame that it interrupted.
+    A signal handler can raise any type, so the traceback is searched for one. A handler that is no
+    longer installed is recognised by its argument, which is the frame that it interrupted.
     """
+    handlers = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     for caller, frame in itertools.pairwise(frames):
-        if any(
-            value is caller or (type(value) is tuple and value and value[-1] is caller)
-            for value in frame.f_locals.values()
-        ):
+        values = [v[-1] if type(v) is tuple and v else v for v in frame.f_locals.values()]
+        if frame.f_code in handlers or any(value is caller for value in values):
             return True
     return not isinstance(error, Exception)

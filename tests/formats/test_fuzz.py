@@ -1,6 +1,8 @@
 """Damages valid input at random. The result must be right, or be an error that names the file.
 
-For a long run: pytest tests/test_fuzz.py --hypothesis-profile long --timeout 0
+Some inputs are left whole. They must be read, so that refusing everything does not pass.
+
+For a long run: pytest tests/formats/test_fuzz.py --hypothesis-profile long --timeout 0
 """
 
 import tempfile
@@ -26,7 +28,7 @@ PIECES = st.binary(max_size=4) | st.sampled_from(
 @st.composite
 def mutated(draw, content):
     content = bytearray(content)
-    for _ in range(draw(st.integers(1, 3))):
+    for _ in range(draw(st.sampled_from([0, 1, 1, 1, 2, 2, 3, 3]))):
         at, piece = draw(st.integers(0, len(content))), draw(PIECES)
         content[at : at + draw(st.sampled_from([len(piece), len(piece), 0, 1, 9999]))] = piece
     return bytes(content)
@@ -37,13 +39,15 @@ def test_the_chunk_decoders(data, names):
     with tempfile.TemporaryDirectory() as folder:
         path = write_chunked(Path(folder, "a.h5"), X, X.shape, *map(FILTERS.get, names))
         with h5py.File(path, "a") as file:
-            mask, stored = file["x"].id.read_direct_chunk((0, 0))
+            mask, stored = whole = file["x"].id.read_direct_chunk((0, 0))
             mask = data.draw(st.sampled_from([mask, mask, 1, 2]))
-            file["x"].id.write_direct_chunk((0, 0), data.draw(mutated(stored)) or b"\0", mask)
+            stored = data.draw(mutated(stored)) or b"\0"
+            file["x"].id.write_direct_chunk((0, 0), stored, mask)
         try:
             values = h5feed.open(path)["x"][...]
         except h5feed.FormatError as error:
             assert "a.h5" in str(error)
+            assert (mask, stored) != whole
         else:  # only now, because HDF5 itself can crash on a damaged chunk
             with h5py.File(path) as file:
                 assert_same(values, file["x"][...])
@@ -63,14 +67,18 @@ def test_the_npy_and_zip_parsers(data, method, inside, native):
         path, content = Path(folder, "a.npz"), npy(X[:2, :8])
         if inside or method is None:
             content = data.draw(mutated(content))
+        damaged = content != npy(X[:2, :8])
         if method is None:
             path.write_bytes(content)
         elif write_zip(path, [("arr_0.npy", content)], method) and not inside:
-            path.write_bytes(data.draw(mutated(path.read_bytes())))
+            whole = path.read_bytes()
+            path.write_bytes(data.draw(mutated(whole)))
+            damaged = path.read_bytes() != whole
         try:
             values = h5feed.open(path, native=native)["arr_0"][...]
         except (h5feed.FormatError, KeyError) as error:
             assert "a.npz" in str(error)
+            assert damaged
             return
         if method is not None and not inside:
             if method != zipfile.ZIP_STORED:  # whose CRC a read does not check

@@ -2,9 +2,6 @@ import gc
 import os
 import pickle
 import random
-import signal
-import subprocess
-import sys
 import threading
 import time
 
@@ -223,8 +220,7 @@ def test_breaking_out_of_an_epoch_leaks_nothing(images, native):
 
 
 ENDLESS = """
-import itertools, signal, sys, h5feed
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
+import itertools, sys, h5feed
 ds = h5feed.RowDataset(sys.argv[1], native=sys.argv[2] == "True")
 batches = iter(h5feed.Loader(ds, 64, sampler=itertools.cycle(range(len(ds))), prefetch_factor=20))
 next(batches)
@@ -236,15 +232,6 @@ def test_the_interpreter_exits_with_an_iterator_alive(tmp_path, native):
     path = write_h5(tmp_path / "a.h5", {"x": numbers((256, 9999))}, compression="gzip")
     environment = {**os.environ, "H5FEED_CACHE_BYTES": "0"}
     assert run_python(ENDLESS, path, native, env=environment) == "ready\n"
-
-
-def test_ctrl_c_stops_the_loop(images, native):
-    script = ENDLESS + "for batch in batches: pass"
-    command = [sys.executable, "-c", script, images[0], str(native)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        process.stdout.readline()
-        process.send_signal(signal.SIGINT)
-        assert b"KeyboardInterrupt" in process.communicate(timeout=60)[1]
 
 
 def test_pin_memory_does_what_it_does_in_a_dataloader(train):

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -14,6 +15,9 @@
 #define FAIL(code) (errno = (code), -1)
 
 _Atomic long injected;
+/* The most ranges that were prefetched in a row, with no read that waits between them. */
+_Atomic long longest_prefetch;
+static _Thread_local long prefetched;
 static _Thread_local unsigned calls;
 
 static int fault(const char* name) {
@@ -24,6 +28,7 @@ static int fault(const char* name) {
 }
 
 ssize_t pread64(int fd, void* out, size_t size, off64_t offset) {
+  prefetched = 0;
   if (fault("EIO")) return FAIL(EIO);
   if (fault("EINTR") && ++calls % 3 != 0) return FAIL(EINTR);
   return REAL(pread64)(fd, out, fault("short") ? (size + 2) / 3 : size, offset);
@@ -51,6 +56,9 @@ ssize_t process_vm_writev(pid_t pid, const struct iovec* from, unsigned long sou
 }
 
 int posix_fadvise64(int fd, off64_t offset, off64_t size, int advice) {
+  if (advice == POSIX_FADV_WILLNEED && ++prefetched > longest_prefetch) {
+    longest_prefetch = prefetched;
+  }
   return fault("no-fadvise") ? ENOSYS : REAL(posix_fadvise64)(fd, offset, size, advice);
 }
 
@@ -75,3 +83,12 @@ int open64(const char* path, int flags, ...) {
   if (strncmp(path, "/proc/", 6) == 0 && fault("no-proc")) return FAIL(ENOENT);
   return REAL(open64)(path, flags, mode);
 }
+
+/* Every file gets the same inode number, as files on different devices can. */
+int fstat(int fd, struct stat* status) {
+  const int result = fstatat(fd, "", status, AT_EMPTY_PATH);
+  if (fault("inode=")) status->st_ino = strtoul(strchr(getenv("FAULT"), '=') + 1, NULL, 10);
+  return result;
+}
+
+int fstat64(int fd, struct stat64* status) { return fstat(fd, (struct stat*)status); }

@@ -2,6 +2,7 @@ import ctypes
 import itertools
 import os
 import zlib
+from pathlib import Path
 
 import h5py
 import hdf5plugin
@@ -195,14 +196,19 @@ def test_five_hundred_compressed_files_share_one_budget(tmp_path):
     assert int(run_python(script, tmp_path, env=environment)) < 32 + 24
 
 
+def shared_mappings():
+    return {line for line in Path("/proc/self/maps").read_text().splitlines() if " rw-s " in line}
+
+
 @pytest.mark.parametrize("options", [{"compression": "gzip"}, {"scaleoffset": 0}, {}])
 def test_a_cached_field_is_read_once_into_nameless_memory(tmp_path, options):
-    x, names = numbers((300, 1000), "i4"), set(os.listdir("/dev/shm"))
+    x, mappings = numbers((300, 1000), "i4"), shared_mappings()
     ds = RowDataset(write_h5(tmp_path / "a.h5", {"x": x}, **options), Field("x", cache=True))
     before = bytes_read()
     assert_equal(ds[::-1], x[::-1])
     assert bytes_read() - before < 1000
-    assert not [name for name in set(os.listdir("/dev/shm")) - names if "h5feed" in name]
+    (added,) = shared_mappings() - mappings
+    assert added.endswith("(deleted)")
     assert "shared memory" in ds.explain()
 
 

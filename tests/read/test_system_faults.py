@@ -128,3 +128,38 @@ if os.fork() == 0:
 os.wait()
 """
     assert run(script, tmp_path / "a.npy") == "True\n"
+
+
+@pytest.mark.parametrize("name", ["x.npy", "plain.h5", "chunked.h5", "gzip.h5"])
+def test_uncached_ranges_are_prefetched_together_and_cached_ones_never(run, name):
+    script = """
+longest = ctypes.c_long.in_dll(ctypes.CDLL(None), "longest_prefetch")
+for fault in ("", "uncached"):
+    array = arrays(True)[names.index(sys.argv[2])]
+    os.environ["FAULT"] = fault
+    assert all(np.array_equal(array[i::100], x[i::100]) for i in (0, 1))
+    print(longest.value)
+"""
+    cached, uncached = map(int, run(script, name).split())
+    assert cached == 0
+    assert uncached >= 20
+
+
+def test_a_child_leaves_open_another_file_with_the_same_descriptor_and_inode(run):
+    script = """
+path = f"{folder}/x.npy"
+group = h5feed.open(path)
+array = group["arr_0"]
+array[rows]
+ours = [n for n in range(99) if os.path.realpath(f"/proc/self/fd/{n}") == os.path.realpath(path)]
+inode = os.stat(path).st_ino
+if os.fork() == 0:
+    others = [os.dup2(os.open("/dev/zero", os.O_RDONLY), number) for number in ours]
+    os.environ["FAULT"] = f"inode={inode}"
+    group.close()
+    del group, array
+    print(len(others) > 0 and all(os.read(number, 1) for number in others), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert run(script) == "True\n"

@@ -56,7 +56,7 @@ def _runs(sampler: Any) -> Iterator[Integers] | None:
         return _in_order(sampler)
     if kind is BlockShuffleSampler:
         return BlockShuffleSampler.buffers(sampler)
-    if kind is RandomSampler and torch.get_default_device().type == "cpu":
+    if kind is RandomSampler and torch.empty(0).is_cpu:
         plain = not sampler.replacement and len(sampler) == len(sampler.data_source)
         return _shuffled(sampler) if plain and _shuffles_as_known() else None
     return None
