@@ -16,7 +16,18 @@ struct Range {
   int64_t offset, size;
   int64_t dst, scale;  // the first element's position in the output, and in the scales
   const Box* box;
-  int32_t file = 0, array = 0;
+  int32_t file, array;
+
+  // This lets a vector build it in place. A copy from the stack would stall on the recent stores.
+  Range(int64_t at = 0, int64_t bytes = 0, int64_t place = 0, int64_t first_scale = 0,
+        const Box* its_box = nullptr, int32_t its_file = 0, int32_t its_array = 0)
+      : offset(at),
+        size(bytes),
+        dst(place),
+        scale(first_scale),
+        box(its_box),
+        file(its_file),
+        array(its_array) {}
 
   void deliver(const std::byte* bytes) const;
   // Where the bytes go as they are. Only for a `direct` box.
@@ -46,6 +57,7 @@ class Box {
   // Whether it skips gaps that are too long to read, as between the rows of a narrow crop.
   bool sparse() const { return reads_ > 1 || span_ > kMaxRange; }
   int64_t reads() const { return reads_; }
+  int64_t itemsize() const { return itemsize_; }
 
   // Ranges that cover the box, placed at zero. They may be sparse, which costs nothing in a
   // mapping. Only the planning thread may call this.

@@ -29,11 +29,14 @@ template <int64_t Size, int64_t Step = 0>
 void move(const std::byte* __restrict from, int64_t from_step, std::byte* __restrict to,
           int64_t to_step, int64_t count, int64_t size) {
   using Word = std::conditional_t<Size == 1, uint8_t, std::conditional_t<Size == 2, Half, float>>;
-  for (int64_t i = 0; i < count; ++i) {
-    if constexpr (Step != 0) {
+  if constexpr (Step != 0) {
+    for (int64_t i = 0; i < count; ++i) {
       const Word word = load<Word>(from + i * Step * Size);
       std::memcpy(to + i * Size, &word, Size);
-    } else {
+    }
+  } else {
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < count; ++i) {
       std::memcpy(to + i * to_step, from + i * from_step, size_t(Size ? Size : size));
     }
   }

@@ -5,6 +5,8 @@
 namespace h5feed {
 namespace {
 
+constexpr int kUsesAhead = 8;
+
 void load(const ChunkRead& chunk, Descriptor& file, Scratch& scratch, std::byte* out) {
   const int64_t address = chunk.key.address, size = chunk.stored_size;
   if (address + size > file.size()) {
@@ -40,8 +42,13 @@ void read_chunks(const ChunkRead* begin, const ChunkRead* end) {
         chunk = begin;
         const auto decoded =
             cache.get(chunk->key, [&](std::byte* out) { load(*chunk, *file, scratch, out); });
-        for (const Range& use : chunk->uses)
+        const Range *ahead = chunk->uses.data(), *const last = ahead + chunk->uses.size();
+        for (const Range& use : chunk->uses) {
+          for (; ahead < last && ahead - &use < kUsesAhead; ++ahead) {
+            __builtin_prefetch(decoded->data() + ahead->offset);
+          }
           use.box->copy(decoded->data() + use.offset, use.dst, use.scale);
+        }
       }
       file->check();
     }

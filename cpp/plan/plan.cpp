@@ -34,6 +34,20 @@ int64_t add_tasks(std::vector<T>& items, int64_t limit, std::vector<Task>& tasks
   return total;
 }
 
+// Moves `part` by `src`, `dst` and `scale`, and adds it to the last range or after it.
+inline void append(std::vector<Range>& ranges, const Range& part, int64_t src, int64_t dst,
+                   int64_t scale, int32_t file, int32_t array) {
+  src += part.offset, dst += part.dst;
+  Range* last = ranges.empty() ? nullptr : &ranges.back();
+  if (last && last->offset + last->size == src && last->array == array && last->box->direct() &&
+      part.box->direct() && last->size + part.size <= kMaxRange &&
+      (dst - last->dst) * part.box->itemsize() == last->size) {
+    last->size += part.size;
+  } else {
+    ranges.emplace_back(src, part.size, dst, scale + part.scale, part.box, file, array);
+  }
+}
+
 struct BoxKey {
   std::vector<Loop> loops;
   Box::Source source;
@@ -78,6 +92,7 @@ class Plan::Planner {
       const int64_t sample = order.empty() ? i : order[size_t(i)];
       if (i == 0 || read_.arrays[sample] != number_) enter_array(read_.arrays[sample]);
       if (!last_.box || !add_shifted(sample)) add_sample(sample);
+      if (order.empty() && last_.box) i = add_rows(i + 1) - 1;
     }
     leave_array();
   }
@@ -144,8 +159,8 @@ class Plan::Planner {
   }
 
   int64_t place_of(int64_t sample) const {
-    const int64_t place = read_.places[sample] < 0 ? times(sample, size_) : read_.places[sample];
-    require(place <= room_ - size_, "the output is too small");
+    const int64_t place = read_.places[0] < 0 ? times(sample, size_) : read_.places[sample];
+    require(place >= 0 && place <= room_ - size_, "the output is too small");
     return place;
   }
 
@@ -164,6 +179,32 @@ class Plan::Planner {
     return true;
   }
 
+  // Does what `add_shifted` would for the samples from `sample` on, as long as they are rows of one
+  // array in a file. Returns the first that it left. Small rows are bound by this loop.
+  int64_t add_rows(int64_t sample) {
+    if (given_ != 1) return sample;
+    const AxisSelection& rows = read_.selection[0];
+    if (rows.axes.size() != 1 || !rows.start.each || read_.places[0] >= 0 ||
+        encoding_->storage != Storage::contiguous || table_.resident ||
+        last_.box->ranges().size() != 1) {
+      return sample;
+    }
+    place_of(read_.count - 1);
+    const Range part = last_.box->ranges()[0], last = last_;
+    const GridAxis axis = grid_[size_t(rows.axes[0])];
+    const int64_t *starts = rows.start.each, origin = starts[last_sample_];
+    const int64_t least = -splits_[0].lowest, most = axis.extent - 1 - splits_[0].highest;
+    const int64_t src = array_[kOffset] + last.offset, count = read_.count, size = size_;
+    const auto file = int32_t(array_[kFile]), array = int32_t(number_);
+    for (; sample < count; ++sample) {
+      const int64_t shift = starts[sample] - origin;
+      if (shift < least || shift > most) break;
+      append(planned_.from_file, part, src + shift * axis.stride, sample * size + last.dst,
+             last.scale, file, array);
+    }
+    return sample;
+  }
+
   void add_sample(int64_t sample) {
     const size_t axes = splits_.size();
     bool shiftable = rigid_ && encoding_->chunks.empty() && encoding_->storage != Storage::chunked;
@@ -173,22 +214,30 @@ class Plan::Planner {
       const AxisSelection& each = read_.selection[i];
       Split& result = splits_[i];
       if (!splits_hold_ || each.start.each || each.reshapes()) {
+        before_.swap(result.segments);
         split(each, sample, grid_, planned_.lists, result);
+        const auto same = [](const Segment& a, const Segment& b) { return a.loop == b.loop; };
+        if (each.scale_step.each || each.length.each ||
+            !std::equal(before_.begin(), before_.end(), result.segments.begin(),
+                        result.segments.end(), same)) {
+          recent_.clear();
+        }
       }
       shiftable = shiftable && result.segments.size() == 1 && result.lowest >= 0 &&
                   (each.axes.size() == 1 ? result.highest < grid_[size_t(each.axes[0])].extent
                                          : !each.start.each);
       strides_[i] = std::exchange(size_, times(size_, result.length));
     }
-    splits_hold_ = true;
+    if (!std::exchange(splits_hold_, true)) recent_.clear();
     const int64_t place = place_of(sample);
     if (size_ == 0 || read_.itemsize == 0) return;
     if (planned_.casts[0].scales) check_scales(sample);
 
     // Each choice of one segment on every axis is a box.
     chosen_.assign(axes, 0);
-    for (bool more = true; more;) {
-      const Range box = add_box(sample, place);
+    for (size_t nth = 0, more = 1; more; ++nth) {
+      if (nth == recent_.size()) recent_.push_back(nullptr);
+      const Range box = add_box(sample, place, recent_[nth]);
       if (shiftable && key_.source == Box::Source::block) last_ = box, last_sample_ = sample;
       more = false;
       for (size_t i = axes; i-- > 0 && !more;) {
@@ -217,23 +266,18 @@ class Plan::Planner {
   }
 
   // Plans the box of the chosen segments, and returns it with its place within the sample.
-  Range add_box(int64_t sample, int64_t place) {
+  // `recent` is the box that the last sample read for this choice, if it is still of use.
+  Range add_box(int64_t sample, int64_t place, const Box*& recent) {
     Range range{0, 0, 0, read_.scale_start[sample], nullptr};
     int64_t number = 0;
-    key_.loops.clear();
     key_.source = Box::Source::block, key_.fill_value = nullptr;
     for (size_t i = 0; i < splits_.size(); ++i) {
       const Segment& segment = splits_[i].segments[chosen_[i]];
-      const int64_t scale_step = read_.selection[i].scale_step[sample];
       if (segment.chunk == Segment::kPadding) key_.source = Box::Source::padding;
       number += segment.chunk;
       range.offset += segment.src;
       range.dst += segment.first * strides_[i];
-      range.scale += segment.first * scale_step;
-      const Loop& loop = segment.loop;
-      if (loop.count == 1) continue;
-      key_.loops.push_back(
-          {loop.count, loop.src, loop.dst * strides_[i], loop.dst * scale_step, loop.list});
+      range.scale += segment.first * read_.selection[i].scale_step[sample];
     }
     const int64_t* chunk = nullptr;
     if (key_.source == Box::Source::padding) {
@@ -247,21 +291,31 @@ class Plan::Planner {
       key_.source = Box::Source::fill_value;
       key_.fill_value = reinterpret_cast<const std::byte*>(encoding_->fill.data());
     }
-    if (key_.source != Box::Source::block) {
-      for (Loop& loop : key_.loops) loop.src = 0;
+    if (key_.source == Box::Source::block) {
+      range.box = recent = recent ? recent : find_box(sample);
+      place_box(*range.box, chunk, number, range.offset, place + range.dst, range.scale);
+    } else {
+      planned_.from_memory.emplace_back(0, 0, place + range.dst, range.scale, find_box(sample));
+    }
+    return range;
+  }
+
+  // The box of the chosen segments, from the source in `key_`.
+  const Box* find_box(int64_t sample) {
+    key_.loops.clear();
+    for (size_t i = 0; i < splits_.size(); ++i) {
+      const Loop& loop = splits_[i].segments[chosen_[i]].loop;
+      if (loop.count == 1) continue;
+      key_.loops.push_back({loop.count, key_.source == Box::Source::block ? loop.src : 0,
+                            loop.dst * strides_[i],
+                            loop.dst * read_.selection[i].scale_step[sample], loop.list});
     }
     const Box*& box = boxes_[key_];
     if (!box) {
       box = &planned_.boxes.emplace_back(planned_.casts, read_.itemsize, key_.loops, key_.source,
                                          key_.fill_value);
     }
-    range.box = box;
-    if (key_.source == Box::Source::block) {
-      place_box(*box, chunk, number, range.offset, place + range.dst, range.scale);
-    } else {
-      planned_.from_memory.push_back({0, 0, place + range.dst, range.scale, box});
-    }
-    return range;
+    return box;
   }
 
   // `chunk` is its row in the chunk table, or null for an array without chunks.
@@ -270,24 +324,14 @@ class Plan::Planner {
     const bool in_memory = encoding_->storage == Storage::memory;
     reads_file_ |= !in_memory;
     if (chunk ? !encoding_->filters.empty() : table_.resident && !in_memory) {
-      return cached_chunk(chunk, number)
-          .uses.push_back({encoding_->skip + src, 0, dst, scale, &box});
+      cached_chunk(chunk, number).uses.emplace_back(encoding_->skip + src, 0, dst, scale, &box);
+      return;
     }
     std::vector<Range>& ranges = in_memory ? planned_.from_memory : planned_.from_file;
     if (ranges.empty()) ranges.reserve(size_t(read_.count));
     src += chunk ? chunk[kAddress] : array_[kOffset];
     for (const Range& part : box.ranges()) {
-      const Range range{src + part.offset,  part.size, dst + part.dst,
-                        scale + part.scale, part.box,  int32_t(array_[kFile]),
-                        int32_t(number_)};
-      Range* last = ranges.empty() ? nullptr : &ranges.back();
-      if (last && last->offset + last->size == range.offset && last->array == range.array &&
-          last->box->direct() && range.box->direct() &&
-          last->target() + last->size == range.target() && last->size + range.size <= kMaxRange) {
-        last->size += range.size;
-      } else {
-        ranges.push_back(range);
-      }
+      append(ranges, part, src, dst, scale, int32_t(array_[kFile]), int32_t(number_));
     }
   }
 
@@ -336,6 +380,8 @@ class Plan::Planner {
   bool splits_hold_ = false;  // whether they are of the current array
   std::vector<int64_t> strides_;
   std::vector<size_t> chosen_;
+  std::vector<Segment> before_;
+  std::vector<const Box*> recent_;  // its boxes, which serve the next sample too if the loops agree
   BoxKey key_{};
   int64_t size_ = 0, last_sample_ = 0;
   Range last_{};

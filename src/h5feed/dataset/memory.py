@@ -43,4 +43,4 @@ def pinned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
 def tensor_of(array: NDArray[Any]) -> torch.Tensor:
     """Shares the array's memory. Where torch allocated it, the tensor keeps that storage."""
     base: object = array.base
-    return base if isinstance(base, torch.Tensor) else torch.from_numpy(array)
+    return base if type(base) is torch.Tensor else torch.from_numpy(array)

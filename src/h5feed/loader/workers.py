@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -85,6 +86,9 @@ class Workers:
         loader = DataLoader(self._dataset, **self._options) if loader is None else loader
         loader.generator, self._sampler.order = seeds, order
         batches = iter(loader)
+        # If the garbage collector freed these queues along with the iterator, the workers would
+        # miss the word to stop, and torch would wait five seconds for each.
+        weakref.finalize(batches, id, getattr(batches, "_index_queues", None))
         self._loader = loader
         return batches
 
