@@ -157,10 +157,10 @@ def as_indices(indices: Any, length: int, place: str) -> Integers:
     if isinstance(indices, slice):
         return np.arange(*indices.indices(length))
     array = None
-    if type(indices) is np.ndarray and indices.dtype == _INT64 and indices.ndim == 1:
-        # The loader's usual case takes one pass, because a negative number is huge when unsigned.
-        if len(indices) and np.maximum.reduce(indices.view(_UINT64)) < length:
-            return np.ascontiguousarray(indices)
+    packed = type(indices) is np.ndarray and indices.dtype == _INT64 and indices.ndim == 1
+    # The loader's usual case takes one pass, because a negative number is huge when unsigned.
+    if packed and len(indices) and np.maximum.reduce(indices.view(_UINT64)) < length:
+        return np.ascontiguousarray(indices)
     first = indices[0] if isinstance(indices, list) and indices else True
     if type(first) is int or "bool" not in str(getattr(first, "dtype", type(first))):
         try:
