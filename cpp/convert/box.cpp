@@ -8,8 +8,7 @@ namespace {
 
 // Reading this many unwanted bytes costs about as much as one more range.
 constexpr int64_t kMaxGap = 256;
-// A run of this many consecutive bytes is a range of its own, so it can be read straight into
-// place.
+// This many consecutive bytes are a range of their own, so that they are read straight into place.
 constexpr int64_t kLongRun = 4096;
 // Fewer listed steps than this are not worth a box of their own.
 constexpr int64_t kFewSteps = 8;

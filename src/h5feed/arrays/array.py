@@ -162,7 +162,7 @@ class Array(Lazy):
             cached = self._encoding.native and self._nbytes <= min(
                 _MOST_CACHED_MEMBER, buffers.cache_budget() // 2
             )
-            # Reading all of it is no sign that it will be read again.
+            # An array that is read whole is probably read only once, so it is not kept.
             once = selected.shape == self._shape and len(self._shape) > 0
             if "_decoded" in vars(self) or not (cached or once):
                 table = self._decoded.table

@@ -20,7 +20,7 @@ class Attributes(Mapping[str, Any]):
             for name in source.attribute_names(path):
                 try:
                     self._values[name] = source.attribute(path, name)
-                except FormatError as error:  # it must not stop the others
+                except FormatError as error:  # the other attributes must stay readable
                     self._values[name] = FormatError(*error.args)
 
     def __getitem__(self, name: str) -> Any:

@@ -70,7 +70,7 @@ class Group(Mapping[str, Any]):
             raise KeyError(f"{where(index.container.path)}: {source.why_missing(path)}.")
 
     def _look_ahead(self, source: Source, key: str) -> None:
-        """Opening a large group is slow, so a caller who goes through it gets more each time."""
+        """Opening a large group is slow, so the keys that follow are indexed while it is open."""
         listing = self._index.listings.get(self._path, {})
         if key in listing and len(listing) > _MOST_AHEAD:
             self._ahead = min(self._ahead + 1, _MOST_AHEAD)

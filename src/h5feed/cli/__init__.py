@@ -24,7 +24,7 @@ for command in (inspect, verify, repack, bench):
 
 
 def main() -> None:
-    # An exception, so that temporary files are removed.
+    # SIGTERM becomes an exception, so that temporary files are removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     warnings.showwarning = lambda message, *_, **__: complain(message, "Warning")
     try:

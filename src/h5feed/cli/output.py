@@ -63,7 +63,7 @@ def progress() -> Iterator[Callable[[str, float], None]]:
     """Gives a function to call with what is being done, and the share that is finished."""
     console = _console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
-    # No thread of its own, which would disturb a timing and be forked into workers.
+    # The bar gets no refresh thread, which would disturb timings and be forked into workers.
     bar = Progress(
         *columns,
         TimeRemainingColumn(),

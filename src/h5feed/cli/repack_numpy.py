@@ -52,7 +52,7 @@ def _in_c_order(header: bytes, stream: IO[bytes], layout: Layout, folder: str) -
         while stream.read(BLOCK_BYTES):  # the CRC is checked at the end
             continue
         return
-    # A stream cannot be read across the grain, so it goes through a file.
+    # Transposing needs random access, so the stream is first copied to a temporary file.
     with tempfile.NamedTemporaryFile(dir=folder, prefix=".h5feed-") as staged:
         staged.write(header)
         _pour(stream, staged, lambda _: None)

@@ -66,7 +66,7 @@ class Shuffle:
 
 
 def stock(dataset: Any, batch_size: int, workers: int) -> DataLoader[Any]:
-    """Its workers last, so that starting them is not part of any run after the first."""
+    """A stock DataLoader. Its workers persist, so that only the first run has to start them."""
     order = Shuffle(len(dataset), batch_size)
     return DataLoader(
         dataset, batch_sampler=order, num_workers=workers, persistent_workers=workers > 0

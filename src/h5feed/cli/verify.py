@@ -35,12 +35,8 @@ def verify(files: Files, json: Json = False) -> None:
             verdict = "OK" if all(compared) else "FAILED"
             say(f"{path}: {verdict}, {sum(compared):,} of {len(compared):,} arrays match")
             for each in arrays:
-                if each["detail"]:
-                    say(
-                        f"  {each['key']}: {each['detail']}"
-                        if each["ok"]
-                        else f"  {each['detail']}"
-                    )
+                if detail := each["detail"]:
+                    say(f"  {each['key']}: {detail}" if each["ok"] else f"  {detail}")
     if json:
         print_json(reports)
     if not all(each["ok"] for each in reports):

@@ -72,12 +72,12 @@ class _IndexFields:
 
     def add(self, leaf: Any) -> int | None:
         if isinstance(leaf, Attr):
-            want = IndexField(leaf.of, leaf.name)
+            needed = IndexField(leaf.of, leaf.name)
         elif isinstance(leaf, Field):
-            want = IndexField(leaf.key, None, 0 if leaf.file is None else self._others(leaf.file))
+            needed = IndexField(leaf.key, None, 0 if leaf.file is None else self._others(leaf.file))
         else:
             return None
-        return self.fields.setdefault(want, len(self.fields))
+        return self.fields.setdefault(needed, len(self.fields))
 
 
 def _attribute_field(table: LayoutTable) -> Field:
@@ -101,10 +101,10 @@ def _bind(
         return len(leaves) - 1
 
     def bind(_: Any) -> Structure:
-        leaf, want = next(pending)
-        if want is None:
+        leaf, number = next(pending)
+        if number is None:
             return add(leaf, None)
-        tables = scanned.tables[want]
+        tables = scanned.tables[number]
         numbers = tuple(add(leaf, table) for table in tables.values())
         every = isinstance(leaf, Field) and leaf.key == EVERY_ARRAY
         return Branch(dict, tuple(tables), numbers) if every else numbers[0]

@@ -87,18 +87,14 @@ class Numbers(FieldType):
     def targets(
         self, stored: np.dtype[Any], fill: Any, names: tuple[str, ...] = ()
     ) -> list[Target]:
-        members = [_member(stored, (*names, name)) for name in self.columns] or [
-            _member(stored, names)
-        ]
-        bfloat16, fill = (
-            self.dtype == torch.bfloat16,
-            None if fill is None else self.for_buffer(fill),
-        )
+        paths = [(*names, name) for name in self.columns] or [names]
+        members = [_member(stored, path) for path in paths]
+        bfloat16 = self.dtype == torch.bfloat16
+        fill = None if fill is None else self.for_buffer(fill)
         casts = tuple(cast._replace(bfloat16=bfloat16, fill=fill) for cast, _ in members)
         shape = members[0][1] + ((len(casts),) if self.columns else ())
-        return [
-            Target(np.dtype("i2") if bfloat16 else self.stage, shape, casts, bool(self.columns))
-        ]
+        dtype = np.dtype("i2") if bfloat16 else self.stage
+        return [Target(dtype, shape, casts, bool(self.columns))]
 
     def assemble(self, buffers: Iterator[NDArray[Any]]) -> torch.Tensor:
         tensor = tensor_of(next(buffers))

@@ -72,8 +72,7 @@ def _types(field: Field, table: LayoutTable, entries: Integers) -> dict[int, Fie
             raise ValueError(
                 f"{table.place(entry)} has dtype {table.encoding(entry).dtype}, but "
                 f"{table.place(entries[0])} has {table.encoding(entries[0]).dtype}. Cast them to "
-                "one, as "
-                "in `Field(key, dtype='f4')`."
+                "one, as in `Field(key, dtype='f4')`."
             )
         types[int(table.arrays[entry, ENCODING])] = kind
     return types
@@ -105,10 +104,8 @@ def make_readers(
     numbers, fill = [], None if field.pad == "edge" else field.pad
     targets = {n: kind.targets(table.encodings[n].dtype, fill) for n, kind in types.items()}
     for entry in entries[firsts].tolist():
-        number, selected = (
-            int(table.arrays[entry, ENCODING]),
-            Selected((), table.shape(entry)[by_row:]),
-        )
+        number = int(table.arrays[entry, ENCODING])
+        selected = Selected((), table.shape(entry)[by_row:])
         if selects:
             with _error_context(table, entry):
                 selected = select(field.select, selected.shape)

@@ -67,7 +67,7 @@ class FileSet(Lazy):
 
     @contextlib.contextmanager
     def descriptor(self, number: int, key: str | None = None) -> Iterator[int]:
-        """Lends a descriptor. Afterwards, a change to the file outranks any other error."""
+        """Lends a descriptor. If the file has changed, that is raised in place of other errors."""
         with self.explaining(number, key):
             descriptor = self.core.duplicate(number)
         try:

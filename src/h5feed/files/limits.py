@@ -85,7 +85,7 @@ def available_memory() -> float:
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
         if limit and limit[0].isdecimal():
             words = _words(group / "memory.stat")
-            # The page cache does not count: it gives way.
+            # The page cache is not counted, because the kernel frees it on demand.
             held = ("anon", "shmem", "total_rss", "total_shmem")
             used = sum(int(words[i + 1]) for i in range(0, len(words) - 1, 2) if words[i] in held)
             bounds.append(int(limit[0]) - used)

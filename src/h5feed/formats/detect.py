@@ -120,7 +120,7 @@ class Container:
                     yield npy.Npy(file, descriptor, self.native)
                 else:
                     yield self._npz(file, descriptor)
-            except BlockingIOError:  # a writer's lock says more than the change that it made
+            except BlockingIOError:  # "locked by a writer" helps more than "the file changed"
                 raise
             except Exception:
                 file.check(descriptor)
@@ -140,7 +140,7 @@ class Container:
 
 
 def is_data(path: str) -> bool:
-    """Whether a file with no telling suffix is HDF5, npz or npy."""
+    """Whether a file without a known suffix is HDF5, npz or npy."""
     try:
         with _opened(path) as descriptor:
             file = File.of(path, descriptor)

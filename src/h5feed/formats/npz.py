@@ -115,7 +115,7 @@ class Npz(Source):
         return npy.Extent(address, entry.stored, entry.size, method, entry.crc)
 
     def _check_other(self, entry: _Entry, extent: npy.Extent) -> None:
-        """A member that is named as an array and is none must not be one that was damaged."""
+        """A member named ".npy" that holds no array may be damaged, so its CRC is checked."""
         if entry.name.endswith(b".npy"):
             pieces = decode(
                 self._descriptor, extent.address, extent.stored, extent.method, extent.size

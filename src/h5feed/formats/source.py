@@ -50,7 +50,7 @@ class Hierarchy(abc.ABC):
         return path
 
     def lost(self, path: str) -> str:
-        """Where there is nothing because another file fails to supply it, says which."""
+        """If the path is an external link that cannot be followed, says why. Otherwise empty."""
         return ""
 
     def walk(
@@ -106,7 +106,7 @@ class Source(Hierarchy):
         raise KeyError(name)
 
     def arrays(self, path: str) -> list[str]:
-        """Those that are lost too, so that they are missed."""
+        """Every array below a group. Broken external links count, so that they get reported."""
         return [name for name, kind in self.walk(path) if kind is not Kind.GROUP]
 
     def why_missing(self, path: str) -> str:

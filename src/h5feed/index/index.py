@@ -18,7 +18,7 @@ EVERY_ARRAY = "*"
 
 
 class IndexField(NamedTuple):
-    """One thing to find in every entry."""
+    """An array or attribute that the scan must find in every entry."""
 
     key: str | None  # relative to the entry; None is its only array
     attribute: str | None = None

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..files.fork import import_late
 
-_PATIENCE = 1.0
+_PATIENCE = 1.0  # seconds before the bar appears
 _INTERVAL = 0.1
 
 

@@ -25,7 +25,7 @@ from .progress import LateProgress
 _MOST_LISTED = 20
 
 
-class _Absent(Exception):
+class _Missing(Exception):
     """The arguments are a source, and the path that it lacks."""
 
 
@@ -36,7 +36,7 @@ def _attribute_encoding(dtype: np.dtype[Any], ndim: int) -> Encoding:
 
 def _attribute_layout(source: Source, path: str, name: str) -> Layout:
     if source.kind(path) is None:
-        raise _Absent(source, path)
+        raise _Missing(source, path)
     place = where(source.file.path, path or "/")
     try:
         value = source.attribute(path, name)
@@ -87,13 +87,13 @@ class _Collector:
             else:
                 layout = itself if itself and name == "." else source.layout(path)
             if layout is None:
-                raise _Absent(source, path)
+                raise _Missing(source, path)
             builder.add(layout)
 
     def _arrays(self, source: Source, entry: str) -> list[str]:
         kind = source.kind(entry)
         if kind is None:
-            raise _Absent(source, entry)
+            raise _Missing(source, entry)
         names = ["."] if kind is Kind.ARRAY else source.arrays(entry)
         if not names:
             raise ValueError(
@@ -135,7 +135,7 @@ class _Scan:
         own = [field for field in query.fields if field.files == 0]
         arrays = [field.key for field in own if field.attribute is None]
         named = [field.key for field in own if field.key not in (None, EVERY_ARRAY)]
-        # What the fields need an entry to be. A glob passes over anything else.
+        # Whether the fields need each entry to be an array or a group. A glob skips other kinds.
         self._needs_array = "." in arrays
         self._needs_group = any(key and parts(key) and key[0] != "/" for key in named)
         self._reads_itself = self._needs_array or None in arrays
@@ -149,7 +149,7 @@ class _Scan:
             return [keys], False
         found = patterns.match(source, keys)
         if "**" in keys and self._reads_itself and not self._needs_group:
-            # A group's only array would come again as itself.
+            # Leave out the groups. Their arrays match too, and would otherwise appear twice.
             above = {key[:at] for key in found for at, char in enumerate(key) if char == "/"}
             found = [key for key in found if key not in above]
         return found, True
@@ -157,7 +157,7 @@ class _Scan:
     def _suits(self, source: Source, entry: str, itself: Layout | None) -> bool:
         kind = Kind.ARRAY if itself else source.kind(entry)
         if kind is None:
-            return bool(source.lost(entry))  # and is then reported as missing
+            return bool(source.lost(entry))  # a broken external link is kept, to be reported
         if self._needs_array or self._needs_group:
             return kind is (Kind.ARRAY if self._needs_array else Kind.GROUP)
         return True
@@ -179,8 +179,8 @@ class _Scan:
                     which = collector.field.files
                     collector.add(sources[which], entry, None if which else itself)
                 if not self._collectors and source.kind(entry) is None:
-                    raise _Absent(source, entry)
-            except _Absent as absence:
+                    raise _Missing(source, entry)
+            except _Missing as absence:
                 self._note(*absence.args)
             if self._query.keys is not None:
                 self._keys.add(entry)

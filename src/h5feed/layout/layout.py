@@ -90,7 +90,7 @@ class Encoding:
 
 
 class Layout(NamedTuple):
-    """A tuple, because an index may make millions."""
+    """It is a tuple because indexing may make millions of them."""
 
     encoding: Encoding
     shape: tuple[int, ...]

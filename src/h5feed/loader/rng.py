@@ -19,16 +19,9 @@ Snapshot = dict[str, Any]
 _MOST_DRAWS_BETWEEN = 32
 # The torch functions and methods that draw random numbers, and take a `generator`.
 _DRAWING = {"rand", "randn", "randint", "randperm", "multinomial", "bernoulli", "normal", "poisson"}
-_DRAWING |= {f"{name}_" for name in ("random", "uniform", "normal", "bernoulli", "exponential")}
-_DRAWING |= {
-    "binomial",
-    "cauchy_",
-    "geometric_",
-    "log_normal_",
-    "_sample_dirichlet",
-    "_standard_gamma",
-}
-# Older versions of torch have no `generator` for these, so they are drawn by their plain twins.
+_DRAWING |= {"random_", "uniform_", "normal_", "bernoulli_", "exponential_", "cauchy_", "binomial"}
+_DRAWING |= {"geometric_", "log_normal_", "_sample_dirichlet", "_standard_gamma"}
+# Older versions of torch have no `generator` for these, so these in-place methods draw instead.
 _LIKE = {"rand_like": "uniform_", "randn_like": "normal_", "randint_like": "random_"}
 
 
@@ -58,28 +51,19 @@ class DrawingFrom(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        if (name in _DRAWING or name in _LIKE) and kwargs.get("generator") is None:
-            if self._reseeded():
-                self._generator = torch.default_generator
-            if (
-                torch.device(
-                    kwargs.get("device") or getattr(args and args[0], "device", "cpu")
-                ).type
-                == "cpu"
-            ):
-                if name in _LIKE:
-                    bounds = [
-                        *args[1:],
-                        *(kwargs.pop(key) for key in ("low", "high") if key in kwargs),
-                    ]
-                    kwargs.pop("generator", None)
-                    function, args, kwargs = (
-                        getattr(torch.empty_like(args[0], **kwargs), _LIKE[name]),
-                        bounds,
-                        {},
-                    )
-                kwargs = {**kwargs, "generator": self._generator}
-        return function(*args, **kwargs)
+        if (name not in _DRAWING and name not in _LIKE) or kwargs.get("generator") is not None:
+            return function(*args, **kwargs)
+        device = kwargs.get("device") or getattr(args and args[0], "device", "cpu")
+        if torch.device(device).type != "cpu":
+            return function(*args, **kwargs)
+        if self._reseeded():
+            self._generator = torch.default_generator
+        kwargs = {key: value for key, value in kwargs.items() if key != "generator"}
+        if name in _DRAWING:
+            return function(*args, **kwargs, generator=self._generator)
+        bounds = [*args[1:], *(kwargs.pop(key) for key in ("low", "high") if key in kwargs)]
+        fill = getattr(torch.empty_like(args[0], **kwargs), _LIKE[name])
+        return fill(*bounds, generator=self._generator)
 
 
 class SamplerState:

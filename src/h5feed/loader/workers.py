@@ -48,10 +48,8 @@ def _start_worker(number: int) -> None:
     stand_in = info.dataset
     object.__setattr__(info, "dataset", stand_in.dataset)
     if stand_in.init is not None:
-        stand_in.init(number)
-        stand_in.flat = (
-            flatten(stand_in.dataset) or stand_in.flat
-        )  # it may have changed the dataset
+        stand_in.init(number)  # which may change the dataset
+        stand_in.flat = flatten(stand_in.dataset) or stand_in.flat
 
 
 def _unchanged(batch: Any) -> Any:
@@ -64,13 +62,8 @@ class Workers:
 
     def __init__(self, loader: DataLoader[Any], flat: FlatDataset | None) -> None:
         self._options = {name: getattr(loader, name) for name in _PASSED_ON}
-        if flat:
-            self._options |= {"collate_fn": _unchanged, "worker_init_fn": _start_worker}
-        else:
-            self._options |= {
-                "collate_fn": loader.collate_fn,
-                "worker_init_fn": loader.worker_init_fn,
-            }
+        self._options["collate_fn"] = _unchanged if flat else loader.collate_fn
+        self._options["worker_init_fn"] = _start_worker if flat else loader.worker_init_fn
         self._dataset = _WorkerDataset(loader, flat) if flat else loader.dataset
         self._sampler = _OrderSampler()
         if flat or loader.batch_sampler is None:

@@ -52,9 +52,8 @@ def _fetch(read: Read, selection: Selection, lengths: list[int], source: Source)
     block = buffers.empty((count, *lengths), read.dtype)
     varying = [i for i, axis in enumerate(selection) if axis.varies]
     if not varying:
-        block[...] = gather(source, [_inside(axis, 0, shape) for axis in selection]).reshape(
-            lengths
-        )
+        values = gather(source, [_inside(axis, 0, shape) for axis in selection])
+        block[...] = values.reshape(lengths)
     elif varying == [0] and selection[0].axes == (0,) and lengths[0] <= _MOST_MERGED_STEPS:
         rows = np.broadcast_to(selection[0].positions().clip(0, shape[0] - 1), (count, lengths[0]))
         rest = [_inside(axis, 0, shape) for axis in selection[1:]]

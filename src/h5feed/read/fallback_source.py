@@ -22,22 +22,23 @@ T = TypeVar("T")
 _Wanted = slice | NDArray[np.int64]
 
 _MOST_LISTED = 1024  # HDF5 takes quadratic time to build a longer list
-_MOST_SPANNED_CHUNKS = 64  # it visits every chunk between a list's ends, wanted or not
-_MOST_LISTED_ELEMENTS = 256  # for each position: it walks a list element by element
-_MOST_BRIDGED_BYTES = 64 << 20
+_MOST_SPANNED_CHUNKS = 64  # HDF5 visits every chunk between a list's ends, wanted or not
+_MOST_LISTED_ELEMENTS = 256  # for each listed position, as HDF5 copies them one by one
+_MOST_SLICE_BYTES = 64 << 20
 _HDF5_CACHE_BYTES = h5py.h5p.create(h5py.h5p.FILE_ACCESS).get_cache()[2]
 _SMALL_BYTES = 1 << 20
 _TINY_BYTES = 32 << 10
 
 
 class Source(NamedTuple):
+    """An open array, with what is known about the cheapest way to index it."""
+
     read: Callable[[tuple[Any, ...]], NDArray[Any]]
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     rank: int  # the leading axes that `read` takes an index for; the rest come whole
-    spans: tuple[int, ...]  # for each of them, how far one list may reach; 0 for runs only
-    # For each of them, the stretch that is decoded as one. Empty for none.
-    bridges: tuple[int, ...] = ()
+    spans: tuple[int, ...]  # for each such axis, how far one list may reach; 0 allows only slices
+    chunks: tuple[int, ...] = ()  # the shape of a chunk, if chunks have to be decoded
 
 
 def _extent(wanted: _Wanted) -> int:
@@ -50,13 +51,13 @@ def _lists_well(source: Source, axis: int, elements: int) -> bool:
     return bool(source.spans[axis]) and elements <= _MOST_LISTED_ELEMENTS
 
 
-def _bridge(source: Source, axis: int, elements: int) -> int:
-    """How many positions to read as one, wanted or not."""
-    size, stretch = max(elements * source.dtype.itemsize, 1), source.bridges[axis : axis + 1]
-    # In between, a read is worth its call, and HDF5's cache spares it a second decoding.
+def _slice_length(source: Source, axis: int, elements: int) -> int:
+    """How many neighbouring positions to read as one slice, even if only some are wanted."""
+    size, stretch = max(elements * source.dtype.itemsize, 1), source.chunks[axis : axis + 1]
+    # A chunk of middling size stays in HDF5's cache, so each position can be read on its own.
     if not stretch or _TINY_BYTES < stretch[0] * size <= _HDF5_CACHE_BYTES:
         return 1
-    return max(min(stretch[0], _MOST_BRIDGED_BYTES // size), 1)
+    return max(min(stretch[0], _MOST_SLICE_BYTES // size), 1)
 
 
 def _read_outer(source: Source, index: list[_Wanted]) -> NDArray[Any]:
@@ -67,13 +68,13 @@ def _read_outer(source: Source, index: list[_Wanted]) -> NDArray[Any]:
     axis = lists[0]
     positions = np.asarray(index[axis])
     elements = math.prod(map(_extent, index)) // len(positions)
-    bridge = _bridge(source, axis, elements)
+    reach = _slice_length(source, axis, elements)
     listing = len(lists) == 1 and _lists_well(source, axis, elements)
     if listing:
         breaks = np.diff(positions // source.spans[axis]) != 0
         breaks[_MOST_LISTED - 1 :: _MOST_LISTED] = True
-    elif bridge > 1:
-        breaks = np.diff(positions // bridge) != 0
+    elif reach > 1:
+        breaks = np.diff(positions // reach) != 0
     else:
         breaks = np.diff(positions) != 1
     stops = [*(np.flatnonzero(breaks) + 1).tolist(), len(positions)]
@@ -113,7 +114,8 @@ def gather(source: Source, selection: list[AxisSelection]) -> NDArray[Any]:
             picks.append(tuple(columns))
 
     for i, each in enumerate(selection):
-        # Points scattered over several axes are read in halves, until their product is tight.
+        # h5py reads every combination of the points' coordinates. While that is far more than the
+        # points themselves, they are split into halves.
         loose = math.prod(_extent(index[axis]) for axis in each.axes) > 8 * each.length
         if loose and each.points is not None and each.length > 1 and len(each.axes) > 1:
             if math.prod(map(_extent, index)) * source.dtype.itemsize <= _SMALL_BYTES:
@@ -161,8 +163,8 @@ def _through_h5py(table: LayoutTable, number: int, task: Callable[[Source], T]) 
             ):
                 dataset = dataset.astype(wanted)
             read = dataset.__getitem__ if rank else lambda _, dataset=dataset: dataset[...]
-            bridges = encoding.chunks if encoding.filters and not encoding.dtype.hasobject else ()
-            return task(Source(read, shape, encoding.dtype, rank, _spans(encoding, shape), bridges))
+            chunks = encoding.chunks if encoding.filters and not encoding.dtype.hasobject else ()
+            return task(Source(read, shape, encoding.dtype, rank, _spans(encoding, shape), chunks))
         except handles.H5PY_ERRORS as error:
             if not handles.make_room(error):
                 raise handles.explain_failure(error, table.place(number)) from error
@@ -207,9 +209,9 @@ def gather_rows(
     whole = [AxisSelection((n,), extent)[:4] for n, extent in enumerate(source.shape)][1:]
     plain = whole == [axis[:4] for axis in rest if axis.points is None] and len(rest) == len(whole)
     if source.rank and plain and not _lists_well(source, 0, elements):
-        reach = _bridge(source, 0, elements)
+        reach = _slice_length(source, 0, elements)
         if np.count_nonzero(np.diff(rows[order]) <= reach // 2 + 1) <= len(rows) // 4:
-            # Each is a read of its own anyway, so it can go straight to its place.
+            # Few rows are neighbours, so each is read on its own, straight into its place.
             for row, slot in zip(rows[order].tolist(), order.tolist(), strict=True):
                 out[slot : slot + 1] = source.read((slice(row, row + 1),))
             return

@@ -22,7 +22,8 @@ class Member:
         _, self._address, self._stored, self._crc = table.chunk_rows(number)[0].tolist()
         self.shape = table.shape(number)
 
-    def _fill(self, out: NDArray[np.uint8], start: int = 0) -> None:
+    def read_into(self, out: NDArray[np.uint8], start: int = 0) -> None:
+        """Reads the array's bytes as they are stored. A compressed one can only be read whole."""
         encoding = self._encoding
         method = encoding.filters[0][0] if encoding.filters else None
         # A compressed member is decoded to its end, which is where its CRC can be checked.
@@ -43,20 +44,16 @@ class Member:
         if method and crc != self._crc:
             raise damaged(self._place, "its CRC-32 does not match")
 
-    def read_into(self, out: NDArray[np.uint8]) -> None:
-        """The whole array's bytes, in the order in which they are stored."""
-        self._fill(out)
-
     def rows(self, start: int, stop: int) -> NDArray[Any]:
         """Only for a stored member in C order."""
         size = math.prod(self.shape[1:]) * self._encoding.dtype.itemsize
         out = np.empty((stop - start) * size, np.uint8)
-        self._fill(out, start * size)
+        self.read_into(out, start * size)
         return np.ndarray((stop - start, *self.shape[1:]), self._encoding.dtype, out)
 
     def whole(self) -> NDArray[Any]:
         out = np.empty(math.prod(self.shape) * self._encoding.dtype.itemsize, np.uint8)
-        self._fill(out)
+        self.read_into(out)
         return np.ndarray(
             self.shape, self._encoding.dtype, out, order="F" if self._encoding.fortran else "C"
         )

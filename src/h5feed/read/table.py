@@ -81,9 +81,8 @@ class LayoutTable(Lazy):
             # A spawned worker has to load the codecs that indexing loaded in its parent.
             for codec, _ in encoding.filters if encoding.native else ():
                 if problem := load_codec(codec):
-                    raise unreadable(
-                        self.place(self.first_with(number)), f"{problem}. Index it again"
-                    )
+                    place = self.place(self.first_with(number))
+                    raise unreadable(place, f"{problem}. Index it again")
         encodings = [
             (
                 min(encoding.storage, Storage.H5PY),

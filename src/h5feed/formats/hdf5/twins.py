@@ -1,4 +1,4 @@
-"""A short cut for files with many alike datasets, since opening each one in HDF5 is slow.
+"""A short cut for files with many similar datasets, since opening each one in HDF5 is slow.
 
 All that HDF5 knows of a dataset is in its object header. So a dataset whose header equals that of
 an admitted contiguous one, byte for byte but for the address of the data, has the same layout at
@@ -61,7 +61,7 @@ class Twins:
             if link is None or link.type != h5l.TYPE_HARD:
                 return b""
             start = os.pread(self._descriptor, _MOST_HEADER_BYTES, self._base + link.u)
-        except H5PY_ERRORS:  # the long way says what is wrong
+        except H5PY_ERRORS:  # opening the dataset in HDF5 will report what is wrong
             return b""
         return _whole_header(start)
 
