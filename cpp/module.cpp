@@ -2,6 +2,7 @@
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <sys/mman.h>
 
 #include "codecs/lookup3.h"
 #include "io/gather.h"
@@ -319,6 +320,10 @@ class Reads {
     }
   }
 
+  std::pair<int64_t, double> cost() const {
+    return state_->tasks ? state_->tasks->cost() : std::pair<int64_t, double>{};
+  }
+
  private:
   std::unique_ptr<Running> state_ = std::make_unique<Running>();
   std::weak_ptr<Pool> pool_;
@@ -333,6 +338,17 @@ py::array take_buffer(size_t size) {
     buffers.give_back(*std::unique_ptr<Buffers::Block>(static_cast<Buffers::Block*>(pointer)));
   });
   return py::array_t<uint8_t>(py::ssize_t(size), static_cast<uint8_t*>(block->data), owner);
+}
+
+// Unlike Python's `mmap`, this holds no descriptor, so a program can keep any number of batches.
+py::array map_shared(int descriptor, size_t size) {
+  void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+  if (data == MAP_FAILED) throw std::bad_alloc();
+  const py::capsule owner(new Buffers::Block{data, size}, [](void* pointer) {
+    const std::unique_ptr<Buffers::Block> block(static_cast<Buffers::Block*>(pointer));
+    munmap(block->data, block->size);
+  });
+  return py::array_t<uint8_t>(py::ssize_t(size), static_cast<uint8_t*>(data), owner);
 }
 
 std::shared_ptr<Files> make_files(std::vector<std::string> paths, const py::array& identities) {
@@ -386,12 +402,15 @@ PYBIND11_MODULE(_core, module) {
       .def("add", &Reads::add)
       .def("start", &Reads::start)
       .def("wait", &Reads::wait)
-      .def("run", &Reads::run);
+      .def("run", &Reads::run)
+      .def("cost", &Reads::cost);
 
   module.def("release_abandoned", [](const py::args&) { release_abandoned(); });
   module.def("take_buffer", &take_buffer);
   module.def("row_reader", &row_reader);
+  module.def("map_shared", &map_shared);
   module.def("generation", &generation);
+  module.def("children", &children);
   module.def("lookup3", &lookup3);
   module.def("load_codec", &load_codec);
   module.def("set_cache_budget", &ChunkCache::set_budget);

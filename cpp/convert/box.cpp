@@ -49,7 +49,8 @@ Box::Box(const std::vector<Cast>& casts, int64_t itemsize, std::vector<Loop> loo
       itemsize_(itemsize),
       loops_(std::move(loops)),
       fill_value_(fill_value),
-      span_(itemsize) {
+      span_(itemsize),
+      touched_(itemsize) {
   std::sort(loops_.begin(), loops_.end(),
             [](const Loop& a, const Loop& b) { return a.src > b.src; });
   merge_loops(loops_);
@@ -57,6 +58,7 @@ Box::Box(const std::vector<Cast>& casts, int64_t itemsize, std::vector<Loop> loo
   for (auto loop = loops_.rbegin(); loop != loops_.rend(); ++loop) {
     if (!loop->list && loop->src - span_ > kMaxGap) reads_ *= loop->count;
     span_ += loop->src_at(loop->count - 1);
+    touched_ = reads_ > 1 ? touched_ * loop->count : span_;
     elements *= loop->count;
   }
   const Cast& first = casts.front();

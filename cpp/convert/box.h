@@ -57,6 +57,8 @@ class Box {
   // Whether it skips gaps that are too long to read, as between the rows of a narrow crop.
   bool sparse() const { return reads_ > 1 || span_ > kMaxRange; }
   int64_t reads() const { return reads_; }
+  // The bytes that those reads cover.
+  int64_t touched() const { return touched_; }
   int64_t itemsize() const { return itemsize_; }
 
   // Ranges that cover the box, placed at zero. They may be sparse, which costs nothing in a
@@ -74,7 +76,7 @@ class Box {
   std::vector<Loop> loops_;  // in the source's order, outermost first
   const std::byte* const fill_value_;
   std::vector<Copy> copies_;
-  int64_t span_, reads_ = 1, cost_ = 0;
+  int64_t span_, touched_, reads_ = 1, cost_ = 0;
   bool direct_;
   mutable std::vector<Range> ranges_, dense_ranges_;
   mutable std::once_flag cut_densely_;

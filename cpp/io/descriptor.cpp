@@ -15,6 +15,7 @@
 
 #include "runtime/error.h"
 #include "runtime/fork.h"
+#include "runtime/tasks.h"
 
 namespace h5feed {
 namespace {
@@ -114,6 +115,7 @@ void Descriptor::read(int64_t offset, int64_t size, std::byte* out) const {
   while (size > 0) {
     const ssize_t got = pread(fd_, out, size_t(std::min(size, kMaxCall)), off_t(offset));
     if (got > 0) {
+      bytes_read += got;
       out += got;
       offset += got;
       size -= got;
@@ -132,7 +134,7 @@ int64_t Descriptor::read_cached([[maybe_unused]] int64_t offset, [[maybe_unused]
 #if defined(__linux__) && defined(RWF_NOWAIT)
   const iovec part{out, size_t(std::min(size, kMaxCall))};
   const ssize_t got = preadv2(fd_, &part, 1, off_t(offset), RWF_NOWAIT);
-  if (got >= 0) return got;
+  if (got >= 0) return bytes_read += got, got;
   if (errno == EAGAIN || errno == EINTR) return 0;
 #endif
   // Refused. If the fault is real, the plain read that follows reports it.

@@ -13,6 +13,7 @@
 
 #include "io/guard.h"
 #include "runtime/bytes.h"
+#include "runtime/tasks.h"
 
 namespace h5feed {
 namespace {
@@ -116,15 +117,18 @@ int64_t gather(Descriptor& file, const Range* const first, const Range* end, War
   while (base != nullptr && begin < end) {
     const Range* const stop = begin + std::min<std::ptrdiff_t>(end - begin, kGroup);
     int64_t cached_ns = 50000;  // more than the group takes if it needs no disk
+    int64_t touched = 0;
     for (const Range* range = begin; range < stop; ++range) {
       if (range->offset + range->size > file.size()) return begin - first;
       cached_ns += range->cost();
+      touched += range->box->direct() ? range->size : range->box->touched();
     }
     const auto started = std::chrono::steady_clock::now();
     const Guarded copy = guarded([&] { copy_here(base, begin, stop); });
     if (copy == Guarded::faulted) break;
     if (copy == Guarded::unavailable && !copy_in_kernel(base, begin, stop)) break;
     begin = stop;
+    bytes_read += touched;
     const std::chrono::nanoseconds took = std::chrono::steady_clock::now() - started;
     if (took.count() > cached_ns && waited_for_disk()) {
       warmth.miss();

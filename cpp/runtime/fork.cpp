@@ -5,11 +5,11 @@
 namespace h5feed {
 namespace {
 
-std::atomic<uint64_t> forks{0};
+std::atomic<uint64_t> forks{0}, forked{0};
 std::mutex& lock = *new std::mutex;
 
 [[maybe_unused]] const int registered =
-    pthread_atfork([] { lock.lock(); }, [] { lock.unlock(); },
+    pthread_atfork([] { lock.lock(), ++forked; }, [] { lock.unlock(); },
                    [] {
                      forks.fetch_add(1, std::memory_order_relaxed);
                      lock.unlock();
@@ -18,6 +18,8 @@ std::mutex& lock = *new std::mutex;
 }  // namespace
 
 uint64_t generation() { return forks.load(std::memory_order_relaxed); }
+
+uint64_t children() { return forked; }
 
 std::mutex& fork_lock() { return lock; }
 

@@ -9,6 +9,8 @@ namespace h5feed {
 
 // Advances in the child of every fork.
 uint64_t generation();
+// Advances in the parent, just before every fork.
+uint64_t children();
 
 // This lock is taken around every fork, so that a child finds what it guards in one piece. Hold it
 // only briefly, and never while waiting for the GIL.

@@ -9,6 +9,8 @@ bool Tasks::work() {
   ++running_;
   lock.unlock();
   std::exception_ptr error;
+  const int64_t read_before = bytes_read;
+  const auto started = std::chrono::steady_clock::now();
   try {
     tasks_[index]();
   } catch (const std::exception&) {
@@ -17,7 +19,10 @@ bool Tasks::work() {
 #ifdef __x86_64__
   __builtin_ia32_sfence();  // other threads must see the stores that went past the cache
 #endif
+  const auto ended = std::chrono::steady_clock::now();
   lock.lock();
+  bytes_ += bytes_read - read_before;
+  time_ += ended - started;
   if (error) {
     next_ = tasks_.size();
     if (!error_ || index < failed_) {

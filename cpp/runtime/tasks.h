@@ -12,6 +12,9 @@ namespace h5feed {
 
 using Task = std::function<void()>;
 
+// The bytes that this thread has taken from files, by system calls or from a mapping.
+inline thread_local int64_t bytes_read = 0;
+
 class Tasks {
  public:
   explicit Tasks(std::vector<Task> tasks) : tasks_(std::move(tasks)) {}
@@ -32,6 +35,9 @@ class Tasks {
     if (error_) std::rethrow_exception(error_);
   }
 
+  // The bytes that the tasks took from files, and their seconds. Call it once all have ended.
+  std::pair<int64_t, double> cost() const { return {bytes_, time_.count()}; }
+
  private:
   const std::vector<Task> tasks_;
   std::mutex mutex_;
@@ -39,6 +45,8 @@ class Tasks {
   size_t next_ = 0;
   size_t running_ = 0;
   size_t failed_ = 0;
+  int64_t bytes_ = 0;
+  std::chrono::duration<double> time_{};
   std::exception_ptr error_;
 };
 

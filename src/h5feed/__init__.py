@@ -6,6 +6,7 @@ from .errors import FallbackWarning, FileChangedError, FormatError, H5FeedError
 from .files.fork import import_late as _import_late
 
 if TYPE_CHECKING:
+    from . import transforms as transforms
     from .arrays.array import Array
     from .arrays.group import Group, open
     from .dataset.datasets import ItemDataset, RowDataset
@@ -44,6 +45,8 @@ _MODULES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "transforms":
+            return _import_late(f"{__name__}.{name}")
         for module, names in _MODULES.items():
             if name in names:
                 return globals().setdefault(name, getattr(_import_late(__name__ + module), name))

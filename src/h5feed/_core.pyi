@@ -70,11 +70,17 @@ class Reads:
     def run(self, pool: Pool, threads: int, /) -> bool:
         """Starts the reads and waits for them. When it raises, nothing is writing any more."""
 
+    def cost(self) -> tuple[int, float]:
+        """The bytes that the finished reads took from files, and the seconds of all their tasks."""
+
 def release_abandoned(*ignored: Any) -> None:
     """Frees the buffers of dropped reads, if their last task has ended by now."""
 
 def take_buffer(size: int, /) -> NDArray[np.uint8]:
     """Memory that comes back for reuse when the last view of it dies."""
+
+def map_shared(descriptor: int, size: int, /) -> NDArray[np.uint8]:
+    """A writable mapping of a file, which lasts until the last view of it dies."""
 
 def row_reader(
     table: Table, dtype: np.dtype[Any], shape: Sequence[int], /
@@ -86,6 +92,9 @@ def row_reader(
 
 def generation() -> int:
     """A number that advances in the child of every fork."""
+
+def children() -> int:
+    """A number that advances in the parent of every fork."""
 
 def lookup3(data: bytes, /) -> int: ...
 def load_codec(number: int, library: str, /) -> str: ...

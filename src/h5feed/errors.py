@@ -4,7 +4,7 @@ import functools
 import itertools
 import signal
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 
@@ -81,6 +81,16 @@ def unreadable(place: str, problem: str) -> FormatError:
     return FormatError(f"{place} cannot be read: {problem}.")
 
 
+def name_of(function: object) -> str:
+    """One of the user's callables, for a message."""
+    return printable(getattr(function, "__qualname__", None) or " ".join(repr(function).split()))
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Like the method of that name, which Python 3.10 lacks."""
+    vars(error).setdefault("__notes__", []).append(note)
+
+
 def _code_of(handler: Any) -> object:
     while isinstance(handler, functools.partial):
         handler = handler.func
@@ -100,3 +110,14 @@ def is_interrupt(error: BaseException) -> bool:
         if frame.f_code in handlers or any(value is caller for value in values):
             return True
     return not isinstance(error, Exception)
+
+
+def call_user(function: Callable[..., Any], value: Any, **options: Any) -> Any:
+    """Calls a transform or a `collate_fn`."""
+    try:
+        return function(value, **options)
+    except StopIteration as error:  # a loop over batches would take it for the end of the epoch
+        raise RuntimeError(
+            f"{name_of(function)} raised StopIteration. An iterator that it uses has probably run "
+            "out."
+        ) from error

@@ -16,12 +16,12 @@ ds = RowDataset(path, "y")
 reads = []
 
 
-def counted(reading, finish=Reads.finish):
+def counted(reading, finish=Reads.__init__):
     reads.append(None)
     finish(reading)
 
 
-Reads.finish = counted
+Reads.__init__ = counted
 
 
 def plain(loader):

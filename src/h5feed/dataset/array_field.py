@@ -49,6 +49,7 @@ class FieldSelection(NamedTuple):
     slots: Any  # their places in the batch; None if they are all of it
     selection: Selection
     shape: tuple[int, ...] | Integers  # a row for each sample, if they differ
+    scale_start: PerSample = 0
 
     def shapes(self) -> list[Any]:
         shape = self.shape
@@ -62,10 +63,7 @@ class ArrayField(BoundField):
         self.by_row = isinstance(index, RowIndex) and not field.whole
         self._rows, self._moves = _row_axis(field), field.moves
         self._window = () if field.window is None else (len(field.window),)
-        # Entries with no rows are never read, so their dtypes and shapes do not matter.
-        used = np.arange(len(stored))
-        if isinstance(index, RowIndex) and index.lengths.any():
-            used = np.flatnonzero(index.lengths)
+        used = self.used_entries(index)
         self._readers, self._reader_of = make_readers(field, stored, used, self.by_row)
 
         first = self._readers[0]
@@ -73,6 +71,20 @@ class ArrayField(BoundField):
         if first.shape is not None and all(each.shape == first.shape for each in self._readers):
             self.shape = self._window + first.shape
         self.ragged = self.shape is None or first.type.ragged
+        self.sample_bytes = self._bytes(first, self.shape)
+
+    def _bytes(self, reader: FieldReader, shape: tuple[int, ...] | None) -> int:
+        element = sum(each.dtype.itemsize * math.prod(each.shape) for each in reader.targets)
+        if shape is not None and -1 not in shape:
+            return element * math.prod(shape)
+        sizes = self.stored.arrays[:, SHAPE + self.by_row :].clip(1).prod(axis=1, dtype=float)
+        return int(element * sizes.mean()) * math.prod(self._window)
+
+    def used_entries(self, index: ItemIndex | RowIndex) -> Integers:
+        """Entries with no rows are never read, so their dtypes and shapes do not matter."""
+        if isinstance(index, RowIndex) and index.lengths.any():
+            return np.flatnonzero(index.lengths)
+        return np.arange(len(self.stored))
 
     @property
     def table(self) -> LayoutTable:
@@ -186,16 +198,15 @@ def read_selections(
         shape = (count, *first.shape)
     buffers = [allocate(shape + target.shape, target.dtype) for target in targets]
     size = math.prod(shape)
-    for table, reader, samples, slots, selection, _ in selections:
+    for table, reader, samples, slots, selection, _, scale_start in selections:
         places: PerSample = -1
         if ragged:
             places = starts[:-1] if slots is None else starts[slots]
         elif len(selections) > 1:
             places = slots * (size // count)
         outputs = _outputs(reader.targets, buffers, size)
-        reads.add(
-            Read(table, reader.dtype, samples.size, samples.entries, selection, outputs, places)
-        )
+        which = (samples.size, samples.entries)
+        reads.add(Read(table, reader.dtype, *which, selection, outputs, places, scale_start))
 
     def one(slot: int) -> Any:
         if not ragged:

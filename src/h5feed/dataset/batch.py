@@ -6,24 +6,31 @@ Indexing a dataset, `__getitems__`, the loader's threads and its workers all use
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from ..errors import add_note, call_user
 from ..files.fork import lazy
 from ..index.samples import Samples, as_indices
 from ..layout.selection import Integers, groups
 from ..read.reads import Reads
 from . import memory
-from .array_field import ArrayField, read_selections
+from .array_field import ArrayField
 from .bound_fields import BoundField
 from .collate import Handover, collate_ragged, offer, stacks_as_usual
+from .column import Column
 from .contents import Contents
+from .draws import Draws
 from .stacks import Assemble, Stack, interleave, merge
 from .structure import batch_of, samples_of
+from .transformed_field import TransformedField, read_transformed
+
+_MOST_NOTED = 4
 
 Collate = Callable[[list[Any]], Any]
 
@@ -39,15 +46,6 @@ class _Part(NamedTuple):
     dataset: _Dataset
     samples: Samples
     slots: Any  # their places in the batch; None if they are all of it
-
-
-def call_transform(function: Callable[[Any], Any], value: Any) -> Any:
-    try:
-        return function(value)
-    except StopIteration as error:  # a loop over batches would take it for the end of the epoch
-        raise RuntimeError(
-            f"{function!r} raised StopIteration. An iterator that it uses has probably run out."
-        ) from error
 
 
 class FlatDataset:
@@ -66,6 +64,8 @@ class FlatDataset:
         self.contents = [dataset._contents for dataset in datasets]
         self.in_order = in_order  # whether the positions are known to rise with the sample numbers
         self._positions = positions
+        widths = [each.draws for each in self.contents if each.draws is not None]
+        self.draws = max(widths, default=None)  # as in `Contents`
 
     def positions(self, indices: Any) -> Integers:
         if self._positions:
@@ -115,43 +115,60 @@ class FlatDataset:
     def fields(self) -> list[BoundField]:
         return [field for each in self.contents for field in each.fields]
 
+    @property
+    def untouched(self) -> bool:
+        """Whether no dataset has a `transform` of whole samples."""
+        return all(dataset.transform is None for dataset in self.datasets)
+
+    @lazy
+    def sample_bytes(self) -> int:
+        """Roughly the memory that reading a sample takes, at most."""
+        return max(sum(field.sample_bytes for field in each.fields) for each in self.contents)
+
     def stacks_for(self, collate: Collate) -> bool:
         """Whether the buffers of a batch are already what `collate` would make of its samples."""
-        untouched = all(dataset.transform is None for dataset in self.datasets)
-        return untouched and collate is default_collate and self.alike and stacks_as_usual()
+        return collate is default_collate and self.untouched and self.alike and stacks_as_usual()
 
 
 class Batch:
-    """Creating a batch plans its reads. `reads.start` may then run them ahead of time.
+    """Creating a batch draws its random numbers and plans its reads. `reads.start` may then run
+    them ahead of time.
 
-    `finish` may be called on any thread. The methods that give the result call it if nobody has,
-    and they run the user's `transform` and `collate_fn`.
+    `finish` waits for the reads and runs the fields' transforms, and may be called on any thread.
+    The methods that give the result call it if nobody has, and they run the dataset's `transform`
+    and the `collate_fn`.
     """
 
     def __init__(self, flat: FlatDataset, indices: Any, allocate: memory.Allocate) -> None:
         self.reads = Reads()
-        self._flat, self._parts = flat, flat.split(indices)
+        self._flat, self._parts, self._allocate = flat, flat.split(indices), allocate
+        self.size = sum([part.samples.size for part in self._parts])
+        self.field_seconds = self.sample_seconds = 0.0  # in the two kinds of transform
         self._stacks: list[list[Stack]] | None = None
+        draws = None if flat.draws is None else Draws.make(self.size, flat.draws)
         # There is one list of fields for the whole batch or, if they differ, one for each part.
         if len(flat.datasets) > 1 and flat.alike:
-            self._assemble = [[self._join(n, allocate) for n in range(len(flat.varies))]]
-        else:
-            self._assemble = [
-                [field.read(samples, self.reads, allocate) for field in dataset._contents.fields]
-                for dataset, samples, _ in self._parts
-            ]
+            self._assemble = [[self._join(n, draws) for n in range(len(flat.varies))]]
+            return
+        self._assemble = []
+        for dataset, samples, slots in self._parts:
+            own = draws and draws.take(slots)
+            self._assemble.append([self._read(f, samples, own) for f in dataset._contents.fields])
 
-    def _join(self, number: int, allocate: memory.Allocate) -> Assemble:
+    def _read(self, field: BoundField, samples: Samples, draws: Draws | None) -> Assemble:
+        if draws and isinstance(field, TransformedField):
+            parts, ragged = [(field, samples, None)], field.shape is None
+            return read_transformed(parts, draws, ragged, self.reads, self._allocate)
+        return field.read(samples, self.reads, self._allocate)
+
+    def _join(self, number: int, draws: Draws | None) -> Assemble:
         """Reads one field of several datasets into one stack."""
-        parts: list[Any] = [
-            (part.dataset._contents.fields[number], *part[1:]) for part in self._parts
-        ]
-        ragged, count = self._flat.varies[number], sum(part.samples.size for part in self._parts)
+        parts = [(part.dataset._contents.fields[number], *part[1:]) for part in self._parts]
+        ragged, allocate = self._flat.varies[number], self._allocate
         if all(isinstance(field, ArrayField) for field, _, _ in parts):
-            selections = [each for field, *rest in parts for each in field.select(*rest)]
-            return read_selections(selections, count, ragged, self.reads, allocate)
+            return read_transformed(parts, draws or Draws.make(0, 0), ragged, self.reads, allocate)
         pieces = [
-            (slots, field.read(samples, self.reads, memory.private))
+            (slots, self._read(field, samples, draws and draws.take(slots)))
             for field, samples, slots in parts
         ]
         return lambda: merge([(slots, assemble()) for slots, assemble in pieces], ragged, allocate)
@@ -159,15 +176,18 @@ class Batch:
     def finish(self) -> list[list[Stack]]:
         if self._stacks is None:
             self.reads.finish()
+            start = time.perf_counter()
             self._stacks = [[assemble() for assemble in fields] for fields in self._assemble]
+            self.field_seconds = time.perf_counter() - start
+            self._assemble = []  # which frees the buffers that transforms took their samples from
         return self._stacks
 
     def stacked(self) -> Any:
         """What `default_collate` would make of the samples, if there were no `transform`."""
         return batch_of(self._flat.contents[0].structure, self.finish()[0])
 
-    def samples(self, handover: Handover | None = None) -> list[Any]:
-        """With `handover`, `default_collate` takes over the batch's buffers instead of copying."""
+    def _samples(self, handover: Handover | None) -> Iterable[Any]:
+        """The dataset's `transform` runs as the result is iterated."""
         stacks, parts = self.finish(), self._parts
         untouched = all(part.dataset.transform is None for part in parts)
         split: Any = torch.unbind
@@ -179,17 +199,55 @@ class Batch:
                 for part, each in zip(parts, stacks, strict=False)
             ]
         )
-        if untouched:
-            return samples
-        # They run in the batch's order, so that random transforms draw as in a DataLoader.
+        return samples if untouched else self._transformed(samples)
+
+    def _transformed(self, samples: list[Any]) -> Iterator[Any]:
+        """They run in the batch's order, so that random transforms draw as in a DataLoader."""
+        parts, start = self._parts, time.perf_counter()
         transforms = interleave([(p.slots, [p.dataset.transform] * p.samples.size) for p in parts])
-        pairs = zip(transforms, samples, strict=True)
-        return [each if f is None else call_transform(f, each) for f, each in pairs]
+        for slot, (transform, sample) in enumerate(zip(transforms, samples, strict=True)):
+            try:
+                sample = sample if transform is None else call_user(transform, sample)
+            except Exception as error:
+                add_note(error, transform_note(self.places()[slot]))
+                raise
+            yield sample
+        self.sample_seconds = time.perf_counter() - start
+
+    def samples(self, handover: Handover | None = None) -> list[Any]:
+        """With `handover`, `default_collate` takes over the batch's buffers instead of copying."""
+        return list(self._samples(handover))
 
     def collated(self, collate: Collate) -> Any:
         flat = self._flat
-        if flat.stacks_for(collate) and self._parts[0].samples.size:
+        if self.size and flat.stacks_for(collate):
             return self.stacked()
-        if collate is default_collate and (any(flat.varies) or any(f.ragged for f in flat.fields)):
-            collate = collate_ragged
-        return call_transform(collate, self.samples(Handover()))
+        if self.size and collate is default_collate:
+            ragged = any(flat.varies) or any(field.ragged for field in flat.fields)
+            column = Column(self._samples(None), self.size, self._allocate)
+            return self.call("collating", column.collated, collate_ragged if ragged else collate)
+        return self.call("`collate_fn`", collate, self.samples(Handover()))
+
+    def places(self) -> list[str]:
+        """Where each sample comes from, for a message."""
+        pieces = []
+        for dataset, samples, slots in self._parts:
+            rows = [None] * samples.size if samples.rows is None else samples.rows.tolist()
+            spots = zip(samples.each_entry().tolist(), rows, strict=True)
+            pieces.append((slots, [dataset._contents.describe(*spot) for spot in spots]))
+        return interleave(pieces)
+
+    def call(self, name: str, function: Callable[..., Any], value: Any, **options: Any) -> Any:
+        """Calls a function of the whole batch. An error gains a note that names its samples."""
+        try:
+            return call_user(function, value, **options)
+        except Exception as error:
+            places = self.places()
+            more = f"; and {len(places) - _MOST_NOTED:,} more" * (len(places) > _MOST_NOTED)
+            listed = "; ".join(places[:_MOST_NOTED])
+            add_note(error, f"It happened in {name}, on the batch of {listed}{more}.")
+            raise
+
+
+def transform_note(place: str) -> str:
+    return f"It happened in the dataset's `transform`, on {place}."

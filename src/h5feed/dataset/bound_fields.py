@@ -26,10 +26,16 @@ class BoundField(Lazy, abc.ABC):
     outcome: Hashable  # equal for fields whose values are of one kind and dtype
     shape: tuple[int, ...] | None = ()  # of one sample's value; None where it varies
     ragged = False  # whether a batch holds a list of the values
+    sample_bytes = 0  # roughly what is read for one sample, on average
 
     @property
     def needs_python(self) -> bool:
         """Whether reading it runs much Python, which then deserves a thread of its own."""
+        return False
+
+    @property
+    def runs_transforms(self) -> bool:
+        """Whether Python transforms each sample, which then deserves every core."""
         return False
 
     @abc.abstractmethod

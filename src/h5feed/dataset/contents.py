@@ -16,9 +16,11 @@ from ..read.preload import Decoded
 from ..read.table import LayoutTable
 from .array_field import ArrayField
 from .bound_fields import BoundField, MaskField, OriginField, column_field, is_column
+from .draws import DrawColumns
 from .field_types import common_dtype
 from .fields import Attr, Field, Mask, Origin
 from .structure import Branch, Structure, parse
+from .transformed_field import TransformedField
 
 _MOST_WARNED = 3
 
@@ -32,6 +34,11 @@ class Contents:
     structure: Structure
     fields: list[BoundField]
     place: str  # the files, for a message
+    draws: int | None  # the random numbers that a sample needs; None if no field has transforms
+
+    def describe(self, entry: int, row: int | None) -> str:
+        """A sample's file and position, for a message."""
+        return f"{self.entries.place(entry)}, " + (f"item {entry}" if row is None else f"row {row}")
 
 
 def _tidy(leaf: Any, by_row: bool) -> Any:
@@ -207,6 +214,8 @@ def build_contents(
         index = RowIndex(scanned.entries, tables, steps, stride)
 
     def bind(leaf: Any, table: LayoutTable | None) -> BoundField:
+        if table and leaf._transforms:
+            return TransformedField(leaf, table, index, columns)
         if table:
             return ArrayField(leaf, table, index)
         if isinstance(leaf, Origin):
@@ -215,10 +224,14 @@ def build_contents(
             return MaskField(leaf.window, index)
         return _column(leaf, scanned.entries, index)
 
+    columns = DrawColumns()
     bound = [bind(leaf, table) for leaf, table in leaves]
     decoded = _decode(arrays, by_row)  # last, because it can take long
     for each in bound:
         if isinstance(each, ArrayField):
             each.decoded = decoded.get(each.stored)
     _warn(bound, native)
-    return Contents(scanned.entries, index, structure, bound, _describe_files(scanned.entries))
+    columns.forget_lengths()
+    draws = columns.width if any(isinstance(each, TransformedField) for each in bound) else None
+    place = _describe_files(scanned.entries)
+    return Contents(scanned.entries, index, structure, bound, place, draws)

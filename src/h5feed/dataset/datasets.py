@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset, default_collate, get_worker_info
 
 from .. import _core
+from ..errors import add_note, call_user
 from ..index.patterns import Files, Keys, Path, tidy_keys
 from ..index.samples import as_indices, out_of_range
 from ..read.reads import explain
 from . import memory
 from .array_field import ArrayField
-from .batch import Batch, FlatDataset, call_transform
+from .batch import Batch, FlatDataset, transform_note
 from .collate import Handover, collate_ragged
 from .contents import build_contents
 from .structure import labels, sample_of
@@ -145,7 +146,11 @@ class FileDataset(Dataset[Any]):
             except _core.Fault as fault:
                 raise explain(fault, field.table) from None
         sample = sample_of(self._contents.structure, values)
-        return sample if self.transform is None else call_transform(self.transform, sample)
+        try:
+            return sample if self.transform is None else call_user(self.transform, sample)
+        except Exception as error:
+            add_note(error, transform_note(self._contents.describe(entry, row)))
+            raise
 
     def _collate(self, samples: list[Any]) -> Any:
         ragged = any(field.ragged for field in self._contents.fields)

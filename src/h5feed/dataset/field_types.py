@@ -77,6 +77,10 @@ class Numbers(FieldType):
         """The nearest dtype in NumPy. torch converts from it to those that only torch has."""
         return NUMPY_DTYPES.get(self.dtype) or np.dtype("c8" if self.dtype.is_complex else "f4")
 
+    @property
+    def buffer_dtype(self) -> np.dtype[Any]:
+        return np.dtype("i2") if self.dtype == torch.bfloat16 else self.stage
+
     def for_buffer(self, values: Any) -> NDArray[Any]:
         """Numbers as they are held in this type's buffer."""
         array = np.array(values if self.dtype.is_complex else values.real, self.stage, ndmin=1)
@@ -93,8 +97,7 @@ class Numbers(FieldType):
         fill = None if fill is None else self.for_buffer(fill)
         casts = tuple(cast._replace(bfloat16=bfloat16, fill=fill) for cast, _ in members)
         shape = members[0][1] + ((len(casts),) if self.columns else ())
-        dtype = np.dtype("i2") if bfloat16 else self.stage
-        return [Target(dtype, shape, casts, bool(self.columns))]
+        return [Target(self.buffer_dtype, shape, casts, bool(self.columns))]
 
     def assemble(self, buffers: Iterator[NDArray[Any]]) -> torch.Tensor:
         tensor = tensor_of(next(buffers))

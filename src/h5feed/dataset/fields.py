@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import numbers
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 import numpy as np
 
 from ..index.patterns import Files
+from .transforms import Transform
 
 _MOST_OFFSET = 1 << 60  # so that sums of positions and offsets cannot overflow
 
@@ -56,6 +57,8 @@ class Field:
         file: Takes the array from other files, matched one to one with the dataset's.
         columns: Members of a compound dtype, stacked on a new last axis.
         cache: Reads the array once, into memory that all workers share.
+        transform: A callable or a list of them, applied in order to this field of each sample.
+            Those of `h5feed.transforms` are compiled into the read, up to the first other one.
     """
 
     key: str | None
@@ -69,6 +72,7 @@ class Field:
     file: Files | None = None
     columns: Sequence[str] | None = None
     cache: bool = False
+    transform: Callable[[Any], Any] | Sequence[Callable[[Any], Any]] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.key, str | None):
@@ -88,6 +92,19 @@ class Field:
             object.__setattr__(self, "columns", _ordered(self.columns, "columns"))
             if not self.columns:
                 raise ValueError("`columns` is empty. Name at least one member.")
+        if isinstance(self.transform, Iterable) and not callable(self.transform):
+            steps = (self.transform,) if isinstance(self.transform, str) else self.transform
+            object.__setattr__(self, "transform", _ordered(steps, "transform"))
+        for step in self._transforms:
+            if not callable(step):
+                raise TypeError(f"`transform` takes callables, and {step!r} is not one.")
+            if isinstance(step, type) and issubclass(step, Transform):
+                raise TypeError(f"`transform` holds a class. Call it: {step.__name__}(...).")
+
+    @property
+    def _transforms(self) -> tuple[Callable[[Any], Any], ...]:
+        steps: Any = () if self.transform is None else self.transform
+        return steps if type(steps) is tuple else (steps,)
 
     @property
     def moves(self) -> bool:

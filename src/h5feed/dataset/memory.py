@@ -44,3 +44,19 @@ def tensor_of(array: NDArray[Any]) -> torch.Tensor:
     """Shares the array's memory. Where torch allocated it, the tensor keeps that storage."""
     base: object = array.base
     return base if type(base) is torch.Tensor else torch.from_numpy(array)
+
+
+def empty_tensor(shape: tuple[int, ...], dtype: torch.dtype, allocate: Allocate) -> torch.Tensor:
+    """Where NumPy lacks the dtype, the memory is allocated as integers of the same size."""
+    tensor = tensor_of(allocate(shape, NUMPY_DTYPES.get(dtype) or np.dtype(f"i{dtype.itemsize}")))
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether a value is a tensor that is fully described by its dtype, shape and elements."""
+    return (
+        type(value) is torch.Tensor
+        and value.is_cpu
+        and value.layout == torch.strided
+        and not (value.requires_grad or value.is_nested or value.is_quantized)
+    )

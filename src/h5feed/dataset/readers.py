@@ -31,7 +31,7 @@ class FieldReader(NamedTuple):
 
 
 @contextlib.contextmanager
-def _error_context(table: LayoutTable, entry: int) -> Iterator[None]:
+def error_context(table: LayoutTable, entry: int) -> Iterator[None]:
     """Puts the file and the key before the message of an error."""
     try:
         yield
@@ -66,7 +66,7 @@ def _types(field: Field, table: LayoutTable, entries: Integers) -> dict[int, Fie
     firsts = np.unique(table.arrays[entries, ENCODING], return_index=True)[1]
     types: dict[int, FieldType] = {}
     for entry in np.sort(entries[firsts]).tolist():
-        with _error_context(table, entry):
+        with error_context(table, entry):
             kind = _type(field, table.encoding(entry).dtype)
         if kind.outcome != next(iter(types.values()), kind).outcome:
             raise ValueError(
@@ -107,7 +107,7 @@ def make_readers(
         number = int(table.arrays[entry, ENCODING])
         selected = Selected((), table.shape(entry)[by_row:])
         if selects:
-            with _error_context(table, entry):
+            with error_context(table, entry):
                 selected = select(field.select, selected.shape)
         selection = [a._replace(axes=tuple(n + by_row for n in a.axes)) for a in selected.selection]
         encoding, shape = table.encodings[number], None if differ else selected.shape

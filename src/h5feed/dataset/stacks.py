@@ -10,10 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
+from .collate import collate_ragged
+from .column import Column
 from .memory import NUMPY_DTYPES, Allocate, tensor_of
 
-# A tensor with the samples on its first axis, a dict of stacks, or a list of each sample's value.
-Stack = torch.Tensor | dict[str, Any] | list[Any]
+# A tensor with the samples on its first axis, a dict of stacks, or each sample's value.
+Stack = torch.Tensor | dict[str, Any] | list[Any] | Column
 # It makes a stack, and is called once the batch's reads have finished.
 Assemble = Callable[[], Stack]
 Split = Callable[[torch.Tensor], Sequence[torch.Tensor]]
@@ -26,6 +28,8 @@ class Ragged(list[Any]):
 def unstack(stack: Stack, split: Split = torch.unbind) -> Sequence[Any]:
     if isinstance(stack, torch.Tensor):
         return split(stack)
+    if isinstance(stack, Column):
+        return stack.values(split)
     if isinstance(stack, dict):
         members = [unstack(member, split) for member in stack.values()]
         return [dict(zip(stack, values, strict=True)) for values in zip(*members, strict=True)]
@@ -36,6 +40,8 @@ def collated(stack: Stack, in_tuple: bool = False) -> Any:
     """What `default_collate` makes of the values. In a tuple, it leaves text as a tuple."""
     if isinstance(stack, torch.Tensor):
         return stack
+    if isinstance(stack, Column):
+        return stack.collated(collate_ragged, in_tuple)
     if isinstance(stack, dict):
         return {name: collated(member) for name, member in stack.items()}
     if isinstance(stack, Ragged) or not stack:
@@ -60,7 +66,7 @@ def merge(
     """One stack from several, each with the slots that its samples take, in rising order."""
     if ragged:
         return Ragged(interleave([(slots, unstack(stack)) for slots, stack in pieces]))
-    first: Stack = pieces[0][1]
+    first: torch.Tensor | dict[str, Any] | list[Any] = pieces[0][1]
     if len(pieces) == 1:
         return first
     if isinstance(first, dict):

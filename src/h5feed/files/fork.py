@@ -41,6 +41,11 @@ os.register_at_fork(
 )
 
 
+def forks() -> tuple[int, int]:
+    """Changes with every fork, in the parent as well as in the child."""
+    return generation(), _core.children()
+
+
 def import_late(name: str) -> ModuleType:
     """Imports a module at first use. Every import that is not at the top of a file goes here."""
     with _IMPORTING:

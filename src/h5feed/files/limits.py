@@ -13,6 +13,7 @@ from .fork import generation
 
 # Memory bandwidth runs out before more threads would help.
 _MOST_THREADS = 8
+_MOST_PREFETCHED = 512 << 20
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -94,6 +95,12 @@ def available_memory() -> float:
         pages = _words(Path("/proc/self/statm")) or ["0"]
         bounds.append(address_space - int(pages[0]) * resource.getpagesize())
     return max(min(bounds), 0)
+
+
+@functools.cache
+def prefetch_budget() -> int:
+    """The bytes that a loader's batches may hold before they are delivered."""
+    return int(min(_MOST_PREFETCHED, available_memory() / 8))
 
 
 def most_descriptors() -> int:

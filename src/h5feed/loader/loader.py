@@ -13,11 +13,12 @@ from torch import distributed
 from torch.utils.data import DataLoader, IterableDataset, MapDataPipe
 
 from ..dataset.flatten import flatten
-from ..files import limits
 from .indices import index_batches
-from .iterator import Executor, LoaderIterator
+from .iterator import Executor, LoaderIterator, MeteredIterator
 from .order import NOT_BEGUN, Order, SavedOrder
-from .rng import GlobalState, SamplerState, draw_seed, generator_at
+from .rng import EpochSeeds, GlobalState, SamplerState, draw_seed, generator_at
+from .stages import CollateAndTransform, Stages
+from .stats import LoaderStats, Meter
 from .threads import ThreadExecutor, can_pin
 from .workers import WorkerExecutor, Workers
 
@@ -45,7 +46,12 @@ class Loader(DataLoader[Any]):
 
     With `num_workers=0`, `num_threads` threads each read `prefetch_factor` batches ahead. By
     default, there is one for each further core that this rank may use: from 1 to 7. The thread
-    that iterates reads while it would wait, and runs the sampler, `transform` and `collate_fn`.
+    that iterates reads while it would wait, and runs the sampler, the dataset's `transform`
+    and `collate_fn`.
+
+    `batch_transform` is called on each collated batch, and its result is the batch. If it has a
+    `generator` parameter, it gets a `torch.Generator` that is seeded for that batch. It runs ahead
+    of the training loop, as the fields' transforms do, on several threads or in the workers.
     """
 
     def __init__(
@@ -69,6 +75,7 @@ class Loader(DataLoader[Any]):
         pin_memory_device: str = "",
         in_order: bool = True,
         num_threads: int | None = None,
+        batch_transform: Callable[..., Any] | None = None,
     ) -> None:
         for name, value in (("num_threads", num_threads), ("prefetch_factor", prefetch_factor)):
             if value is not None and operator.index(value) < 0:
@@ -94,46 +101,69 @@ class Loader(DataLoader[Any]):
             in_order=in_order,
         )
         self.num_threads = num_threads
+        if batch_transform is None and isinstance(collate_fn, CollateAndTransform):
+            batch_transform = collate_fn.transform  # it comes from a loader that is being rebuilt
+        self.batch_transform = batch_transform
         self._ahead = 2 if prefetch_factor is None else prefetch_factor
         self._workers: Workers | None = None  # if they are persistent
         self._order: Order | None = None
         self._loaded: SavedOrder | None = None  # for the next epoch, whose seed is already drawn
         self._global = GlobalState()
+        self._seeds = EpochSeeds()
+        self._meter: Meter | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Keeps `batch_transform` inside `collate_fn` too. `CollateAndTransform` says why."""
+        if name == "batch_transform" and value is not None and not callable(value):
+            raise TypeError(f"`batch_transform` must be a function of one batch, not {value!r}.")
+        super().__setattr__(name, value)
+        if name in ("collate_fn", "batch_transform") and "batch_transform" in vars(self):
+            collate, transform = self.collate_fn, self.batch_transform
+            collate = collate.collate if isinstance(collate, CollateAndTransform) else collate
+            both = collate if transform is None else CollateAndTransform(collate, transform)
+            vars(self)["collate_fn"] = both
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_workers": None, "_order": None}
+        return {**vars(self), "_workers": None, "_order": None, "_meter": None}
 
     def __iter__(self) -> Any:
         if isinstance(self.dataset, IterableDataset | MapDataPipe):
-            return super().__iter__()
+            batches = super().__iter__()
+            self._meter = Meter(self.num_workers, fallback=False)
+            return MeteredIterator(batches, self._meter)
         flat = None if self.batch_sampler is None else flatten(self.dataset)
+        stages = Stages(self.dataset, flat, self.collate_fn, self.batch_sampler is not None)
         sampler = self.sampler if self.batch_sampler is None else self.batch_sampler
         start: Any = functools.partial(index_batches if flat else iter, sampler)
 
         self._global.review()
-        order = Order(start, SamplerState(self), self._global, self._loaded)
-        # A DataLoader draws a seed for its workers, even if it has none.
-        seeds = self.generator or self._global.generator
+        # A DataLoader draws a seed for its workers, even if it has none. It is the epoch's seed.
+        seeds = source = self.generator or self._global.generator
         if self._loaded is not None:
             seeds = generator_at((seeds or torch.default_generator).get_state())
+        samplers, seed = SamplerState(self), self._seeds.begin(source, self._loaded)
+        rank = _rank_and_world(samplers.samplers)[0]
+        order = Order(start, samplers, self._global, self._loaded, seed, rank)
         executor: Executor
         if flat and not self.num_workers:
             order.open()
             draw_seed(seeds)
-            spare_cores = max(limits.default_threads() - 1, 1)
-            threads = spare_cores if self.num_threads is None else self.num_threads
             pin = self.pin_memory and can_pin()
-            executor = ThreadExecutor(
-                flat, order, self.collate_fn, threads, threads * self._ahead, pin
-            )
+            executor = ThreadExecutor(stages, order, self.num_threads, self._ahead, pin)
         else:
-            workers = self._workers or Workers(self, flat)
+            workers = self._workers or Workers(self, stages)
             self._workers = workers if self.persistent_workers else None
             executor = WorkerExecutor(workers, order, seeds)
-        iterator = LoaderIterator(order, executor, sampler)
+        self._seeds.note_use(source)
+        meter = Meter(self.num_workers, any(f.needs_python for f in flat.fields) if flat else False)
+        iterator = LoaderIterator(order, executor, sampler, meter)
         # This comes last, so that an interrupt in this method leaves a loaded position in place.
-        self._order, self._loaded = order, None
+        self._order, self._loaded, self._meter = order, None, meter
         return iterator
+
+    def stats(self) -> LoaderStats:
+        """What the latest iterator has done. Printed, it names the bottleneck and the remedy."""
+        return self._meter.stats() if self._meter else LoaderStats()
 
     def _setting(self, samplers: SamplerState) -> dict[str, int | None]:
         """What a state is valid for."""
@@ -152,6 +182,11 @@ class Loader(DataLoader[Any]):
             "number of batches": _length(self),
         }
 
+    def _draws(self) -> bool:
+        """Whether the epoch's seed may be of use to any transform."""
+        flat = flatten(self.dataset, overridden_too=True)
+        return self.batch_transform is not None or (flat is not None and flat.draws is not None)
+
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches that the latest iterator delivered, on this rank."""
         samplers, order = SamplerState(self), self._order
@@ -169,7 +204,8 @@ class Loader(DataLoader[Any]):
             left = order.left_global if order else None
             shared = left is not None and not torch.equal(left, now["global"])
             steps = (progress["opening"], progress["drawing"])
-            if shared or all(step is None or step["global"] is None for step in steps):
+            unused = all(step is None or step["global"] is None for step in steps)
+            if shared or (unused and not self._draws()):
                 now["global"] = None
         state = {
             "version": _STATE_VERSION,
@@ -177,6 +213,7 @@ class Loader(DataLoader[Any]):
             "rank": _rank_and_world(samplers.samplers)[0],
             "now": now,
             "progress": progress,
+            "seeds": self._seeds.state,
         }
         return copy.deepcopy(state)
 
@@ -205,5 +242,6 @@ class Loader(DataLoader[Any]):
         self._order, self._workers, self._loaded = None, None, state["progress"]
         if self._loaded and state["rank"] != _rank_and_world(samplers.samplers)[0]:
             self._loaded["first"] = None  # another rank has the same position, but other indices
+        self._seeds = EpochSeeds(state.get("seeds"))
         self._global = GlobalState(state["now"]["global"])
         self._global.review()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import itertools
+import time
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -15,10 +16,11 @@ import torch
 
 from ..errors import is_interrupt
 from .rng import DrawingFrom, GlobalState, SamplerState, Snapshot, generator_at
+from .stages import Job
 
 # What a loader's state holds of an epoch. "delivered" counts batches. "opening" and "drawing" are
 # snapshots from just before the sampler's `iter` and its first `next`, or None. "first" is a
-# checksum of the first batch, or None.
+# checksum of the first batch, or None. "seed", which 0.1.0 did not save, is for the transforms.
 SavedOrder = dict[str, Any]
 
 NOT_BEGUN: SavedOrder = {"delivered": 0, "opening": None, "drawing": None, "first": None}
@@ -56,9 +58,14 @@ class Order:
         samplers: SamplerState,
         global_state: GlobalState,
         saved: SavedOrder | None,
+        seed: int,
+        rank: int,
     ) -> None:
+        """`seed` is the epoch's seed for transforms, unless `saved` has one."""
         self._start, self._samplers, self._global = start, samplers, global_state
         self._saved, self._resumed = dict(saved or NOT_BEGUN), bool(saved)
+        self._seed, self._rank = self._saved.setdefault("seed", seed), rank
+        self.seconds = 0.0  # spent in the sampler
         self.delivered: int = self._saved["delivered"]
         # The next batch. One that failed counts as delivered once the loop has gone on past it.
         self.position = self.delivered
@@ -129,7 +136,7 @@ class Order:
             return self._drawn[number]
         # If the last draw left nothing, it was interrupted, and a generator does not survive that.
         restart = not self._begun or self._drawing == number
-        self._drawing = number
+        self._drawing, start = number, time.perf_counter()
         try:
             if restart:
                 self._source = self._begin(number)
@@ -140,15 +147,19 @@ class Order:
             if is_interrupt(error):
                 raise
             self._drawn[number] = NoBatch(error)
+        self.seconds += time.perf_counter() - start
         return self._drawn.setdefault(number, NoBatch())
+
+    def job(self, number: int) -> Job:
+        return Job(self._seed, self._rank, number, self[number])
 
     def forget_delivered(self) -> None:
         self._drawn.pop(self.position - 1, None)
 
-    def remaining(self) -> Iterator[Any]:
+    def remaining(self) -> Iterator[Job]:
         for number in itertools.count(self.position):
             if not isinstance(batch := self[number], NoBatch):
-                yield batch
+                yield self.job(number)
             elif batch.error is None:
                 return
 

@@ -1,28 +1,33 @@
 """Runs batches ahead on threads, in the process that trains.
 
-The core's threads do the native reads. Work that needs Python, such as a read through h5py, gets
-Python threads as well. Both kinds leave by themselves once the executor is dropped.
+The core's threads do the native reads. Work that needs Python, which is a transform or a read
+through h5py, gets Python threads as well. Both kinds leave by themselves once the executor is
+dropped.
 """
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import queue
 import threading
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils.data import default_collate
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from ..dataset import memory
-from ..dataset.batch import Batch, Collate, FlatDataset
 from ..errors import is_interrupt
+from ..files import limits
 from ..read.reads import Pool
 from .order import NoBatch, Order
+from .stages import Planned, Stages
+from .stats import Cost
 
 
 def can_pin() -> bool:
@@ -92,57 +97,90 @@ def _stop_helpers() -> None:
             helper.join()
 
 
+class _Ahead(NamedTuple):
+    planned: Planned
+    future: _Future | None
+    whole: bool  # whether the future gives the finished batch, or only reads it
+
+
+def _finish(stages: Stages, planned: Planned, pin: bool) -> tuple[Any, Cost]:
+    batch, cost = stages.finish(planned)
+    return pin_memory(batch) if pin else batch, cost  # type: ignore[no-untyped-call]
+
+
 class ThreadExecutor:
     def __init__(
-        self, flat: FlatDataset, order: Order, collate: Collate, threads: int, depth: int, pin: bool
+        self, stages: Stages, order: Order, threads: int | None, prefetch: int, pin: bool
     ) -> None:
-        self._flat, self._order, self._collate = flat, order, collate
-        self._threads, self._depth, self._pin = threads, depth, pin
+        """Without a number of threads, each core gets one. `prefetch` is for each thread."""
+        assert stages.flat is not None
+        self._stages, self._flat, self._order, self._pin = stages, stages.flat, order, pin
+        cores = limits.default_threads()
+        # The iterating thread reads while it would wait, but it runs no transform ahead of time.
+        self._threads = max(cores - 1, 1) if threads is None else threads
+        helpers = min(self._threads, any(field.needs_python for field in self._flat.fields))
+        transforms = any(field.runs_transforms for field in self._flat.fields)
+        if transforms or (stages.last and stages.run_anywhere):
+            helpers = cores if threads is None else threads
+        self._depth = max(self._threads, helpers) * prefetch
+        self._budget = limits.prefetch_budget()
+        self._made_bytes = 0  # what the helpers made of the latest batch, besides what was read
         self._pool = Pool()
-        # Each batch, with the call that waits for it. None is a batch that has to be planned again.
-        self._ahead: dict[int, tuple[Batch, Callable[[], Any]] | None] = {}
+        self._ahead: dict[int, _Ahead | None] = {}  # None is a batch that has to be planned again
         self._futures: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._helpers = 0
-        if threads and any(field.needs_python for field in flat.fields):
-            # The callback is all the finaliser that there is: it wakes the helpers, who then leave.
-            owner = weakref.ref(self, self._futures.put)
-            device = torch.accelerator.current_device_index() if pin else None
-            with contextlib.suppress(RuntimeError):  # with no thread, the caller does the work
-                _Helper(owner, self._futures, device).start()  # h5py runs one call at a time
+        # The callback is all the finaliser that there is: it wakes the helpers, who then leave.
+        owner = weakref.ref(self, self._futures.put) if helpers else lambda: None
+        device = torch.accelerator.current_device_index() if pin else None
+        with contextlib.suppress(RuntimeError):  # with no thread, the caller does the work
+            for _ in range(helpers):
+                _Helper(owner, self._futures, device).start()
                 self._helpers += 1
 
-    def _start(self, indices: Any) -> tuple[Batch, Callable[[], Any]]:
-        pinned = self._pin and self._flat.stacks_for(self._collate)
-        batch = Batch(self._flat, indices, memory.pinned if pinned else memory.private)
-        batch.reads.start(self._pool, self._threads)
+    def _start(self, number: int) -> _Ahead:
+        stages = self._stages
+        pinned = self._pin and stages.collate is default_collate
+        planned = stages.plan(self._order.job(number), memory.pinned if pinned else memory.private)
+        planned.batch.reads.start(self._pool, self._threads)
         if not self._helpers:
-            return batch, batch.finish
-        self._futures.put(future := _Future(batch.finish))
-        return batch, future.result
+            return _Ahead(planned, None, False)
+        if whole := stages.run_anywhere:
+            future = _Future(functools.partial(_finish, stages, planned, self._pin))
+        else:
+            future = _Future(functools.partial(stages.read, planned))
+        self._futures.put(future)
+        return _Ahead(planned, future, whole)
 
-    def _look_ahead(self, number: int) -> None:
-        for later in range(number + 1, number + self._depth + 1):
+    def _look_ahead(self, number: int, samples: int) -> None:
+        size = max(samples * self._flat.sample_bytes + self._made_bytes, 1)
+        depth = min(self._depth, max(self._budget // size, 1))
+        for later in range(number + 1, number + depth + 1):
             if later in self._ahead:
                 continue
-            if isinstance(indices := self._order[later], NoBatch):
+            if isinstance(self._order[later], NoBatch):
                 return
             try:
-                self._ahead[later] = self._start(indices)
+                self._ahead[later] = self._start(later)
             except Exception as error:
                 if is_interrupt(error):
                     raise
                 self._ahead[later] = None  # planning it again will raise the error in its turn
 
-    def take(self, number: int) -> Any:
+    def take(self, number: int) -> tuple[Any, Cost]:
         self._ahead.pop(number - 1, None)
-        batch, wait = self._ahead[number] = self._ahead.get(number) or self._start(
-            self._order[number]
-        )
-        self._look_ahead(number)
-        wait()
-        self._ahead[number] = None  # the user's functions may change it, so it serves only once
-        result = batch.collated(self._collate)
-        return pin_memory(result) if self._pin else result  # type: ignore[no-untyped-call]
+        ahead = self._ahead.get(number)
+        if ahead is None or (ahead.whole and not self._stages.run_anywhere):
+            ahead = self._ahead[number] = self._start(number)
+        planned, future, whole = ahead
+        self._look_ahead(number, planned.batch.size)
+        wait: Callable[[], Any] = future.result if future else planned.batch.reads.finish
+        result: tuple[Any, Cost] = wait()
+        if not whole:
+            self._ahead[number] = None  # the user's functions may change it, so it serves only once
+            result = _finish(self._stages, planned, self._pin)
+        if self._helpers:
+            self._made_bytes = result[1].bytes_delivered
+        return result
 
     def failed(self, error: Exception) -> bool:
         return True

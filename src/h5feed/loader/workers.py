@@ -10,11 +10,14 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from ..dataset import memory
-from ..dataset.batch import Batch, FlatDataset
 from ..dataset.flatten import flatten
 from ..errors import is_interrupt
+from ..files import limits
 from .order import Order
 from .rng import generator_at
+from .stages import Job, Stages
+from .stats import Cost
+from .transport import Receiver, Sender
 
 # What the inner DataLoader takes over unchanged.
 _PASSED_ON = (
@@ -32,24 +35,26 @@ _PASSED_ON = (
 class _WorkerDataset(Dataset[Any]):
     """Stands in for the user's dataset. Its indices are whole batches."""
 
-    def __init__(self, loader: DataLoader[Any], flat: FlatDataset) -> None:
-        self.dataset, self.flat = loader.dataset, flat
-        self.collate, self.init = loader.collate_fn, loader.worker_init_fn
+    def __init__(self, stages: Stages, init: Any, sender: Sender | None) -> None:
+        self.stages, self.init, self.sender = stages, init, sender
 
-    def __getitem__(self, indices: Any) -> Any:
-        allocate = memory.shared if self.flat.stacks_for(self.collate) else memory.private
-        return Batch(self.flat, indices, allocate).collated(self.collate)
+    def __getitem__(self, job: Job) -> Any:
+        if self.sender is None:
+            batch, cost = self.stages.run(job, memory.private)
+            return batch, *cost
+        batch, cost = self.stages.run(job, self.sender.allocate)
+        return self.sender.pack(batch), *cost
 
 
 def _start_worker(number: int) -> None:
     """Shows the user's own dataset to their code, as a DataLoader would."""
     info = get_worker_info()
     assert info is not None and isinstance(info.dataset, _WorkerDataset)
-    stand_in = info.dataset
-    object.__setattr__(info, "dataset", stand_in.dataset)
-    if stand_in.init is not None:
-        stand_in.init(number)  # which may change the dataset
-        stand_in.flat = flatten(stand_in.dataset) or stand_in.flat
+    stages, init = info.dataset.stages, info.dataset.init
+    object.__setattr__(info, "dataset", stages.dataset)
+    if init is not None:
+        init(number)  # which may change the dataset
+        stages.flat = stages.flat and (flatten(stages.dataset) or stages.flat)
 
 
 def _unchanged(batch: Any) -> Any:
@@ -60,23 +65,28 @@ class Workers:
     """An inner DataLoader, which samples from the order of the current epoch. Its workers may be
     persistent, and then serve many epochs."""
 
-    def __init__(self, loader: DataLoader[Any], flat: FlatDataset | None) -> None:
+    def __init__(self, loader: DataLoader[Any], stages: Stages) -> None:
+        self._stages, self._init = stages, loader.worker_init_fn
         self._options = {name: getattr(loader, name) for name in _PASSED_ON}
-        self._options["collate_fn"] = _unchanged if flat else loader.collate_fn
-        self._options["worker_init_fn"] = _start_worker if flat else loader.worker_init_fn
-        self._dataset = _WorkerDataset(loader, flat) if flat else loader.dataset
+        self._options |= {"collate_fn": _unchanged, "worker_init_fn": _start_worker}
         self._sampler = _OrderSampler()
-        if flat or loader.batch_sampler is None:
-            self._options |= {"batch_size": None, "sampler": self._sampler}
-        else:
-            self._options["batch_sampler"] = self._sampler
         self._loader: DataLoader[Any] | None = None
+        self._receiver: Receiver | None = None
         self.in_order: bool = loader.in_order
+        samples = getattr(loader.batch_sampler, "batch_size", None)
+        if stages.flat and loader.prefetch_factor and samples:
+            size = max(samples * stages.flat.sample_bytes * loader.num_workers, 1)
+            fitting = max(limits.prefetch_budget() // size, 1)
+            self._options["prefetch_factor"] = min(loader.prefetch_factor, fitting)
 
     def start(self, order: Order, seeds: torch.Generator | None) -> Iterator[Any]:
         # Persistent workers are not used again if their start is interrupted.
         loader, self._loader = self._loader, None
-        loader = DataLoader(self._dataset, **self._options) if loader is None else loader
+        if loader is None:
+            self._receiver = Receiver() if self._options["num_workers"] else None
+            sender = self._receiver.sender if self._receiver else None
+            dataset = _WorkerDataset(self._stages, self._init, sender)
+            loader = DataLoader(dataset, None, sampler=self._sampler, **self._options)
         loader.generator, self._sampler.order = seeds, order
         batches = iter(loader)
         # If the garbage collector freed these queues along with the iterator, the workers would
@@ -107,13 +117,13 @@ class WorkerExecutor:
         self._batches = workers.start(order, seeds)
         self._next: int | None = order.position  # the batch that it will give, if that is known
 
-    def take(self, number: int) -> Any:
+    def take(self, number: int) -> tuple[Any, Cost]:
         if self._next != number and self._workers.in_order:
             self._batches = iter(())
             self._batches = self._workers.start(self._order, generator_at(self._seeds))
         self._next = None
         try:
-            batch = next(self._batches)
+            batch, *cost = next(self._batches)
         except BaseException as error:
             if is_interrupt(error) or not self.failed(error):
                 self._workers.discard()
@@ -121,7 +131,7 @@ class WorkerExecutor:
                 self._next = number + 1
             raise
         self._next = number + 1
-        return batch
+        return batch, Cost(*cost)
 
     def failed(self, error: BaseException) -> bool:
         # These are torch's own complaints, about a timeout or a dead worker.

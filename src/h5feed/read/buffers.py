@@ -1,8 +1,9 @@
-"""The memory that reads fill: reused buffers, and the budget for decoded chunks."""
+"""The memory that reads fill: reused buffers, shared files, and the budget for decoded chunks."""
 
 import gc
 import math
 import os
+import tempfile
 from typing import Any
 
 import numpy as np
@@ -35,3 +36,20 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     if not _POOLED_BYTES <= size <= 1 << 30 or dtype.hasobject:
         return np.empty(shape, dtype)
     return np.ndarray(shape, dtype, _core.take_buffer(size))
+
+
+def nameless_file(size: int) -> int:
+    """A descriptor for memory that processes can share. On Linux it does not use up /dev/shm."""
+    try:
+        descriptor = os.memfd_create("h5feed")
+    except (AttributeError, OSError):
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    try:
+        os.ftruncate(descriptor, size)
+        if hasattr(os, "posix_fallocate"):  # fail now, rather than by a signal on a full disk
+            os.posix_fallocate(descriptor, 0, size)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor

@@ -68,6 +68,8 @@ def _fetch(read: Read, selection: Selection, lengths: list[int], source: Source)
 def _from_block(axis: AxisSelection, number: int, length: int, extent: int) -> AxisSelection:
     """The axis as a selection on the block. Positions outside the array become padding."""
     copied = axis._replace(axes=(number,), length=length, start=0, step=1, points=None, edge=False)
+    if not axis.axes:
+        return copied._replace(step=0)
     if len(axis.axes) > 1 or (axis.edge and extent) or not length:
         return copied
     ends = (axis.start, axis.start + (length - 1) * axis.step)
@@ -78,7 +80,7 @@ def _from_block(axis: AxisSelection, number: int, length: int, extent: int) -> A
     return copied._replace(points=np.where(inside, np.arange(length), -1)[..., None])
 
 
-def _run_alike(read: Read, array: int) -> bool:
+def _run_alike(read: Read, array: int) -> tuple[bool, int]:
     """Does a read of one array, whose samples all have one shape."""
     shape = read.table.shape(array)
     used = {number for axis in read.selection for number in axis.axes}
@@ -86,7 +88,9 @@ def _run_alike(read: Read, array: int) -> bool:
     selection = tuple(axis._replace(length=_first(axis.length)) for axis in read.selection)
     selection += tuple(whole)
     lengths = [int(axis.length) for axis in selection]
-    block = with_source(read.table, array, functools.partial(_fetch, read, selection, lengths))
+    # A new axis repeats one element, so the block has only that one.
+    stored = [n if axis.axes else min(n, 1) for n, axis in zip(lengths, selection, strict=True)]
+    block = with_source(read.table, array, functools.partial(_fetch, read, selection, stored))
 
     outputs = tuple(output for output in read.outputs if not output[0].dtype.hasobject)
     if read.dtype.hasobject:  # the core cannot copy Python objects
@@ -100,21 +104,22 @@ def _run_alike(read: Read, array: int) -> bool:
                 buffer[places] = values.reshape(read.size, size, *buffer.shape[1:])
         block = np.ndarray(block.shape, f"V{block.itemsize}", block.tobytes())
     if not outputs:
-        return False
+        return False, block.nbytes
     copied = [AxisSelection((0,), 1, np.arange(read.size))]
     for number, axis in enumerate(selection, 1):
         extent = shape[axis.axes[0]] if axis.axes else 1
         copied.append(_from_block(axis, number, lengths[number - 1], extent))
     copy = _core.Reads()
     copy.add(_core.Table(block), block.dtype, read.size, 0, (*copied,), outputs, *read[-2:])
-    return copy.run(_NO_THREADS, 0)
+    return copy.run(_NO_THREADS, 0), block.nbytes
 
 
-def run(read: Read) -> bool:
-    """Returns whether a cast met a value that its target type does not have."""
+def run(read: Read) -> list[tuple[bool, int]]:
+    """For each block, returns whether a cast met a value that its target type does not have, and
+    the block's size in bytes."""
     keys = [key for key in (read.arrays, *(axis.length for axis in read.selection)) if np.ndim(key)]
     labels = np.zeros(read.size, int)
     if keys:
         labels = np.unique(np.column_stack(keys), axis=0, return_inverse=True)[1].ravel()
     parts = [read.take(samples) for _, samples in groups(labels)]
-    return sum(_run_alike(part, _first(part.arrays)) for part in parts) > 0
+    return [_run_alike(part, _first(part.arrays)) for part in parts]

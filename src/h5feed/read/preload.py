@@ -8,7 +8,6 @@ from __future__ import annotations
 import dataclasses
 import mmap
 import os
-import tempfile
 import weakref
 from multiprocessing import context, reduction
 from typing import Any
@@ -20,6 +19,7 @@ from ..errors import amount, unreadable
 from ..files import limits
 from ..layout.layout import Encoding, Storage
 from ..layout.selection import AxisSelection
+from .buffers import nameless_file
 from .member import Member
 from .reads import read_into
 from .table import COUNT, ENCODING, FILE, OFFSET, LayoutTable
@@ -28,22 +28,6 @@ from .table import COUNT, ENCODING, FILE, OFFSET, LayoutTable
 # ones are streamed.
 _MOST_INFLATED = 128 << 20
 _BLOCK_BYTES = 32 << 20
-
-
-def _nameless_file(size: int) -> int:
-    try:
-        descriptor = os.memfd_create("h5feed")
-    except (AttributeError, OSError):
-        with tempfile.TemporaryFile() as file:
-            descriptor = os.dup(file.fileno())
-    try:
-        os.ftruncate(descriptor, size)
-        if hasattr(os, "posix_fallocate"):  # fail now, rather than by a signal on a full disk
-            os.posix_fallocate(descriptor, 0, size)
-    except OSError:
-        os.close(descriptor)
-        raise
-    return descriptor
 
 
 def require_memory(size: int, place: str) -> None:
@@ -90,7 +74,7 @@ class Decoded:
                 if problem := source.encodings[encoding].problem:
                     raise unreadable(source.place(source.first_with(encoding)), problem)
             require_memory(total, source.place(numbers[0]))
-        self._descriptor = _nameless_file(total) if handed is None else handed.detach()
+        self._descriptor = nameless_file(total) if handed is None else handed.detach()
         weakref.finalize(self, os.close, self._descriptor)
         memory = np.frombuffer(mmap.mmap(self._descriptor, total), np.uint8)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import warnings
 from typing import Any
 
@@ -43,7 +44,8 @@ class Reads:
         self._core = _core.Reads()
         self._tables: list[LayoutTable] = []
         self._fallbacks: list[Read] = []
-        self._started = False
+        self._started = self._finished = False
+        self._fallback_bytes, self._fallback_seconds = 0, 0.0
 
     def add(self, read: Read) -> None:
         table = read.table
@@ -67,9 +69,15 @@ class Reads:
     def finish(self) -> None:
         """After an interrupt, reads that were started go on, and can be finished later. Reads that
         were not started have stopped writing by the time that any exception is raised."""
+        if self._finished:
+            return
         invalid = False
         while self._fallbacks:
-            invalid |= fallback.run(self._fallbacks[0])
+            start = time.perf_counter()
+            for bad_value, size in fallback.run(self._fallbacks[0]):
+                invalid |= bad_value
+                self._fallback_bytes += size
+            self._fallback_seconds += time.perf_counter() - start
             del self._fallbacks[0]
         try:
             if self._started:
@@ -84,8 +92,14 @@ class Reads:
                 f"{places}: there is too little memory to decode a chunk. Lower "
                 "H5FEED_CACHE_BYTES, or run `h5feed repack` on a larger machine."
             ) from None
+        self._finished = True
         if invalid:  # NumPy's own words, so that filters for its warning apply
             warnings.warn("invalid value encountered in cast", RuntimeWarning, stacklevel=2)
+
+    def cost(self) -> tuple[int, float]:
+        """The bytes read and the seconds taken. For h5py and NumPy, it counts what they gave."""
+        size, seconds = self._core.cost()
+        return size + self._fallback_bytes, seconds + self._fallback_seconds
 
 
 def read_into(table: LayoutTable, array: int, selection: Selection, out: NDArray[Any]) -> None:

@@ -1,0 +1,139 @@
+"""What happens to one batch between its indices and its delivery, on a thread or in a worker."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import inspect
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import default_collate
+
+from ..dataset.batch import Batch, Collate, FlatDataset
+from ..dataset.draws import with_generator
+from ..dataset.memory import Allocate
+from ..errors import add_note, call_user
+from .rng import draw_seed
+from .stats import Cost, size_of
+
+
+class Job(NamedTuple):
+    """One batch of an epoch. Its random numbers depend on nothing but the first three fields."""
+
+    seed: int  # the epoch's
+    rank: int
+    number: int
+    indices: Any
+
+    def generator(self, purpose: str) -> torch.Generator:
+        digest = hashlib.sha256(f"{self.seed} {self.rank} {self.number} {purpose}".encode())
+        return torch.Generator().manual_seed(int.from_bytes(digest.digest()[:8], "little"))
+
+
+def _takes_generator(function: Any) -> bool:
+    if isinstance(function, functools.partial) and "generator" in function.keywords:
+        return False
+    try:
+        target = function.forward if isinstance(function, torch.nn.Module) else function
+        return "generator" in inspect.signature(target).parameters
+    except (TypeError, ValueError):  # many of torch's own functions have no signature
+        return False
+
+
+class CollateAndTransform:
+    """A loader's `collate_fn`, if it has a `batch_transform`.
+
+    `Loader` takes the two apart again. But Accelerate and others copy `collate_fn` into a loader of
+    their own, and know nothing of `batch_transform`, which would otherwise be lost.
+    """
+
+    def __init__(self, collate: Collate, transform: Callable[..., Any]) -> None:
+        self.collate, self.transform = collate, transform
+        self.takes_generator = _takes_generator(transform)
+
+    def __call__(self, samples: Any) -> Any:
+        batch, options = self.collate(samples), {}
+        if self.takes_generator:
+            options["generator"] = torch.Generator().manual_seed(draw_seed(None))
+        return call_user(self.transform, batch, **options)
+
+
+class Planned(NamedTuple):
+    job: Job
+    batch: Batch
+    generator: torch.Generator | None
+    seconds: float
+
+
+class Stages:
+    def __init__(self, dataset: Any, flat: FlatDataset | None, collate: Any, batched: bool) -> None:
+        """Without `flat`, the dataset is not h5feed's, and is fetched as a DataLoader would."""
+        self.dataset, self.flat, self._batched = dataset, flat, batched
+        self.last = collate if isinstance(collate, CollateAndTransform) else None
+        self.collate: Collate = self.last.collate if self.last else collate
+
+    @property
+    def run_anywhere(self) -> bool:
+        """False if a dataset's `transform` or a `collate_fn` ties the last stages to one thread."""
+        return self.collate is default_collate and self.flat is not None and self.flat.untouched
+
+    def plan(self, job: Job, allocate: Allocate) -> Planned:
+        assert self.flat is not None
+        start = perf_counter()
+        generator = None if self.flat.draws is None else job.generator("fields")
+        batch = with_generator(generator, Batch, self.flat, job.indices, allocate)
+        return Planned(job, batch, generator, perf_counter() - start)
+
+    def read(self, planned: Planned) -> None:
+        """Waits for the reads, and runs the fields' transforms."""
+        with_generator(planned.generator, planned.batch.finish)
+
+    def finish(self, planned: Planned) -> tuple[Any, Cost]:
+        self.read(planned)
+        batch, start = planned.batch, perf_counter()
+        result = batch.collated(self.collate)
+        collating = perf_counter() - start - batch.sample_seconds
+        result, last = self._transform(planned.job, result, batch.call)
+        bytes_read, reading = batch.reads.cost()
+        transforming = batch.field_seconds + batch.sample_seconds
+        seconds = (planned.seconds, reading, transforming, collating, last)
+        return result, Cost(batch.size, bytes_read, size_of(result), *seconds)
+
+    def _transform(self, job: Job, batch: Any, call: Callable[..., Any]) -> tuple[Any, float]:
+        if self.last is None:
+            return batch, 0.0
+        start, generator = perf_counter(), job.generator("batch")
+        options = {"generator": generator} if self.last.takes_generator else {}
+        run = functools.partial(call, "`batch_transform`", self.last.transform, batch, **options)
+        return with_generator(generator, run), perf_counter() - start
+
+    def _fetch(self, indices: Any) -> Any:
+        if not self._batched:
+            return self.dataset[indices]
+        if getattr(self.dataset, "__getitems__", None):
+            return self.dataset.__getitems__(indices)
+        return [self.dataset[index] for index in indices]
+
+    def run(self, job: Job, allocate: Allocate) -> tuple[Any, Cost]:
+        """Runs every stage on the calling thread."""
+        if self.flat:
+            return self.finish(self.plan(job, allocate))
+        start = perf_counter()
+        samples = with_generator(job.generator("fields"), self._fetch, job.indices)
+        reading = perf_counter() - start
+        result = call_user(self.collate, samples)
+        collating = perf_counter() - start - reading
+
+        def call(name: str, function: Any, batch: Any, **options: Any) -> Any:
+            try:
+                return call_user(function, batch, **options)
+            except Exception as error:
+                add_note(error, f"It happened in {name}, on batch {job.number} of the epoch.")
+                raise
+
+        result, last = self._transform(job, result, call)
+        count = len(job.indices) if self._batched and hasattr(job.indices, "__len__") else 1
+        return result, Cost(count, 0, size_of(result), 0.0, reading, 0.0, collating, last)

@@ -1,0 +1,150 @@
+"""What a loader's iterator has done and what it cost, with advice on the slowest stage."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Iterator, Mapping
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..errors import amount
+
+_LITTLE_WAITING = 0.05
+_WASTEFUL = 4  # bytes read for each byte delivered
+_SLOW_READING = 300e6  # bytes a second on one thread, which cached plain data far exceeds
+
+
+class Cost(NamedTuple):
+    """Of one batch."""
+
+    samples: int
+    bytes_read: int
+    bytes_delivered: int
+    select_seconds: float
+    read_seconds: float
+    transform_seconds: float
+    collate_seconds: float
+    batch_transform_seconds: float
+
+
+NO_COST = Cost(0, 0, 0, 0.0, 0.0, 0.0, 0.0, 0.0)
+
+
+def count_samples(batch: Any) -> int:
+    """A guess, for a batch whose indices are not known: the length of its first tensor."""
+    while isinstance(batch, list | tuple | Mapping) and batch:
+        batch = next(iter(batch.values() if isinstance(batch, Mapping) else batch))
+    return len(batch) if isinstance(batch, Tensor) and batch.ndim else 1
+
+
+def size_of(value: Any) -> int:
+    """The bytes in the tensors, arrays and text of a batch."""
+    if isinstance(value, Tensor):
+        return 0 if value.is_sparse or value.is_nested else value.numel() * value.element_size()
+    if isinstance(value, list | tuple):
+        return sum(map(size_of, value))
+    if isinstance(value, Mapping):
+        return sum(map(size_of, value.values()))
+    if isinstance(value, str | bytes):
+        return len(value)
+    return size if isinstance(size := getattr(value, "nbytes", 0), int) else 0
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class LoaderStats(Mapping[str, float]):
+    """The figures are attributes, and also the items of a mapping, so that they can be logged.
+
+    A stage's seconds are summed over all threads and workers, so they can exceed `seconds`.
+    """
+
+    samples: int = 0
+    bytes_read: int = 0
+    bytes_delivered: int = 0
+    select_seconds: float = 0.0
+    read_seconds: float = 0.0
+    transform_seconds: float = 0.0
+    collate_seconds: float = 0.0
+    batch_transform_seconds: float = 0.0
+    order_seconds: float = 0.0
+    seconds: float = 0.0
+    waiting: float = 0.0
+    _workers: int = 0
+    _fallback: bool = False
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in vars(self) if not name.startswith("_"))
+
+    def __len__(self) -> int:
+        return len([*iter(self)])
+
+    def __getitem__(self, name: str) -> float:
+        figures: dict[str, float] = {each: getattr(self, each) for each in self}
+        return figures[name]
+
+    def _remedy(self, stage: str) -> str:
+        workers = "Raise `num_workers`" if self._workers else "Set `num_workers`"
+        if stage == "read":
+            if self._fallback:
+                return f"h5py or NumPy reads some field, and `explain()` says why. {workers}."
+            if self.bytes_read > _WASTEFUL * self.bytes_delivered:
+                return (
+                    "Far more is read than delivered. Use `BlockShuffleSampler` or "
+                    "`Field(cache=True)`, or run `h5feed repack`."
+                )
+            if self.bytes_read < _SLOW_READING * self.read_seconds:
+                return (
+                    "The storage or the decompression is slow. Raise `num_threads`, copy the files "
+                    "to a local disk, or run `h5feed repack` if they are compressed."
+                )
+            return "Raise `num_threads` if cores are free, or deliver a smaller `dtype`."
+        return {
+            "order": "Use a larger `batch_size`, or a sampler that does less for each index.",
+            "select": "Use a larger `batch_size`.",
+            "transform": "Give each `Field` the transforms of `h5feed.transforms`, which are "
+            "compiled into the read, or move the work to `batch_transform`. "
+            f"{workers} for the rest.",
+            "collate": f"Replace `collate_fn` with `Pad` or a `batch_transform`. {workers} if not.",
+            "batch_transform": f"{workers} or `num_threads`, or do that work on the accelerator.",
+        }[stage]
+
+    def __repr__(self) -> str:
+        if not self.samples:
+            return "The loader has delivered no batch yet."
+        names = ("order", "select", "read", "transform", "collate", "batch_transform")
+        stages = {name: self[f"{name}_seconds"] for name in names}
+        slowest = max(stages, key=stages.__getitem__)
+        verdict = f"The bottleneck is the loader's {slowest} stage. {self._remedy(slowest)}"
+        if self.waiting < _LITTLE_WAITING:
+            verdict = "The bottleneck is the training step. The loader keeps up, so leave it be."
+        return (
+            f"{self.samples:,} samples in {self.seconds:.2f} s, of which the loop spent "
+            f"{self.waiting:.0%} waiting for the loader.\n"
+            f"{amount(self.bytes_read)} read, and {amount(self.bytes_delivered)} delivered.\n"
+            f"Seconds in each stage: {', '.join(f'{k} {v:.3f}' for k, v in stages.items())}.\n"
+            f"{verdict}"
+        )
+
+
+class Meter:
+    """The running totals of one iterator. Its clock runs until the latest `next` returned."""
+
+    def __init__(self, workers: int, fallback: bool) -> None:
+        self._totals: Any = NO_COST
+        self._began = self._ended = perf_counter()
+        self._waited = self._ordering = 0.0
+        self._setting = (workers, fallback)
+
+    def add(self, start: float, ordering: float, cost: Cost) -> None:
+        """Records a `next` that began at `start`. `ordering` is the sampler's time so far."""
+        self._totals = [*map(operator.add, self._totals, cost)]
+        self._ended, self._ordering = perf_counter(), ordering
+        self._waited += self._ended - start
+
+    def stats(self) -> LoaderStats:
+        seconds = self._ended - self._began
+        waiting = seconds and self._waited / seconds
+        figures: Any = (*self._totals, self._ordering, seconds, waiting, *self._setting)
+        return LoaderStats(*figures)
