@@ -5,12 +5,11 @@ import itertools
 import math
 import multiprocessing
 import os
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from h5feed.cli import timing
 from workloads import Workload
@@ -56,13 +55,13 @@ def _peak_megabytes(make: Callable[[], Any]) -> float:
     return (peak - before) / 1024
 
 
-def _warm_up(name: str, loader: Any, oracle: Any) -> int:
+def _warm_up(name: str, loader: Any, oracle: Any, work: Workload) -> int:
     """Starts any workers, and checks some values. Returns the bytes in a sample."""
     if callable(loader):
         return 0
     (x, y), *_ = itertools.islice(timing.limited(loader, 0, 1), 2)
-    for row, label in zip(x[:16].numpy(), y[:16].tolist(), strict=True):
-        if not np.array_equal(row, oracle[label][0]):
+    for row, label in zip(x[:16], y[:16].tolist(), strict=True):
+        if not work.matches(row, oracle[label][0]):
             raise AssertionError(f"{name} gave wrong values for sample {label}")
     return x[0].nbytes + y[0].nbytes
 
@@ -83,12 +82,12 @@ def _load_pages(path: Path) -> None:
 
 
 def contest(work: Workload, rounds: int, seconds: float, only: str | None) -> dict[str, Any]:
-    makers = {name: make for name, make in work.makers().items() if not only or only in name}
+    makers = {name: make for name, make in work.makers().items() if re.search(only or "", name)}
     _load_pages(work.path)
     oracle = work.plain()
     results: dict[str, dict[str, Any]] = {name: {} for name in makers}
     for name, make in makers.items():
-        if name != "bare copy" and not work.uncached:
+        if name not in ("bare copy", "limit") and not work.uncached:
             results[name]["peak_megabytes"] = in_child(lambda make=make: _peak_megabytes(make))
 
     loaders: dict[str, Any] = {}
@@ -98,7 +97,7 @@ def contest(work: Workload, rounds: int, seconds: float, only: str | None) -> di
     for _, name in itertools.product(range(rounds), makers):
         if name not in loaders:
             loaders[name] = makers[name]()
-            size = _warm_up(name, loaders[name], oracle) or size
+            size = _warm_up(name, loaders[name], oracle, work) or size
         if work.uncached:
             _drop_pages(work.path)
         most = len(oracle) * _UNCACHED_SHARE if work.uncached else math.inf

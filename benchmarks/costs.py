@@ -1,5 +1,7 @@
 """What is not a rate of batches: single reads, indexing, memory, waiting, and mixing."""
 
+import ctypes
+import itertools
 import statistics
 import time
 import tracemalloc
@@ -124,6 +126,37 @@ def training(folder: Path) -> dict[str, dict[str, float]]:
     }
 
 
+def _spin(seconds: float, value: Any = None) -> Any:
+    """Keeps a core busy in torch, which releases the GIL as real work does."""
+    deadline, matrix = time.perf_counter() + seconds, torch.ones(192, 192)
+    while time.perf_counter() < deadline:
+        matrix @ matrix
+    return value
+
+
+def overlap(folder: Path) -> dict[str, float]:
+    """The share of a loop's time that it waits for its loader, behind a step of 20 ms."""
+    torch.set_num_threads(1)
+
+    def waiting(loader: h5feed.Loader, step: Callable[[float], Any]) -> float:
+        for _ in itertools.islice(loader, 200):
+            step(0.02)
+        return loader.stats().waiting
+
+    def hold_the_gil(seconds: float) -> None:
+        ctypes.PyDLL(None).usleep(int(seconds * 1e6))
+
+    plain = workloads.contiguous("thumbnail", folder)
+    gzip = workloads.WORKLOADS["gzip-rows"](folder)
+    gzip.path.read_bytes(), plain.path.read_bytes()
+    busy = plain.loader(batch_transform=partial(_spin, 0.01))
+    return {
+        "batch_transform_behind_a_step_that_sleeps": waiting(busy, time.sleep),
+        "batch_transform_behind_a_step_that_computes": waiting(busy, _spin),
+        "gzip_behind_a_step_that_holds_the_gil": waiting(gzip.loader(), hold_the_gil),
+    }
+
+
 def mixing(folder: Path) -> dict[str, float]:
     """The mean number of classes in a batch of 256, with 100 classes of 1,000 rows, in order."""
     labels = np.arange(100).repeat(1000)
@@ -144,5 +177,6 @@ def mixing(folder: Path) -> dict[str, float]:
 
 
 COSTS = {
-    each.__name__: each for each in (single_row, short_slice, indexing, memory, training, mixing)
+    each.__name__: each
+    for each in (single_row, short_slice, indexing, memory, training, overlap, mixing)
 }

@@ -14,9 +14,12 @@ from typing import Any
 import h5py
 
 import h5feed
+import workloads
+from augment import JOBS
 from contest import contest, in_child, kilobytes
 from costs import COSTS
-from workloads import WORKLOADS
+
+WORKLOADS = workloads.WORKLOADS | JOBS
 
 
 def machine() -> dict[str, Any]:
@@ -50,7 +53,7 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
         each["times_h5py"] = baseline and rates[reader] / baseline
         spread = (each["fastest"] - each["slowest"]) / rates[reader]
         ratio = f"{each['times_h5py']:8.2f} x h5py" if baseline else ""
-        print(f"  {reader:26}{rates[reader]:12,.0f}/s  spread {spread:4.0%}{ratio}", flush=True)
+        print(f"  {reader:38}{rates[reader]:12,.0f}/s  spread {spread:4.0%}{ratio}", flush=True)
     return result
 
 
@@ -60,10 +63,12 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(known)}")
     folder = Path(tempfile.gettempdir(), "h5feed-benchmarks")
     parser.add_argument(
-        "--folder", type=Path, default=folder, help="keeps 16 GB of files, on a disk"
+        "--folder", type=Path, default=folder, help="keeps 20 GB of files, on a disk"
     )
     parser.add_argument("--output", type=Path, help="a JSON file, in which to update these results")
-    parser.add_argument("--reader", help="only the readers whose names contain this")
+    parser.add_argument(
+        "--reader", help="only the readers whose names match this regular expression"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.0, help="for each reader in each round")
     options = parser.parse_args()

@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import files
 import peers
 from h5feed import BlockShuffleSampler, Field, ItemDataset, Loader, RowDataset
@@ -23,6 +25,7 @@ class Workload:
     dataset: Callable[[], Any]
     others: Makers = field(default_factory=dict)
     uncached: bool = False
+    matches: Callable[[Any, Any], bool] = np.array_equal  # a delivered sample, and the oracle's
 
     def makers(self) -> Makers:
         return {
@@ -42,7 +45,7 @@ def with_workers(name: str, make: Callable[[int], Any]) -> Makers:
     return {f"{name}, {workers} workers": partial(make, workers) for workers in (0, 2)}
 
 
-def _rows(
+def rows(
     name: str, shape: tuple[int, ...], dtype: str, batch_size: int, folder: Path, **layout: Any
 ) -> Workload:
     write = partial(files.write_rows, shape=shape, dtype=dtype, **layout)
@@ -62,7 +65,7 @@ CONTIGUOUS = {
 def contiguous(name: str, folder: Path, larger: int = 1) -> Workload:
     (length, *row), dtype, size = CONTIGUOUS[name]
     stem = name if larger == 1 else f"{name}-{larger}x"
-    work = _rows(stem, (length * larger, *row), dtype, size, folder)
+    work = rows(stem, (length * larger, *row), dtype, size, folder)
     work.others["memmap"] = lambda: peers.Indexed(peers.mapped(work.path), size)
     return work
 
@@ -111,16 +114,16 @@ def one_file_each(folder: Path) -> Workload:
 
 
 def windows(folder: Path) -> Workload:
-    episodes, rows, steps = 500, 1000, 16
-    positions = rows - steps + 1
-    write = partial(files.write_episodes, episodes=episodes, rows=rows, positions=positions)
+    episodes, length, steps = 500, 1000, 16
+    positions = length - steps + 1
+    write = partial(files.write_episodes, episodes=episodes, rows=length, positions=positions)
     path = files.once(folder / "episodes.h5", write)
     dataset = partial(RowDataset, path, (Field("x", window=range(steps)), "y"), groups="ep_*")
     return Workload(path, 256, partial(peers.Windows, path, episodes, positions, steps), dataset)
 
 
 def channels(folder: Path) -> Workload:
-    work = _rows("channels", (2_000, 20, 64, 64), "f4", 32, folder)
+    work = rows("channels", (2_000, 20, 64, 64), "f4", 32, folder)
     work.plain = partial(peers.Channels, str(work.path), "xy", 2_000)
     fields = (Field("x", select=list(peers.Channels.CHOSEN)), "y")
     work.dataset = partial(RowDataset, work.path, fields)
@@ -129,7 +132,7 @@ def channels(folder: Path) -> Workload:
 
 def tokens(folder: Path) -> Workload:
     steps = peers.TokenWindows.STEPS
-    work = _rows("tokens", (100_000_000,), "i2", 256, folder)
+    work = rows("tokens", (100_000_000,), "i2", 256, folder)
     work.plain = partial(peers.TokenWindows, str(work.path), "xy", 100_000_000 - steps + 1)
     work.dataset = partial(RowDataset, work.path, (Field("x", window=range(steps)), "y"))
     work.others = {
@@ -149,7 +152,7 @@ def cast(folder: Path) -> Workload:
 
 # 553 MB: more than twice the chunk cache.
 def chunked(name: str, folder: Path, **layout: Any) -> Workload:
-    return _rows(name, (20_000, 96, 96, 3), "u1", 64, folder, **layout)
+    return rows(name, (20_000, 96, 96, 3), "u1", 64, folder, **layout)
 
 
 def gzip_blocks(folder: Path) -> Workload:

@@ -8,17 +8,19 @@ from pathlib import Path
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from h5feed import BlockShuffleSampler, Loader, RowDataset
+from h5feed import BlockShuffleSampler, Field, Loader, RowDataset
 from h5feed.read.reads import Reads
 
 framework, path = sys.argv[1], Path(sys.argv[2])
 ds = RowDataset(path, "y")
+# Its labels come out right only if the loader's `batch_transform` is applied exactly once.
+negated = RowDataset(path, Field("y", transform=torch.neg))
 reads = []
 
 
-def counted(reading, finish=Reads.__init__):
+def counted(self, create=Reads.__init__):
     reads.append(None)
-    finish(reading)
+    create(self)
 
 
 Reads.__init__ = counted
@@ -66,7 +68,7 @@ single = {"num_replicas": 1, "rank": 0} if framework == "accelerate" else {}
 shuffle = {"sampler": DistributedSampler(ds)} if framework == "torch" else {"shuffle": True}
 loaders = {
     "DataLoader": DataLoader(ds, 10, **shuffle),
-    "Loader": Loader(ds, 10, **shuffle, prefetch_factor=3),
+    "Loader": Loader(negated, 10, **shuffle, prefetch_factor=3, batch_transform=torch.neg),
     "blocks": Loader(ds, 10, sampler=BlockShuffleSampler(ds, block_size=7, **single)),
 }
 run = {"torch": plain, "lightning": with_lightning, "accelerate": with_accelerate}[framework]

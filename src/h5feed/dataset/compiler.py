@@ -73,6 +73,7 @@ class Trace(NamedTuple):
     stages: list[Stage]  # before the first, and after each
     compilable: int  # how many of them the read can do
     lengths: dict[int, list[PerSample] | None]  # on the axes of each column's draw, if known
+    indexed: bool  # whether the index knows a sample's `len`
 
 
 def numbers_of(kind: FieldType) -> tuple[Numbers | None, bool]:
@@ -124,7 +125,8 @@ def trace(steps: Sequence[Step], reader: FieldReader, shape: list[PerSample], pa
                 "list. Pick numbers with `select` or `columns`, or put a function before it that "
                 "returns a tensor"
             )
-        return Trace([Stage([*shape], torch.uint8)], 0, {})
+        is_dict = isinstance(reader.type, Members) and not reader.type.single
+        return Trace([Stage([*shape], torch.uint8)], 0, {}, bool(shape) and not is_dict)
     view = View([*shape, *inner])
     if sequences:  # any two lengths that differ stand for theirs
         view.axes = [ViewAxis(0, np.arange(1, 3), known=False)]
@@ -164,7 +166,7 @@ def trace(steps: Sequence[Step], reader: FieldReader, shape: list[PerSample], pa
             stage = stage._replace(fill=fill)
         stages.append(stage := with_shape(stage))
         compilable = compilable if fits else min(compilable, number)
-    return Trace(stages, compilable, drawn)
+    return Trace(stages, compilable, drawn, bool(shape))
 
 
 def compiled_reader(reader: FieldReader, stage: Stage) -> FieldReader:

@@ -100,8 +100,8 @@ class TransformedField(ArrayField):
             for reader, each in zip(self._readers, traces, strict=True)
             if cut
         ]
-        has_axes = all(each.stages[cut].shape for each in traces)
-        self.measures = bool(self._after) and self._after[0].function is len and has_axes
+        indexed = all(each.indexed for each in traces)
+        self.measures = bool(self._after) and self._after[0].function is len and indexed
         self._after = self._after[self.measures :]
         inner = len(self._readers[0].targets[0].shape)
         if cut:
