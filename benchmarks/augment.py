@@ -74,7 +74,7 @@ class Transformed(Plain):
 def limit(
     load: Callable[[], Any], transform: Callable[[Any], torch.Tensor], batch_size: int
 ) -> Callable[[float], Run]:
-    """A process on each core transforms rows in memory into a reused batch, and delivers nothing."""
+    """A process on each core transforms rows in memory into a reused batch, and delivers none."""
     source, context = load(), multiprocessing.get_context("fork")
 
     def serve(connection: Any) -> None:
@@ -82,7 +82,7 @@ def limit(
         first = transform(source[0])
         slots = first.new_zeros(batch_size, *first.shape).unbind()
         while True:
-            deadline, samples = time.perf_counter() + connection.recv(), 0
+            deadline, samples = connection.recv() + time.perf_counter(), 0
             while time.perf_counter() < deadline:
                 chosen = torch.randint(len(source), (batch_size,)).tolist()
                 for slot, row in zip(slots, chosen, strict=True):

@@ -7,13 +7,8 @@ dropped.
 
 from __future__ import annotations
 
-import atexit
-import contextlib
 import functools
-import queue
-import threading
 import warnings
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -25,6 +20,7 @@ from ..dataset import memory
 from ..errors import is_interrupt
 from ..files import limits
 from ..read.reads import Pool
+from .helpers import Future, Helpers, Turns
 from .order import NoBatch, Order
 from .stages import Planned, Stages
 from .stats import Cost
@@ -43,69 +39,23 @@ def can_pin() -> bool:
     return False
 
 
-class _Future:
-    """Work for a Python thread. It has a bare lock, because an interrupt at the wrong moment leaves
-    the conditions in `concurrent.futures` locked."""
-
-    def __init__(self, work: Callable[[], Any]) -> None:
-        self._work, self._pending = work, threading.Lock()
-        self._outcome: list[Any] = []
-        self._pending.acquire()
-
-    def run(self) -> None:
-        try:
-            self._outcome = [self._work(), None]
-        except BaseException as error:
-            self._outcome = [None, error]
-        self._pending.release()
-
-    def result(self) -> Any:
-        with self._pending:
-            value, error = self._outcome
-        if error is not None:
-            raise error
-        return value
-
-
-class _Helper(threading.Thread):
-    """As a daemon it never keeps a program alive. `_stop_helpers` ends it before Python does."""
-
-    def __init__(
-        self, owner: Callable[[], Any], futures: queue.SimpleQueue[Any], device: int | None
-    ) -> None:
-        super().__init__(name="h5feed", daemon=True)
-        self.owner, self.futures, self._device = owner, futures, device
-
-    def run(self) -> None:
-        if self._device is not None:  # or pinning would open a context on the first device
-            torch.accelerator.set_device_index(self._device)
-        while isinstance(future := self.futures.get(), _Future) and self.owner() is not None:
-            future.run()
-            del future
-        self.futures.put(None)  # for the next helper
-
-
-@atexit.register
-def _stop_helpers() -> None:
-    """A thread that is inside torch or h5py when Python shuts down would abort the process."""
-    helpers = [each for each in threading.enumerate() if isinstance(each, _Helper)]
-    for helper in helpers:
-        helper.owner = lambda: None
-        helper.futures.put(None)
-    for helper in helpers:
-        if helper.is_alive():
-            helper.join()
-
-
 class _Ahead(NamedTuple):
     planned: Planned
-    future: _Future | None
+    future: Future | None
     whole: bool  # whether the future gives the finished batch, or only reads it
 
 
 def _finish(stages: Stages, planned: Planned, pin: bool) -> tuple[Any, Cost]:
     batch, cost = stages.finish(planned)
     return pin_memory(batch) if pin else batch, cost  # type: ignore[no-untyped-call]
+
+
+def _run_ahead(
+    stages: Stages, planned: Planned, turns: Turns | None, whole: bool, pin: bool
+) -> tuple[Any, Cost] | None:
+    planned.batch.reads.finish()
+    turns.run(functools.partial(stages.read, planned)) if turns else stages.read(planned)
+    return _finish(stages, planned, pin) if whole else None
 
 
 class ThreadExecutor:
@@ -127,29 +77,19 @@ class ThreadExecutor:
         self._made_bytes = 0  # what the helpers made of the latest batch, besides what was read
         self._pool = Pool()
         self._ahead: dict[int, _Ahead | None] = {}  # None is a batch that has to be planned again
-        self._futures: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._helpers = 0
-        # The callback is all the finaliser that there is: it wakes the helpers, who then leave.
-        owner = weakref.ref(self, self._futures.put) if helpers else lambda: None
-        device = torch.accelerator.current_device_index() if pin else None
-        with contextlib.suppress(RuntimeError):  # with no thread, the caller does the work
-            for _ in range(helpers):
-                _Helper(owner, self._futures, device).start()
-                self._helpers += 1
+        self._helpers = Helpers(helpers, pin) if helpers else None
+        self._turns = Turns() if transforms and threads is None and helpers > 1 else None
 
     def _start(self, number: int) -> _Ahead:
         stages = self._stages
         pinned = self._pin and stages.collate is default_collate
         planned = stages.plan(self._order.job(number), memory.pinned if pinned else memory.private)
         planned.batch.reads.start(self._pool, self._threads)
-        if not self._helpers:
+        if not self._helpers or not self._helpers.count:
             return _Ahead(planned, None, False)
-        if whole := stages.run_anywhere:
-            future = _Future(functools.partial(_finish, stages, planned, self._pin))
-        else:
-            future = _Future(functools.partial(stages.read, planned))
-        self._futures.put(future)
-        return _Ahead(planned, future, whole)
+        whole = stages.run_anywhere
+        work = functools.partial(_run_ahead, stages, planned, self._turns, whole, self._pin)
+        return _Ahead(planned, self._helpers.submit(work), whole)
 
     def _look_ahead(self, number: int, samples: int) -> None:
         size = max(samples * self._flat.sample_bytes + self._made_bytes, 1)
