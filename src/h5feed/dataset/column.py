@@ -1,11 +1,13 @@
 """Collects what a transform returns for each sample of a batch.
 
-A large tensor is copied into the batch's buffer as soon as it is made. Its own memory is then used
-again for the next sample, which is much faster than keeping all of them to be stacked at the end.
+A large tensor is copied into the batch's buffer soon after it is made. Its own memory is then used
+again for the next samples, which is much faster than keeping all of them to be stacked at the end.
 """
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -13,10 +15,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import _core
 from .collate import stacks_as_usual
-from .memory import TORCH_DTYPES, Allocate, empty_tensor, is_plain
+from .memory import NUMPY_DTYPES, TORCH_DTYPES, Allocate, empty_tensor, is_plain
 
 _LEAST_COPIED_BYTES = 4096
+_GROUP_BYTES = 256 << 10  # of values that are copied in one call, and fit in the CPU's cache
+_MOST_GROUPED = 32
+
+_SHAPE_AND_TYPE = operator.attrgetter("shape", "dtype", "is_cpu", "layout", "requires_grad")
 
 
 def _kind(value: Any) -> Any:
@@ -31,6 +38,22 @@ def _kind(value: Any) -> Any:
     return None
 
 
+def _shared_kind(values: Sequence[Any]) -> Any:
+    kind = _kind(values[0])
+    if kind is None or len(set(map(type, values))) > 1:
+        return None
+    describe = _SHAPE_AND_TYPE if kind[0] is Tensor else _kind
+    return kind if len(set(map(describe, values))) == 1 else None
+
+
+def _as_array(value: Any) -> Any:
+    if type(value) is np.ndarray:
+        return value
+    if value.dtype not in NUMPY_DTYPES:
+        value = value.view(TORCH_DTYPES[np.dtype(f"i{value.element_size()}")])
+    return value.numpy(force=value.is_conj() or value.is_neg())
+
+
 class Column:
     """It holds its values in one of three ways: in a column for each member of a tuple, list or
     dict, in one buffer, or in a list. A value that differs from the first moves them to a list."""
@@ -39,11 +62,18 @@ class Column:
         self._count, self._allocate, self._size = count, allocate, 0
         self._kind: Any = None
         self._members: list[Column] = []
-        self._buffer: Tensor | None = None
-        self._rows: Any = None  # a view of the buffer for each sample
+        self._buffer: Any = None
+        self._array: Any = None  # the buffer, as NumPy sees it
         self._list: list[Any] = []
-        for value in values:
-            self._add(value)
+        remaining, size = iter(values), 1
+        while group := list(itertools.islice(remaining, size)):
+            self._extend(group)
+            size = min(max(_GROUP_BYTES // max(self._copied_bytes(), 1), 1), _MOST_GROUPED)
+            del group  # so that the next results can have its memory
+
+    def _copied_bytes(self) -> int:
+        own = 0 if self._buffer is None else self._array.nbytes // self._count
+        return own + sum(column._copied_bytes() for column in self._members)
 
     def _begin(self, value: Any) -> None:
         kind = _kind(value) if self._count > 1 and stacks_as_usual() else None
@@ -52,31 +82,34 @@ class Column:
         elif kind and value.nbytes >= _LEAST_COPIED_BYTES:
             dtype = TORCH_DTYPES.get(value.dtype, value.dtype)
             self._buffer = empty_tensor((self._count, *value.shape), dtype, self._allocate)
-            self._rows = self._buffer.unbind() if kind[0] is Tensor else self._buffer.numpy()
+            self._array = _as_array(self._buffer)
         self._kind = kind if self._members or self._buffer is not None else None
 
-    def _add(self, value: Any) -> None:
+    def _extend(self, values: Sequence[Any]) -> None:
         if not self._size:
-            self._begin(value)
-        elif self._kind and _kind(value) != self._kind:
+            self._begin(values[0])
+        if self._kind and _shared_kind(values) != self._kind:
             self._list = list(self.values(Tensor.unbind))
             self._kind, self._members, self._buffer = None, [], None
+        rows = slice(self._size, self._size + len(values))
         if not self._kind:
-            self._list.append(value)
+            self._list += values
         elif self._members:
-            members = value.values() if self._kind[0] is dict else value
-            for column, member in zip(self._members, members, strict=True):
-                column._add(member)
+            members = map(dict.values, values) if self._kind[0] is dict else values
+            for column, each in zip(self._members, zip(*members, strict=True), strict=True):
+                column._extend(each)
+        elif len(values) == 1 and (array := _as_array(values[0])).flags.c_contiguous:
+            _core.copy_row(array, self._array, self._size)
         elif self._kind[0] is Tensor:
-            self._rows[self._size].copy_(value)
+            torch.stack(list(values), out=self._buffer[rows])
         else:
-            self._rows[self._size] = value
-        self._size += 1
+            np.stack(values, out=self._array[rows])
+        self._size = rows.stop
 
     def values(self, split: Callable[[Tensor], Sequence[Tensor]]) -> Sequence[Any]:
         """The values as they were returned, or copies of them."""
         if self._buffer is not None:
-            rows = split(self._buffer) if self._kind[0] is Tensor else list(self._rows)
+            rows = split(self._buffer) if self._kind[0] is Tensor else list(self._array)
             return rows[: self._size]
         if not self._members:
             return self._list
@@ -93,11 +126,10 @@ class Column:
             members = [column.collated(collate, kind is not dict) for column in self._members]
             return dict(zip(keys, members, strict=True)) if kind is dict else members
         values = self._list
-        if values and stacks_as_usual() and len(kinds := set(map(_kind, values))) == 1:
+        kind = _shared_kind(values) if values and stacks_as_usual() else None
+        if kind and kind[0] in (Tensor, np.ndarray):
             # In a worker, `default_collate` would make fresh shared memory for them.
-            (kind,) = kinds
-            if kind and kind[0] in (Tensor, np.ndarray):
-                values = values if kind[0] is Tensor else list(map(torch.as_tensor, values))
-                out = empty_tensor((len(values), *kind[1]), values[0].dtype, self._allocate)
-                return torch.stack(values, out=out)
+            values = values if kind[0] is Tensor else list(map(torch.as_tensor, values))
+            out = empty_tensor((len(values), *kind[1]), values[0].dtype, self._allocate)
+            return torch.stack(values, out=out)
         return collate(tuple(values) if in_tuple else values) if values else []

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -92,6 +93,9 @@ def _run_alike(read: Read, array: int) -> tuple[bool, int]:
     stored = [n if axis.axes else min(n, 1) for n, axis in zip(lengths, selection, strict=True)]
     block = with_source(read.table, array, functools.partial(_fetch, read, selection, stored))
 
+    fetched = block.nbytes
+    if read.dtype.kind == "O":
+        fetched = sum(getattr(each, "nbytes", operator.length_hint(each)) for each in block.flat)
     outputs = tuple(output for output in read.outputs if not output[0].dtype.hasobject)
     if read.dtype.hasobject:  # the core cannot copy Python objects
         size = math.prod(lengths)
@@ -104,14 +108,14 @@ def _run_alike(read: Read, array: int) -> tuple[bool, int]:
                 buffer[places] = values.reshape(read.size, size, *buffer.shape[1:])
         block = np.ndarray(block.shape, f"V{block.itemsize}", block.tobytes())
     if not outputs:
-        return False, block.nbytes
+        return False, fetched
     copied = [AxisSelection((0,), 1, np.arange(read.size))]
     for number, axis in enumerate(selection, 1):
         extent = shape[axis.axes[0]] if axis.axes else 1
         copied.append(_from_block(axis, number, lengths[number - 1], extent))
     copy = _core.Reads()
     copy.add(_core.Table(block), block.dtype, read.size, 0, (*copied,), outputs, *read[-2:])
-    return copy.run(_NO_THREADS, 0), block.nbytes
+    return copy.run(_NO_THREADS, 0), fetched
 
 
 def run(read: Read) -> list[tuple[bool, int]]:
