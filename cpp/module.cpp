@@ -351,17 +351,6 @@ py::array map_shared(int descriptor, size_t size) {
   return py::array_t<uint8_t>(py::ssize_t(size), static_cast<uint8_t*>(data), owner);
 }
 
-void copy_row(const py::array& source, py::array& batch, int64_t row) {
-  const py::ssize_t size = plain_array(source).nbytes(), room = plain_array(batch).nbytes();
-  require(times(row + 1, size) <= room && row >= 0, "the batch has no such row");
-  std::byte* const target = static_cast<std::byte*>(batch.mutable_data()) + row * size;
-  if (room < kStreamedOutput) return void(std::memcpy(target, source.data(), size_t(size)));
-  without_gil([&, from = bytes_of(source)] {
-    stream(target, from, size_t(size));
-    finish_streaming();
-  });
-}
-
 std::shared_ptr<Files> make_files(std::vector<std::string> paths, const py::array& identities) {
   const View<int64_t> numbers = integers(identities);
   std::vector<Identity> list;
@@ -419,7 +408,6 @@ PYBIND11_MODULE(_core, module) {
   module.def("release_abandoned", [](const py::args&) { release_abandoned(); });
   module.def("take_buffer", &take_buffer);
   module.def("row_reader", &row_reader);
-  module.def("copy_row", &copy_row);
   module.def("map_shared", &map_shared);
   module.def("generation", &generation);
   module.def("children", &children);

@@ -40,10 +40,6 @@ struct Type {
   bool operator==(const Type& other) const { return kind == other.kind && size == other.size; }
 };
 
-// A few outputs of this size, read ahead, overflow the CPU's cache before they are used. They are
-// written past the cache, which spares it reading them first.
-constexpr int64_t kStreamedOutput = 8 << 20;
-
 struct Cast {
   int64_t member = 0;  // where the value starts within an element, in bytes
   Type from{}, to{};
@@ -67,7 +63,9 @@ struct Cast {
   // Set when a float was too large, or not a number, in a cast to an integer.
   std::atomic<bool>* invalid = nullptr;
 
-  bool streams() const { return length * pitch >= kStreamedOutput; }
+  // A few outputs of this size, read ahead, overflow the CPU's cache before they are used. They are
+  // written past the cache, which spares it reading them first.
+  bool streams() const { return length * pitch >= 8 << 20; }
 };
 
 }  // namespace h5feed

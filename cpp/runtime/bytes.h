@@ -20,13 +20,6 @@ struct View {
   const T& operator[](int64_t i) const { return data[i]; }
 };
 
-// Lets other threads see the stores that went past the CPU's cache.
-inline void finish_streaming() {
-#ifdef __x86_64__
-  __builtin_ia32_sfence();
-#endif
-}
-
 // Uninitialised memory that only grows.
 class Scratch {
  public:

@@ -1,7 +1,5 @@
 #include "runtime/tasks.h"
 
-#include "runtime/bytes.h"
-
 namespace h5feed {
 
 bool Tasks::work() {
@@ -18,7 +16,9 @@ bool Tasks::work() {
   } catch (const std::exception&) {
     error = std::current_exception();
   }
-  finish_streaming();
+#ifdef __x86_64__
+  __builtin_ia32_sfence();  // other threads must see the stores that went past the cache
+#endif
   const auto ended = std::chrono::steady_clock::now();
   lock.lock();
   bytes_ += bytes_read - read_before;

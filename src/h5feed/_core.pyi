@@ -79,9 +79,6 @@ def release_abandoned(*ignored: Any) -> None:
 def take_buffer(size: int, /) -> NDArray[np.uint8]:
     """Memory that comes back for reuse when the last view of it dies."""
 
-def copy_row(source: NDArray[Any], batch: NDArray[Any], row: int, /) -> None:
-    """Copies the bytes of one C-contiguous array into another. A large batch bypasses the cache."""
-
 def map_shared(descriptor: int, size: int, /) -> NDArray[np.uint8]:
     """A writable mapping of a file, which lasts until the last view of it dies."""
 

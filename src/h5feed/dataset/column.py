@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _core
 from .collate import stacks_as_usual
 from .memory import NUMPY_DTYPES, TORCH_DTYPES, Allocate, empty_tensor, is_plain
 
@@ -99,7 +98,7 @@ class Column:
             for column, each in zip(self._members, zip(*members, strict=True), strict=True):
                 column._extend(each)
         elif len(values) == 1 and (array := _as_array(values[0])).flags.c_contiguous:
-            _core.copy_row(array, self._array, self._size)
+            self._array[self._size] = array  # a plain memcpy, which is faster than torch's copy
         elif self._kind[0] is Tensor:
             torch.stack(list(values), out=self._buffer[rows])
         else:
