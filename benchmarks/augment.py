@@ -19,6 +19,7 @@ import files
 import peers
 from h5feed import Field, Loader, RowDataset
 from h5feed.cli.timing import Plain, Run, stock
+from h5feed.read.buffers import keep_temporaries
 from h5feed.transforms import Normalize, Permute, RandomCrop, RandomFlip
 from workloads import Workload, contiguous, rows, with_workers
 
@@ -113,6 +114,7 @@ def _with_field(work: Workload, transform: Any) -> Callable[[], RowDataset]:
 
 
 def _against_h5py(work: Workload, transform: Any) -> None:
+    keep_temporaries()  # h5feed does this for its transforms, so the peers get it too
     work.others = with_workers(
         "h5py", lambda n: stock(Transformed(work, transform), work.batch_size, n)
     )

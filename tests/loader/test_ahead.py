@@ -137,6 +137,14 @@ def test_each_kind_of_transform_runs_on_its_thread(train):
     assert threads(transform=thread_of) == {(True, True)}
 
 
+def test_a_helper_uses_one_core_and_leaves_the_training_loop_its_own(train):
+    before = torch.get_num_threads()
+    loader = Loader(
+        RowDataset(train.path, "y"), 50, batch_transform=lambda _: torch.get_num_threads()
+    )
+    assert (set(loader), torch.get_num_threads()) == ({1}, before)
+
+
 def test_batches_are_transformed_before_they_are_asked_for_and_come_in_order(train):
     overtaken = threading.Event()
 

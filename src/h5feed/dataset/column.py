@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..read.buffers import keep_temporaries
 from .collate import stacks_as_usual
 from .memory import NUMPY_DTYPES, TORCH_DTYPES, Allocate, empty_tensor, is_plain
 
@@ -64,6 +65,7 @@ class Column:
         self._buffer: Any = None
         self._array: Any = None  # the buffer, as NumPy sees it
         self._list: list[Any] = []
+        keep_temporaries()
         remaining, size = iter(values), 1
         while group := list(itertools.islice(remaining, size)):
             self._extend(group)

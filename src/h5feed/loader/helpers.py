@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import queue
 import statistics
 import threading
@@ -43,6 +44,17 @@ class Future:
         return value
 
 
+def _use_one_core() -> None:
+    """Keeps torch's operations on this thread to one core, as they are in a worker.
+
+    `torch.set_num_threads` would change the training loop's threads too. OpenMP's own setting
+    belongs to the calling thread, once torch has initialised that thread.
+    """
+    torch.get_num_threads()
+    with contextlib.suppress(AttributeError, OSError):  # this torch was built without OpenMP
+        ctypes.CDLL(torch._C.__file__).omp_set_num_threads(1)
+
+
 class _Helper(threading.Thread):
     """As a daemon it never keeps a program alive. `_stop_helpers` ends it before Python does."""
 
@@ -53,6 +65,7 @@ class _Helper(threading.Thread):
         self.owner, self.futures, self._device = owner, futures, device
 
     def run(self) -> None:
+        _use_one_core()
         if self._device is not None:  # or pinning would open a context on the first device
             torch.accelerator.set_device_index(self._device)
         while isinstance(future := self.futures.get(), Future) and self.owner() is not None:

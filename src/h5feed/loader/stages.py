@@ -16,6 +16,7 @@ from ..dataset.batch import Batch, Collate, FlatDataset
 from ..dataset.draws import with_generator
 from ..dataset.memory import Allocate
 from ..errors import add_note, call_user
+from ..read.buffers import keep_temporaries
 from .rng import draw_seed
 from .stats import Cost, size_of
 
@@ -105,6 +106,7 @@ class Stages:
     def _transform(self, job: Job, batch: Any, call: Callable[..., Any]) -> tuple[Any, float]:
         if self.last is None:
             return batch, 0.0
+        keep_temporaries()
         start, generator = perf_counter(), job.generator("batch")
         options = {"generator": generator} if self.last.takes_generator else {}
         run = functools.partial(call, "`batch_transform`", self.last.transform, batch, **options)

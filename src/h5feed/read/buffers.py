@@ -1,5 +1,6 @@
 """The memory that reads fill: reused buffers, shared files, and the budget for decoded chunks."""
 
+import functools
 import gc
 import math
 import os
@@ -53,3 +54,13 @@ def nameless_file(size: int) -> int:
         os.close(descriptor)
         raise
     return descriptor
+
+
+@functools.cache
+def keep_temporaries() -> None:
+    """Stops glibc from returning a transform's temporary tensors to the system after each sample.
+
+    Faulting them in again can take several times as long as the transform. glibc keeps freed memory
+    up to twice the largest block that the program has freed so far, so this frees one large block.
+    """
+    np.empty(16 << 20, np.uint8)
