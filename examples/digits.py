@@ -1,5 +1,7 @@
 """Trains a small classifier on scikit-learn's digits, from HDF5, with h5feed and with h5py.
 
+Each image is shifted by up to a pixel and normalised. h5feed does both while it reads.
+
 The data is the test set of "Optical Recognition of Handwritten Digits" (Alpaydin and Kaynak, 1998,
 UCI Machine Learning Repository, CC BY 4.0), as scikit-learn bundles it.
 """
@@ -15,29 +17,32 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import h5feed
+from h5feed.transforms import Normalize, RandomCrop
+
+shift, normalize = RandomCrop((8, 8), padding=1), Normalize(mean=4.9, std=6.0)
 
 
-class H5pyDigits(Dataset[tuple[np.ndarray, np.int64]]):
+class H5pyDigits(Dataset[tuple[torch.Tensor, np.int64]]):
     def __init__(self, file: h5py.File) -> None:
         self.images, self.labels = file["images"], file["labels"]
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: int) -> tuple[np.ndarray, np.int64]:
-        return self.images[index].astype("f4"), self.labels[index]
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, np.int64]:
+        return normalize(shift(self.images[index])), self.labels[index]
 
 
 def train(loader: DataLoader[object]) -> list[float]:
     """Returns each epoch's mean loss."""
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     losses = []
-    for _ in range(5):
+    for _ in range(15):
         total = 0.0
         for images, labels in loader:
-            loss = nn.functional.cross_entropy(model(images / 16), labels)
+            loss = nn.functional.cross_entropy(model(images), labels)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -52,10 +57,14 @@ def main() -> None:
         with h5py.File(path, "w") as file:
             file["images"], file["labels"] = digits.images.astype("u1"), digits.target
 
-        ds = h5feed.RowDataset(path, (h5feed.Field("images", dtype="f4"), "labels"))
-        print("h5feed", *train(h5feed.Loader(ds, batch_size=64, shuffle=True)))
+        images = h5feed.Field("images", transform=[shift, normalize])
+        ds = h5feed.RowDataset(path, (images, "labels"))
+        loader = h5feed.Loader(ds, batch_size=64, shuffle=True)
+        print(f"Final loss with h5feed: {train(loader)[-1]:.3f}")
         with h5py.File(path) as file:
-            print("h5py  ", *train(DataLoader(H5pyDigits(file), batch_size=64, shuffle=True)))
+            plain = DataLoader(H5pyDigits(file), batch_size=64, shuffle=True)
+            print(f"Final loss with h5py: {train(plain)[-1]:.3f}")
+        print(loader.stats())
 
 
 if __name__ == "__main__":

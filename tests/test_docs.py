@@ -24,6 +24,7 @@ def files(tmp_path, monkeypatch):
     pair = {"x": numbers((100, 3, 4, 4)), "y": np.arange(100)}
     contents = {
         **dict.fromkeys(["train.h5", "train/1.h5", "train/2.h5", "slow.h5", "x.h5"], pair),
+        "photos.h5": {"image": numbers((9, 40, 40, 3), "u1"), "mask": numbers((9, 40, 40), "u1")},
         "y.h5": {"y": numbers((100, 1, 1, 1))},
         "jets.h5": {"tracks": numbers((5, 8), [("pt", "f4"), ("eta", "f2")])},
         "knee/1.h5": {"kspace": numbers((4, 6), "c8"), "mask": numbers(6)},
@@ -55,6 +56,6 @@ def test_links_lead_somewhere():
 
 def test_the_digits_example_reaches_the_losses_of_h5py(capsys):
     runpy.run_path(str(ROOT / "examples" / "digits.py"), run_name="__main__")
-    ours, theirs = (line.split()[1:] for line in capsys.readouterr().out.splitlines())
-    assert ours == theirs
-    assert float(ours[-1]) < 0.2
+    ours, theirs = map(float, re.findall(r"Final loss .*: (.*)", capsys.readouterr().out))
+    assert ours < 0.4
+    assert ours == pytest.approx(theirs, abs=0.1)
