@@ -244,6 +244,25 @@ def test_concatenated_datasets_keep_their_own_transforms(train):
         assert_equal(torch.cat([*Loader(ds, 32, sampler=order)]), expected[first + order])
 
 
+def test_pad_spans_concatenated_datasets_whose_types_differ(clips):
+    path, arrays = clips
+    a, b = (
+        ItemDataset(path, (Field(".", dtype=x, transform=Pad()), np.zeros(6, y)), keys="*")
+        for x, y in (("f4", "i8"), ("f8", "i4"))
+    )
+    expected = [padded([arrays[0], arrays[4]], 5).astype("f8"), np.zeros(2, "i8")]
+    assert_equal(next(iter(Loader(a + b, batch_sampler=[[0, 10]]))), expected)
+
+
+def test_padded_axes_that_end_up_in_different_places_give_a_list(clips):
+    path, arrays = clips
+    a, b = (
+        ItemDataset(path, Field(".", transform=[Pad(), Pad(axis=1), *last]), keys="*")
+        for last in ([], [Permute(1, 0)])
+    )
+    assert_equal(next(iter(Loader(a + b, batch_sampler=[[1, 11]]))), [arrays[1], arrays[5].T])
+
+
 def test_a_subclass_with_its_own_call_is_not_compiled(grids):
     class Negated(CenterCrop):
         def __call__(self, x):

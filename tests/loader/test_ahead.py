@@ -14,7 +14,6 @@ from torch.utils.data import (
     IterableDataset,
     StackDataset,
     TensorDataset,
-    default_collate,
 )
 
 from h5feed import Field, Loader, RowDataset
@@ -81,6 +80,39 @@ def test_seeding_again_repeats_an_epoch_and_generators_end_as_in_a_dataloader(ds
         runs.append((draws(each), torch.get_rng_state().tolist()))
     assert runs[0] == runs[1]
     assert runs[0][1] == runs[2][1]
+
+
+@pytest.mark.parametrize("reseed", [False, True])
+def test_persistent_workers_draw_and_shuffle_as_threads_do(ds, reseed):
+    def epochs(**options):
+        loader, seen = Loader(ds, 8, shuffle=True, **options), []
+        for epoch in range(4):
+            torch.rand(1) if epoch and not reseed else torch.manual_seed(0)
+            seen.append(draws(loader))
+        return seen
+
+    assert epochs(num_workers=1, persistent_workers=True) == epochs()
+
+
+def test_a_built_in_transform_inside_a_function_changes_with_persistent_workers(ds):
+    inside = RowDataset(ds.files, Field("x", transform=crop_inside))
+    loader = Loader(inside, 40, num_workers=1, persistent_workers=True)
+    assert len({tuple(draws(loader)) for _ in range(4)}) == 4
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_helpers_follow_the_loops_gradient_mode(train, mode):
+    ds, weight = RowDataset(train.path, ("x", train.y)), torch.ones(1, requires_grad=True)
+    with mode():
+        batch = next(iter(Loader(ds, 3, batch_transform=lambda b: b[1].sub_(1) * weight)))
+    assert batch.numpy().tolist() == [-1, 0, 1]
+
+
+def test_a_new_batch_transform_reaches_persistent_workers(train):
+    loader = Loader(RowDataset(train.path, "y"), 103, num_workers=1, persistent_workers=True)
+    assert next(iter(loader))[1] == 1
+    loader.batch_transform = torch.neg
+    assert next(iter(loader))[1] == -1
 
 
 def test_ranks_draw_apart(ds):
@@ -185,7 +217,7 @@ def test_the_batch_transform_is_applied_exactly_once(train, workers):
     ds, options = RowDataset(train.path, "y"), {"batch_transform": Shift(), "num_workers": workers}
     first = Loader(ds, 10, **options)
     late = Loader(ds, 10, **options)
-    late.collate_fn = lambda samples: default_collate(samples)
+    late.collate_fn = lambda samples, earlier=late.collate_fn: earlier(samples)
     loaders = [
         first,
         late,
@@ -193,6 +225,7 @@ def test_the_batch_transform_is_applied_exactly_once(train, workers):
         Loader(ds, 10, collate_fn=first.collate_fn, **{**options, "batch_transform": None}),
         Loader(ds, 10, collate_fn=first.collate_fn, batch_transform=first.batch_transform),
         DataLoader(ds, 10, collate_fn=first.collate_fn),
+        DataLoader(ds, 10, collate_fn=late.collate_fn),
         Loader(ds, None, sampler=first.batch_sampler, **options),
         Loader(range(103), 10, **options),
         Loader(Stream(), 10, **options),

@@ -73,6 +73,12 @@ def test_a_kept_batch_never_changes_and_holds_no_descriptor(path, keep):
     assert len(blocks()) <= mapped
 
 
+def test_keeping_a_small_result_holds_no_large_one(path):
+    loader = Loader(RowDataset(path), 8, num_workers=1, batch_transform=lambda x: (x * 2.0, x + 1))
+    large, small = next(iter(loader))
+    assert block_of(large) != block_of(small)
+
+
 def test_a_batch_never_changes_in_a_child_that_was_forked_with_it(path):
     batches = iter(Loader(RowDataset(path), 8, num_workers=1))
     batch, (receiver, sender) = next(batches), os.pipe()

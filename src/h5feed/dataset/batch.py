@@ -20,15 +20,15 @@ from ..index.samples import Samples, as_indices
 from ..layout.selection import Integers, groups
 from ..read.reads import Reads
 from . import memory
-from .array_field import ArrayField
 from .bound_fields import BoundField
 from .collate import Handover, collate_ragged, offer, stacks_as_usual
 from .column import Column
 from .contents import Contents
-from .draws import Draws
-from .stacks import Assemble, Stack, interleave, merge
+from .draws import NO_DRAWS, Draws
+from .joint_read import read_jointly
+from .stacks import Assemble, Stack, interleave
 from .structure import batch_of, samples_of
-from .transformed_field import TransformedField, read_transformed
+from .transformed_field import TransformedField
 
 _MOST_NOTED = 4
 
@@ -97,8 +97,10 @@ class FlatDataset:
 
     @lazy
     def _alike(self) -> bool:
+        # With transforms, fields of different types are joined too, so that `Pad` sees them all.
         kinds = [
-            (each.structure, [field.outcome for field in each.fields]) for each in self.contents
+            (each.structure, self.draws is None and [field.outcome for field in each.fields])
+            for each in self.contents
         ]
         return all(kind == kinds[0] for kind in kinds)
 
@@ -108,7 +110,7 @@ class FlatDataset:
         if any(each.structure != self.contents[0].structure for each in self.contents):
             return []
         fields = zip(*(each.fields for each in self.contents), strict=True)
-        shapes = [{field.shape for field in same} for same in fields]
+        shapes = [{field.shape for field in same if field.shape_is_known} for same in fields]
         return [len(each) > 1 or None in each for each in shapes]
 
     @property
@@ -145,33 +147,26 @@ class Batch:
         self.size = sum([part.samples.size for part in self._parts])
         self.field_seconds = self.sample_seconds = 0.0  # in the two kinds of transform
         self._stacks: list[list[Stack]] | None = None
-        draws = None if flat.draws is None else Draws.make(self.size, flat.draws)
+        draws = NO_DRAWS if flat.draws is None else Draws.make(self.size, flat.draws)
         # There is one list of fields for the whole batch or, if they differ, one for each part.
         if len(flat.datasets) > 1 and flat.alike:
             self._assemble = [[self._join(n, draws) for n in range(len(flat.varies))]]
-            return
-        self._assemble = []
-        for dataset, samples, slots in self._parts:
-            own = draws and draws.take(slots)
-            self._assemble.append([self._read(f, samples, own) for f in dataset._contents.fields])
+        else:
+            self._assemble = [self._read(part, draws.take(part.slots)) for part in self._parts]
 
-    def _read(self, field: BoundField, samples: Samples, draws: Draws | None) -> Assemble:
-        if draws and isinstance(field, TransformedField):
-            parts, ragged = [(field, samples, None)], field.shape is None
-            return read_transformed(parts, draws, ragged, self.reads, self._allocate)
-        return field.read(samples, self.reads, self._allocate)
+    def _read(self, part: _Part, draws: Draws) -> list[Assemble]:
+        samples, reads, allocate = part.samples, self.reads, self._allocate
+        return [
+            read_jointly([(field, samples, None)], draws, field.shape is None, reads, allocate)
+            if type(field) is TransformedField
+            else field.read(samples, reads, allocate)
+            for field in part.dataset._contents.fields
+        ]
 
-    def _join(self, number: int, draws: Draws | None) -> Assemble:
+    def _join(self, number: int, draws: Draws) -> Assemble:
         """Reads one field of several datasets into one stack."""
         parts = [(part.dataset._contents.fields[number], *part[1:]) for part in self._parts]
-        ragged, allocate = self._flat.varies[number], self._allocate
-        if all(isinstance(field, ArrayField) for field, _, _ in parts):
-            return read_transformed(parts, draws or Draws.make(0, 0), ragged, self.reads, allocate)
-        pieces = [
-            (slots, self._read(field, samples, draws and draws.take(slots)))
-            for field, samples, slots in parts
-        ]
-        return lambda: merge([(slots, assemble()) for slots, assemble in pieces], ragged, allocate)
+        return read_jointly(parts, draws, self._flat.varies[number], self.reads, self._allocate)
 
     def finish(self) -> list[list[Stack]]:
         if self._stacks is None:

@@ -25,6 +25,7 @@ from .stacks import Assemble, Ragged, Stack
 class BoundField(Lazy, abc.ABC):
     outcome: Hashable  # equal for fields whose values are of one kind and dtype
     shape: tuple[int, ...] | None = ()  # of one sample's value; None where it varies
+    shape_is_known = True  # false where a function of the user's decides it
     ragged = False  # whether a batch holds a list of the values
     sample_bytes = 0  # roughly what is read for one sample, on average
 

@@ -130,7 +130,8 @@ class Column:
         kind = _shared_kind(values) if values and stacks_as_usual() else None
         if kind and kind[0] in (Tensor, np.ndarray):
             # In a worker, `default_collate` would make fresh shared memory for them.
-            values = values if kind[0] is Tensor else list(map(torch.as_tensor, values))
-            out = empty_tensor((len(values), *kind[1]), values[0].dtype, self._allocate)
-            return torch.stack(values, out=out)
+            dtype = TORCH_DTYPES.get(kind[2], kind[2])
+            out = empty_tensor((len(values), *kind[1]), dtype, self._allocate)
+            torch.stack(values, out=out) if kind[0] is Tensor else np.stack(values, out=out.numpy())
+            return out
         return collate(tuple(values) if in_tuple else values) if values else []

@@ -87,7 +87,8 @@ class Draws(NamedTuple):
         return cls(values, np.full(values.shape, -1))
 
     def take(self, slots: Integers | None) -> Draws:
-        return self if slots is None else Draws(self.values[slots], self.lengths[slots])
+        unchanged = slots is None or self is NO_DRAWS
+        return self if unchanged else Draws(self.values[slots], self.lengths[slots])
 
     def agree(self, transform: object, rows: Any, column: int, lengths: list[PerSample]) -> None:
         """Raises if another field has used these numbers on axes of other lengths."""
@@ -97,3 +98,6 @@ class Draws(NamedTuple):
         for row in np.flatnonzero(((theirs >= 0) & (theirs != ours)).any(axis=1)):
             raise disagreement(transform, ours[row], theirs[row], "another")
         self.lengths[rows, columns] = ours
+
+
+NO_DRAWS = Draws.make(0, 0)

@@ -9,6 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 import numpy as np
+from torch.nn import ModuleList
 
 from ..index.patterns import Files
 from .transforms import Transform
@@ -92,7 +93,8 @@ class Field:
             object.__setattr__(self, "columns", _ordered(self.columns, "columns"))
             if not self.columns:
                 raise ValueError("`columns` is empty. Name at least one member.")
-        if isinstance(self.transform, Iterable) and not callable(self.transform):
+        is_list = isinstance(self.transform, ModuleList) or not callable(self.transform)
+        if is_list and isinstance(self.transform, Iterable):
             steps = (self.transform,) if isinstance(self.transform, str) else self.transform
             object.__setattr__(self, "transform", _ordered(steps, "transform"))
         for step in self._transforms:

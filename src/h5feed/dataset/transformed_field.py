@@ -3,7 +3,6 @@ the rest run on the samples once they are read."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,16 +12,13 @@ import torch
 from ..errors import add_note, call_user, name_of, quoted
 from ..index.samples import ItemIndex, RowIndex, Samples
 from ..layout.selection import AxisSelection, Integers, PerSample, Selection, groups
-from ..read.reads import Reads
 from ..read.table import LayoutTable
-from .array_field import ArrayField, FieldSelection, read_selections
-from .column import Column
+from .array_field import ArrayField, FieldSelection
 from .compiler import Step, Trace, compiled_reader, is_built_in, make_steps, trace
 from .draws import DrawColumns, Draws, disagreement
 from .fields import Field
-from .memory import Allocate, private
 from .readers import FieldReader, error_context
-from .stacks import Assemble, Ragged, Stack, interleave, unstack
+from .stacks import Stack, unstack
 from .transforms import Normalize
 from .view import View
 
@@ -30,21 +26,6 @@ T = TypeVar("T")
 # Work on one part of a batch. At each `Pad` without a length, it yields the longest length that it
 # has, and is sent the longest in the whole batch.
 Padding = Generator[int, int, T]
-
-
-def _together(parts: Sequence[Padding[T]]) -> list[T]:
-    results: dict[int, T] = {}
-    longest: Any = None
-    while len(results) < len(parts):
-        lengths = [0]
-        for number, part in enumerate(parts):
-            try:
-                if number not in results:
-                    lengths.append(part.send(longest))
-            except StopIteration as end:
-                results[number] = end.value
-        longest = max(lengths)
-    return [results[number] for number in range(len(parts))]
 
 
 def _lengths(shape: tuple[int, ...] | Integers) -> list[PerSample]:
@@ -113,9 +94,9 @@ class TransformedField(ArrayField):
             self.sample_bytes = 0
         self.reads_ragged = self.ragged = self.shape is None
         if self.has_more:
-            built_in = all(is_built_in(step.function) for step in steps)
+            self.shape_is_known = all(is_built_in(step.function) for step in steps)
             self.outcome, self.ragged = "transformed", True
-            self.shape = _one_shape(traces, -1) if built_in else ()
+            self.shape = _one_shape(traces, -1) if self.shape_is_known else ()
 
     @property
     def has_more(self) -> bool:
@@ -275,58 +256,3 @@ def _one_shape(traces: list[Trace], stage: int) -> tuple[int, ...] | None:
             return None
         shapes.add(tuple(-1 if n is None else int(np.max(n)) for n in each.stages[stage].shape))
     return shapes.pop() if len(shapes) == 1 else None
-
-
-def read_transformed(
-    parts: Sequence[tuple[Any, Samples, Any]],
-    draws: Draws,
-    ragged: bool,
-    reads: Reads,
-    allocate: Allocate,
-) -> Assemble:
-    """Reads one field of a batch. Each part is a field, its samples, and their places in the batch.
-
-    The fields have one `outcome`, but need not all have transforms.
-    """
-    count = sum(samples.size for _, samples, _ in parts)
-    if not any(isinstance(field, TransformedField) and field.has_more for field, _, _ in parts):
-        work = [
-            field.compile(each, draws) if isinstance(field, TransformedField) else _unchanged(each)
-            for field, samples, slots in parts
-            for each in field.select(samples, slots)
-        ]
-        return read_selections(_together(work), count, ragged, reads, allocate)
-
-    # Each part is read on its own, as the parts may differ until their last transform.
-    own = [draws.take(slots) for _, _, slots in parts]
-    selections = [field.select(samples, None) for field, samples, _ in parts]
-    work = [
-        field.compile(each, numbers)
-        for (field, _, _), selected, numbers in zip(parts, selections, own, strict=True)
-        for each in selected
-    ]
-    compiled = iter(_together(work))
-    sources: list[Assemble] = []
-    for (field, samples, _), selected in zip(parts, selections, strict=True):
-        selected = [next(compiled) for _ in selected]
-        if field.measures:
-            lengths = [(each.slots, [shape[0] for shape in each.shapes()]) for each in selected]
-            sources.append(functools.partial(interleave, lengths))
-        else:
-            sources.append(
-                read_selections(selected, samples.size, field.reads_ragged, reads, private)
-            )
-
-    def assemble() -> Stack:
-        finishing = zip(parts, sources, own, strict=True)
-        results: Any = _together([part[0].finish(get(), part[1], n) for part, get, n in finishing])
-        if len(parts) > 1:
-            results = [interleave([(p[2], list(r)) for p, r in zip(parts, results, strict=True)])]
-        return Ragged(results[0]) if ragged else Column(results[0], count, allocate)
-
-    return assemble
-
-
-def _unchanged(selected: FieldSelection) -> Padding[FieldSelection]:
-    yield from ()
-    return selected

@@ -27,11 +27,13 @@ class Future:
     def __init__(self, work: Callable[[], Any]) -> None:
         self._work, self._pending = work, threading.Lock()
         self._outcome: list[Any] = []
+        self._modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()  # the caller's
         self._pending.acquire()
 
     def run(self) -> None:
         try:
-            self._outcome = [self._work(), None]
+            with torch.inference_mode(self._modes[0]), torch.set_grad_enabled(self._modes[1]):
+                self._outcome = [self._work(), None]
         except BaseException as error:
             self._outcome = [None, error]
         self._pending.release()

@@ -16,7 +16,7 @@ from ..dataset.flatten import flatten
 from .indices import index_batches
 from .iterator import Executor, LoaderIterator, MeteredIterator
 from .order import NOT_BEGUN, Order, SavedOrder
-from .rng import EpochSeeds, GlobalState, SamplerState, draw_seed, generator_at
+from .rng import GlobalState, SamplerState, draw_seed, generator_at, next_seed
 from .stages import CollateAndTransform, Stages
 from .stats import LoaderStats, Meter
 from .threads import ThreadExecutor, can_pin
@@ -105,11 +105,10 @@ class Loader(DataLoader[Any]):
             batch_transform = collate_fn.transform  # it comes from a loader that is being rebuilt
         self.batch_transform = batch_transform
         self._ahead = 2 if prefetch_factor is None else prefetch_factor
-        self._workers: Workers | None = None  # if they are persistent
+        self._workers: Workers | None = None  # they are kept only if they are persistent
         self._order: Order | None = None
         self._loaded: SavedOrder | None = None  # for the next epoch, whose seed is already drawn
         self._global = GlobalState()
-        self._seeds = EpochSeeds()
         self._meter: Meter | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -122,6 +121,7 @@ class Loader(DataLoader[Any]):
             collate = collate.collate if isinstance(collate, CollateAndTransform) else collate
             both = collate if transform is None else CollateAndTransform(collate, transform)
             vars(self)["collate_fn"] = both
+            self._workers = None  # persistent ones would keep the old functions
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_workers": None, "_order": None, "_meter": None}
@@ -138,10 +138,14 @@ class Loader(DataLoader[Any]):
 
         self._global.review()
         # A DataLoader draws a seed for its workers, even if it has none. It is the epoch's seed.
-        seeds = source = self.generator or self._global.generator
+        seeds = self.generator or self._global.generator
         if self._loaded is not None:
             seeds = generator_at((seeds or torch.default_generator).get_state())
-        samplers, seed = SamplerState(self), self._seeds.begin(source, self._loaded)
+        samplers, seed = SamplerState(self), next_seed(seeds)
+        if self._workers and stages.is_random:
+            draw_seed(seeds)  # a DataLoader would not, but the draws must not depend on the workers
+        elif self._workers:  # the user's own functions may still call a built-in transform
+            seed += self._workers.epochs
         rank = _rank_and_world(samplers.samplers)[0]
         order = Order(start, samplers, self._global, self._loaded, seed, rank)
         executor: Executor
@@ -154,7 +158,6 @@ class Loader(DataLoader[Any]):
             workers = self._workers or Workers(self, stages)
             self._workers = workers if self.persistent_workers else None
             executor = WorkerExecutor(workers, order, seeds)
-        self._seeds.note_use(source)
         meter = Meter(self.num_workers, any(f.needs_python for f in flat.fields) if flat else False)
         iterator = LoaderIterator(order, executor, sampler, meter)
         # This comes last, so that an interrupt in this method leaves a loaded position in place.
@@ -194,7 +197,7 @@ class Loader(DataLoader[Any]):
         progress = self._loaded
         if order and not order.finished():
             progress = order.saved()
-        elif self._workers:  # persistent workers draw no second seed
+        elif self._workers and not self._workers.stages.is_random:  # they draw no second seed
             progress = NOT_BEGUN
         now = samplers.snapshot(self._global)
         if progress and progress["drawing"]:
@@ -213,7 +216,6 @@ class Loader(DataLoader[Any]):
             "rank": _rank_and_world(samplers.samplers)[0],
             "now": now,
             "progress": progress,
-            "seeds": self._seeds.state,
         }
         return copy.deepcopy(state)
 
@@ -242,6 +244,5 @@ class Loader(DataLoader[Any]):
         self._order, self._workers, self._loaded = None, None, state["progress"]
         if self._loaded and state["rank"] != _rank_and_world(samplers.samplers)[0]:
             self._loaded["first"] = None  # another rank has the same position, but other indices
-        self._seeds = EpochSeeds(state.get("seeds"))
         self._global = GlobalState(state["now"]["global"])
         self._global.review()

@@ -36,6 +36,11 @@ def draw_seed(generator: torch.Generator | None) -> int:
     return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
 
 
+def next_seed(generator: torch.Generator | None) -> int:
+    """What `draw_seed` would give. The generator is left as it is."""
+    return draw_seed(generator_at((generator or torch.default_generator).get_state()))
+
+
 class DrawingFrom(TorchFunctionMode):
     """While it is entered, this thread draws from `generator` in place of the global generator."""
 
@@ -135,31 +140,3 @@ class GlobalState:
 
     def state(self) -> torch.Tensor:
         return (self.generator or torch.default_generator).get_state()
-
-
-class EpochSeeds:
-    """An epoch's seed for transforms is the one that a DataLoader is about to draw for its workers.
-
-    It is only looked at, so that generators are left as a DataLoader leaves them. But persistent
-    workers get no new seed. If no sampler draws either, the generator stands still, and each epoch
-    then looks one seed further ahead. That gives the seeds of a loader with other workers or none.
-    """
-
-    def __init__(self, state: list[int] | None = None) -> None:
-        self.state = state  # if the generator stood still: its next seed, and for how many epochs
-        self._latest = [0, 0]
-
-    @staticmethod
-    def _peek(source: torch.Generator | None, skipped: int = 0) -> int:
-        probe = generator_at((source or torch.default_generator).get_state())
-        return [draw_seed(probe) for _ in range(skipped + 1)][-1]
-
-    def begin(self, source: torch.Generator | None, saved: dict[str, Any] | None) -> int:
-        first = self._peek(source)
-        epochs = self.state[1] if self.state and self.state[0] == first else 0
-        self._latest = [first, epochs + (saved is None or "seed" not in saved)]
-        return self._peek(source, epochs) if epochs else first
-
-    def note_use(self, source: torch.Generator | None) -> None:
-        """Call it once the epoch's workers or threads have started."""
-        self.state = self._latest if self._peek(source) == self._latest[0] else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import hashlib
 import inspect
@@ -19,6 +20,9 @@ from ..errors import add_note, call_user
 from ..read.buffers import keep_temporaries
 from .rng import draw_seed
 from .stats import Cost, size_of
+
+# The `batch_transform` that will be applied to what the running `collate_fn` returns.
+_WILL_FOLLOW = contextvars.ContextVar[object]("batch_transform", default=None)
 
 
 class Job(NamedTuple):
@@ -55,8 +59,16 @@ class CollateAndTransform:
         self.collate, self.transform = collate, transform
         self.takes_generator = _takes_generator(transform)
 
+    def collate_only(self, samples: Any) -> Any:
+        """The user's `collate_fn` may be a wrapper around an earlier value of that attribute."""
+        context = contextvars.copy_context()
+        context.run(_WILL_FOLLOW.set, self.transform)
+        return context.run(self.collate, samples)
+
     def __call__(self, samples: Any) -> Any:
-        batch, options = self.collate(samples), {}
+        batch, options = self.collate_only(samples), {}
+        if _WILL_FOLLOW.get() is self.transform:
+            return batch
         if self.takes_generator:
             options["generator"] = torch.Generator().manual_seed(draw_seed(None))
         return call_user(self.transform, batch, **options)
@@ -75,11 +87,18 @@ class Stages:
         self.dataset, self.flat, self._batched = dataset, flat, batched
         self.last = collate if isinstance(collate, CollateAndTransform) else None
         self.collate: Collate = self.last.collate if self.last else collate
+        if self.last and self.collate is not default_collate:
+            self.collate = self.last.collate_only
 
     @property
     def run_anywhere(self) -> bool:
         """False if a dataset's `transform` or a `collate_fn` ties the last stages to one thread."""
         return self.collate is default_collate and self.flat is not None and self.flat.untouched
+
+    @property
+    def is_random(self) -> bool:
+        """Whether a field has a random transform, or the `batch_transform` takes a generator."""
+        return bool((self.flat and self.flat.draws) or (self.last and self.last.takes_generator))
 
     def plan(self, job: Job, allocate: Allocate) -> Planned:
         assert self.flat is not None

@@ -19,6 +19,7 @@ import pickle
 import socket
 import uuid
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -100,11 +101,12 @@ class Sender:
     def pack(self, batch: Any) -> _Parcel:
         packer = _Packer([each for each in self._blocks if each.lease() is not None])
         packer.dump(batch)
-        used, spill = packer.used, None
-        if packer.spilled:
-            spill, lease = self._take(packer.spilled_bytes)
+        used, spills = packer.used, {}
+        for group, tensors in packer.spilled.items():
+            spill, lease = self._take(packer.spilled_bytes[group])
             used.add(spill)
-            for tensor, offset, strides in packer.spilled:
+            spills[group] = spill.number
+            for tensor, offset, strides in tensors:
                 _tensor(lease, offset, tensor.dtype, tensor.shape, strides).copy_(tensor)
         # Forgetting a block unmaps it here. A batch that the user keeps stays mapped over there.
         self._batches += 1
@@ -118,8 +120,7 @@ class Sender:
             block.sent()
             block.bytes[0] = 1
         numbers = [each.number for each in used], [each.number for each in forgotten]
-        spilled = spill and spill.number
-        return _Parcel(self._channel, os.getpid(), *numbers, spilled, packer.stream.getvalue())
+        return _Parcel(self._channel, os.getpid(), *numbers, spills, packer.stream.getvalue())
 
 
 def _tensor(data: _Bytes, offset: int, dtype: torch.dtype, shape: Any, strides: Any) -> Any:
@@ -133,7 +134,7 @@ def _tensor(data: _Bytes, offset: int, dtype: torch.dtype, shape: Any, strides: 
     return flat.view(shape) if strides is None else flat.as_strided(shape, strides)
 
 
-def _shared(block: int | None, *place: Any) -> Any:
+def _shared(block: int, *place: Any) -> Any:
     """Stands in a pickle for a tensor in a block. `_Unpacker` puts its own method in its place."""
     raise AssertionError("only a parcel's own unpickler can find its blocks")
 
@@ -151,8 +152,10 @@ class _Packer(ForkingPickler):
         # A block that is still on loan holds an earlier batch, which this one must not share.
         self._blocks = [block for block in blocks if not block.bytes[0]]
         self.used: set[_Block] = set()
-        self.spilled: list[tuple[torch.Tensor, int, Any]] = []
-        self.spilled_bytes = 0
+        # Tensors of about one size share a block, so that keeping a small one holds no large one.
+        # Each such group has a negative number, which stands for its block in the pickle.
+        self.spilled: dict[int, list[tuple[torch.Tensor, int, Any]]] = {}
+        self.spilled_bytes: Counter[int] = Counter()
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is FirstView:
@@ -170,9 +173,10 @@ class _Packer(ForkingPickler):
             return _inline, (data, tensor.dtype, shape)
         # A tensor without gaps, as in channels-last format, keeps its strides.
         strides = torch.empty_like(tensor, device="meta").stride()
-        self.spilled.append((tensor, offset := self.spilled_bytes, strides))
-        self.spilled_bytes += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
-        return _shared, (None, offset, tensor.dtype, shape, strides)
+        offset = self.spilled_bytes[group := -tensor.nbytes.bit_length()]
+        self.spilled.setdefault(group, []).append((tensor, offset, strides))
+        self.spilled_bytes[group] += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+        return _shared, (group, offset, tensor.dtype, shape, strides)
 
 
 class _Parcel:
@@ -186,7 +190,7 @@ class _Parcel:
 
 
 class _Unpacker(pickle.Unpickler):
-    leases: dict[int | None, _Bytes]
+    leases: dict[int, _Bytes]
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == (__name__, _shared.__name__):
@@ -214,7 +218,7 @@ class Receiver:
         self.sender = Sender(channel, outlet)
 
     def _receive(self) -> None:
-        labels, descriptors, flags, _ = socket.recv_fds(self._inlet, 1 << 16, _MOST_BLOCKS + 1)
+        labels, descriptors, flags, _ = socket.recv_fds(self._inlet, 1 << 16, 2 * _MOST_BLOCKS)
         try:
             if flags & socket.MSG_CTRUNC:
                 raise OSError(errno.EMFILE, "A batch cannot be received. Raise `ulimit -n`.")
@@ -227,7 +231,12 @@ class Receiver:
                 os.close(descriptor)
 
     def unpack(
-        self, worker: int, used: list[int], forgotten: list[int], spill: int | None, data: bytes
+        self,
+        worker: int,
+        used: list[int],
+        forgotten: list[int],
+        spills: dict[int, int],
+        data: bytes,
     ) -> Any:
         blocks = self._blocks.setdefault(worker, {})
         while not all(number in blocks for number in used):
@@ -239,8 +248,7 @@ class Receiver:
                 unpacker.leases[number], _release, blocks[number], fork.forks()
             )
             release.atexit = False
-        if spill is not None:
-            unpacker.leases[None] = unpacker.leases[spill]
+        unpacker.leases |= {group: unpacker.leases[number] for group, number in spills.items()}
         for number in forgotten:
             blocks.pop(number, None)
         return unpacker.load()

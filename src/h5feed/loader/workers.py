@@ -66,7 +66,7 @@ class Workers:
     persistent, and then serve many epochs."""
 
     def __init__(self, loader: DataLoader[Any], stages: Stages) -> None:
-        self._stages, self._init = stages, loader.worker_init_fn
+        self.stages, self._init, self.epochs = stages, loader.worker_init_fn, 0
         self._options = {name: getattr(loader, name) for name in _PASSED_ON}
         self._options |= {"collate_fn": _unchanged, "worker_init_fn": _start_worker}
         self._sampler = _OrderSampler()
@@ -85,7 +85,7 @@ class Workers:
         if loader is None:
             self._receiver = Receiver() if self._options["num_workers"] else None
             sender = self._receiver.sender if self._receiver else None
-            dataset = _WorkerDataset(self._stages, self._init, sender)
+            dataset = _WorkerDataset(self.stages, self._init, sender)
             loader = DataLoader(dataset, None, sampler=self._sampler, **self._options)
         loader.generator, self._sampler.order = seeds, order
         batches = iter(loader)
@@ -115,6 +115,7 @@ class WorkerExecutor:
         self._workers, self._order = workers, order
         self._seeds = (seeds or torch.default_generator).get_state()
         self._batches = workers.start(order, seeds)
+        workers.epochs += 1
         self._next: int | None = order.position  # the batch that it will give, if that is known
 
     def take(self, number: int) -> tuple[Any, Cost]:

@@ -1,0 +1,106 @@
+"""Reads one field of a batch, whose parts may come from datasets with different transforms."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+from ..index.samples import Samples
+from ..read.reads import Reads
+from .array_field import ArrayField, FieldSelection, read_selections
+from .bound_fields import BoundField
+from .column import Column
+from .draws import Draws
+from .memory import Allocate, private
+from .stacks import Assemble, Ragged, Stack, interleave, merge, unstack
+from .transformed_field import Padding, TransformedField
+
+T = TypeVar("T")
+# A field, some samples, and their places in the batch, which are None if they are all of it.
+Part = tuple[BoundField, Samples, Any]
+
+
+def _together(parts: Sequence[Padding[T]]) -> list[T]:
+    results: dict[int, T] = {}
+    longest: Any = None
+    while len(results) < len(parts):
+        lengths = [0]
+        for number, part in enumerate(parts):
+            try:
+                if number not in results:
+                    lengths.append(part.send(longest))
+            except StopIteration as end:
+                results[number] = end.value
+        longest = max(lengths)
+    return [results[number] for number in range(len(parts))]
+
+
+def _at_once(result: T) -> Padding[T]:
+    yield from ()
+    return result
+
+
+def _select(
+    field: BoundField, samples: Samples, slots: Any, draws: Draws
+) -> list[Padding[FieldSelection]]:
+    selections = field.select(samples, slots) if isinstance(field, ArrayField) else []
+    if isinstance(field, TransformedField):
+        return [field.compile(each, draws) for each in selections]
+    return list(map(_at_once, selections))
+
+
+def _read_alone(
+    field: BoundField, samples: Samples, selected: list[FieldSelection], reads: Reads
+) -> Assemble:
+    if not isinstance(field, ArrayField):
+        return field.read(samples, reads, private)
+    if not isinstance(field, TransformedField):
+        return read_selections(selected, samples.size, field.shape is None, reads, private)
+    if field.measures:
+        lengths = [(each.slots, [shape[0] for shape in each.shapes()]) for each in selected]
+        return functools.partial(interleave, lengths)
+    return read_selections(selected, samples.size, field.reads_ragged, reads, private)
+
+
+def _finish(
+    field: BoundField, samples: Samples, stack: Stack, draws: Draws
+) -> Padding[Iterable[Any]]:
+    if isinstance(field, TransformedField):
+        return field.finish(stack, samples, draws)
+    return _at_once(unstack(stack))
+
+
+def read_jointly(
+    parts: Sequence[Part], draws: Draws, ragged: bool, reads: Reads, allocate: Allocate
+) -> Assemble:
+    """If the parts are arrays of one type that need no more than a read, they share a buffer."""
+    count, fields = sum(samples.size for _, samples, _ in parts), [part[0] for part in parts]
+    unfinished = any(isinstance(field, TransformedField) and field.has_more for field in fields)
+    one_type = not unfinished and all(field.outcome == fields[0].outcome for field in fields)
+    if one_type and all(isinstance(field, ArrayField) for field in fields):
+        selected = _together([each for part in parts for each in _select(*part, draws)])
+        # Lengths that `Pad` takes from the batch can end up on different axes in two datasets.
+        ragged = ragged or any(each.shape != selected[0].shape for each in selected[1:])
+        return read_selections(selected, count, ragged, reads, allocate)
+
+    own = [draws.take(slots) for _, _, slots in parts]
+    work = [_select(*part[:2], None, each) for part, each in zip(parts, own, strict=True)]
+    compiled = iter(_together([each for several in work for each in several]))
+    sources = [
+        _read_alone(field, samples, [next(compiled) for _ in several], reads)
+        for (field, samples, _), several in zip(parts, work, strict=True)
+    ]
+
+    def assemble() -> Stack:
+        stacks, slots = [source() for source in sources], [part[2] for part in parts]
+        if one_type:
+            return merge(list(zip(slots, stacks, strict=True)), ragged, allocate)
+        finishing = zip(parts, stacks, own, strict=True)
+        results = _together([_finish(*part[:2], stack, each) for part, stack, each in finishing])
+        values = results[0]
+        if len(parts) > 1:
+            values = interleave(list(zip(slots, map(list, results), strict=True)))
+        return Ragged(values) if ragged else Column(values, count, allocate)
+
+    return assemble
