@@ -271,6 +271,13 @@ def test_a_subclass_with_its_own_call_is_not_compiled(grids):
     assert RowDataset(grids, Field("y", transform=Negated((1, 1))))[0].item() == -GRID[5, 4]
 
 
+def test_an_axis_that_select_adds_to_a_scalar_can_be_padded(train, native):
+    ds = RowDataset(
+        train.path, Field("y", select=np.s_[None, ...], transform=Pad(2)), native=native
+    )
+    assert ds[[7, 9]].tolist() == [[7, 0], [9, 0]]
+
+
 def test_an_empty_batch(grids):
     steps = [RandomCrop((5, 4), padding=1), RandomFlip(), Pad(), Normalize(1, 2)]
     assert len(RowDataset(grids, Field("x", transform=steps))[[]]) == 0

@@ -75,7 +75,7 @@ class TransformedField(ArrayField):
         self._compiled = [
             _Compiled(
                 compiled_reader(reader, each.stages[cut]),
-                _match_axes(reader) if reader.selection else None,
+                _match_axes(reader) if reader.selection or reader.ndim == self.by_row else None,
                 each.stages[cut].tiles,
             )
             for reader, each in zip(self._readers, traces, strict=True)
