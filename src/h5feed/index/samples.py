@@ -159,7 +159,7 @@ def as_indices(indices: Any, length: int, place: str) -> Integers:
     array = None
     packed = type(indices) is np.ndarray and indices.dtype == _INT64 and indices.ndim == 1
     # The loader's usual case takes one pass, because a negative number is huge when unsigned.
-    if packed and len(indices) and np.maximum.reduce(indices.view(_UINT64)) < length:
+    if packed and len(indices) and 0 <= indices.item(indices.view(_UINT64).argmax()) < length:
         return np.ascontiguousarray(indices)
     first = indices[0] if isinstance(indices, list) and indices else True
     if type(first) is int or "bool" not in str(getattr(first, "dtype", type(first))):

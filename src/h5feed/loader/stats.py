@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, strided
 
 from ..errors import amount
 
@@ -43,8 +43,8 @@ def count_samples(batch: Any) -> int:
 def size_of(value: Any) -> int:
     """The bytes in the tensors, arrays and text of a batch."""
     if isinstance(value, Tensor):
-        return 0 if value.is_sparse or value.is_nested else value.numel() * value.element_size()
-    if isinstance(value, list | tuple):
+        return value.nbytes if value.layout is strided and not value.is_nested else 0
+    if isinstance(value, (list, tuple)):
         return sum(map(size_of, value))
     if isinstance(value, Mapping):
         return sum(map(size_of, value.values()))
