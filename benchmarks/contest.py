@@ -59,10 +59,10 @@ def _warm_up(name: str, loader: Any, oracle: Any, work: Workload) -> int:
     """Starts any workers, and checks some values. Returns the bytes in a sample."""
     if callable(loader):
         return 0
-    (x, y), *_ = itertools.islice(timing.limited(loader, 0, 1), 2)
-    for row, label in zip(x[:16], y[:16].tolist(), strict=True):
-        if not work.matches(row, oracle[label][0]):
-            raise AssertionError(f"{name} gave wrong values for sample {label}")
+    for x, y in itertools.islice(timing.limited(loader, 0, 1), 2):
+        for row, label in zip(x[:16], y[:16].tolist(), strict=True):
+            if not work.matches(row, oracle[label][0]):
+                raise AssertionError(f"{name} gave wrong values for sample {label}")
     return x[0].nbytes + y[0].nbytes
 
 
