@@ -132,9 +132,9 @@ struct BoundTable : LayoutTable {
     require(all_files && array_rows.ndim() == 2, "expected files, and a row for each array");
     files = std::move(all_files);
     for (const py::handle item : all_encodings) {
-      auto [storage, itemsize, ndim, fortran, chunk_shape, filters, fill, skip] =
-          item.cast<std::tuple<int, int64_t, int64_t, bool, std::vector<int64_t>,
-                               std::vector<std::pair<int, int64_t>>, std::string, int64_t>>();
+      auto [storage, itemsize, ndim, fortran, chunk_shape, filters, fill, skip] = item.cast<
+          std::tuple<int, int64_t, int64_t, bool, std::vector<int64_t>,
+                     std::vector<std::pair<int, std::vector<int64_t>>>, std::string, int64_t>>();
       require(storage >= 0 && storage <= int(Storage::fallback), "unknown storage");
       encodings.push_back({Storage(storage), itemsize, ndim, fortran, chunk_shape, {}, fill, skip});
       for (const auto& [id, value] : filters) encodings.back().filters.push_back({id, value});

@@ -6,14 +6,42 @@ import warnings
 import zipfile
 
 import h5py
+import hdf5plugin
 import numpy as np
 from h5py import h5d, h5p, h5s, h5t, h5z
+
+
+def plugin(options):
+    number, values = options.filter_id, options.filter_options
+    return lambda creation: creation.set_filter(number, h5z.FLAG_OPTIONAL, values)
+
 
 FILTERS = {
     "gzip": lambda creation: creation.set_deflate(4),
     "shuffle": lambda creation: creation.set_shuffle(),
     "fletcher": lambda creation: creation.set_fletcher32(),
     "lzf": lambda creation: creation.set_filter(h5z.FILTER_LZF, h5z.FLAG_OPTIONAL),
+    "zstd": plugin(hdf5plugin.Zstd()),
+    "lz4": plugin(hdf5plugin.LZ4(nbytes=200)),
+    "blosc": plugin(hdf5plugin.Blosc("lz4")),
+    "bitshuffle": plugin(hdf5plugin.Bitshuffle(64)),
+}
+# Every codec of the plugins, with other settings too.
+PLUGINS = {
+    "zstd": hdf5plugin.Zstd(),
+    "zstd-19": hdf5plugin.Zstd(19),
+    "lz4": hdf5plugin.LZ4(),
+    **{f"lz4-blocks-of-{n}": hdf5plugin.LZ4(nbytes=n) for n in (1, 100)},
+    **{
+        f"blosc-{name}-{shuffle}": hdf5plugin.Blosc(name, shuffle=shuffle)
+        for name in ("blosclz", "lz4", "lz4hc", "snappy", "zlib", "zstd")
+        for shuffle in (0, 1, 2)
+    },
+    **{
+        f"bitshuffle-{name}-{block}": hdf5plugin.Bitshuffle(block, name)
+        for name in ("none", "lz4", "zstd")
+        for block in (0, 8, 72)
+    },
 }
 
 

@@ -37,7 +37,8 @@ uint32_t fletcher32_of(const uint8_t* data, int64_t size) {
 
 }  // namespace
 
-Bytes shuffle(Bytes in, Bytes out, int64_t width) {
+Bytes shuffle(Bytes in, Bytes out, Parameters parameters) {
+  const int64_t width = parameters[0];
   if (width <= 1 || in.size < 2 * width) return in;
   if (in.size > out.size) damaged("it is longer than the chunk's declared size");
   const int64_t count = in.size / width;
@@ -50,7 +51,7 @@ Bytes shuffle(Bytes in, Bytes out, int64_t width) {
   return {out.data, in.size};
 }
 
-Bytes fletcher32(Bytes in, Bytes, int64_t) {
+Bytes fletcher32(Bytes in, Bytes, Parameters) {
   if (in.size < 4) damaged("it is too short to hold its Fletcher-32 checksum");
   const auto* data = reinterpret_cast<const uint8_t*>(in.data);
   const int64_t size = in.size - 4;
@@ -64,7 +65,7 @@ Bytes fletcher32(Bytes in, Bytes, int64_t) {
 }
 
 // Each token is a run of literals (below 32), or the length and distance of an earlier match.
-Bytes lzf(Bytes in, Bytes out, int64_t) {
+Bytes lzf(Bytes in, Bytes out, Parameters) {
   int64_t read = 0, written = 0;
   const auto next = [&]() -> int64_t {
     if (read == in.size) damaged("its LZF stream is cut short");

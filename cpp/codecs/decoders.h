@@ -4,6 +4,9 @@
 
 #include <dlfcn.h>
 
+#include <initializer_list>
+#include <vector>
+
 #include "runtime/bytes.h"
 #include "runtime/error.h"
 
@@ -29,12 +32,30 @@ class Library {
   void* handle_;
 };
 
-void load_deflate(const Library& library);
-Bytes gzip(Bytes in, Bytes out, int64_t);
-Bytes zip_deflate(Bytes in, Bytes out, int64_t crc);
+// A filter's parameters, as the file gives them.
+struct Parameters {
+  View<int64_t> given;
 
-Bytes shuffle(Bytes in, Bytes out, int64_t width);
-Bytes fletcher32(Bytes in, Bytes out, int64_t);
-Bytes lzf(Bytes in, Bytes out, int64_t);
+  // Those that the file leaves out are zero.
+  int64_t operator[](int64_t i) const { return i < given.size ? given[i] : 0; }
+};
+
+using Decoder = Bytes(Bytes in, Bytes out, Parameters parameters);
+
+// Throws unless `sample` decodes to "h5feed", `repeats` times over.
+void try_sample(Decoder* decoder, std::vector<uint8_t> sample, size_t repeats,
+                std::initializer_list<int64_t> parameters = {});
+
+void load_deflate(const Library& library);
+Decoder gzip;
+Decoder zip_deflate;  // its parameter is the CRC-32
+
+void load_zstd(const Library& library);
+void load_lz4(const Library& library);
+void load_blosc(const Library& library);
+void load_bitshuffle(const Library& library);
+Decoder zstd, lz4, blosc, bitshuffle;
+
+Decoder shuffle, fletcher32, lzf;
 
 }  // namespace h5feed

@@ -1,6 +1,4 @@
 // gzip chunks and deflated zip members, through libdeflate.
-#include <string_view>
-
 #include "codecs/decoders.h"
 
 namespace h5feed {
@@ -26,11 +24,12 @@ Bytes inflate(Decompress* decompress, Bytes in, Bytes out) {
 
 }  // namespace
 
-Bytes gzip(Bytes in, Bytes out, int64_t) { return inflate(decompress_zlib, in, out); }
+Bytes gzip(Bytes in, Bytes out, Parameters) { return inflate(decompress_zlib, in, out); }
 
-Bytes zip_deflate(Bytes in, Bytes out, int64_t crc) {
+Bytes zip_deflate(Bytes in, Bytes out, Parameters parameters) {
   const Bytes result = inflate(decompress_raw, in, out);
-  if (crc32(0, result.data, size_t(result.size)) != crc) damaged("its CRC-32 does not match");
+  if (crc32(0, result.data, size_t(result.size)) != parameters[0])
+    damaged("its CRC-32 does not match");
   return result;
 }
 
@@ -40,14 +39,8 @@ void load_deflate(const Library& library) {
   library.find("libdeflate_zlib_decompress", decompress_zlib);
   library.find("libdeflate_deflate_decompress", decompress_raw);
   library.find("libdeflate_crc32", crc32);
-  uint8_t sample[] = {120, 156, 203, 48, 77, 75, 77, 77, 1, 0, 7, 116, 2, 50};
-  char text[6];
-  const Bytes in{reinterpret_cast<std::byte*>(sample), sizeof sample};
-  const Bytes out{reinterpret_cast<std::byte*>(text), sizeof text};
-  zip_deflate({in.data + 2, in.size - 6}, out, 0x3ea080d5);  // without zlib's header and checksum
-  if (std::string_view(text, size_t(gzip(in, out, 0).size)) != "h5feed") {
-    throw std::runtime_error("its library decodes a known sample wrongly");
-  }
+  try_sample(gzip, {120, 156, 203, 48, 77, 75, 77, 77, 1, 0, 7, 116, 2, 50}, 1);
+  try_sample(zip_deflate, {203, 48, 77, 75, 77, 77, 1, 0}, 1, {0x3ea080d5});
 }
 
 }  // namespace h5feed

@@ -10,7 +10,7 @@ namespace h5feed {
 
 struct Filter {
   int id;  // HDF5's registered number, or kZipDeflate
-  int64_t parameter;
+  std::vector<int64_t> parameters;
 };
 
 // Raw deflate, checked against a CRC-32, as in a zip member.

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import h5feed
-from builders import FILTERS, write_chunked
+from builders import FILTERS, PLUGINS, write_chunked
 from h5feed import Field, RowDataset
 from oracle import (
     assert_equal,
@@ -38,15 +38,59 @@ def test_chunks_of_any_shape_are_native(tmp_path, libver, user_block, compressio
     assert_matches_h5py(path, native=True)
 
 
+def orders(names, *lengths):
+    return [order for n in lengths for order in itertools.permutations(names, n)]
+
+
 @pytest.mark.parametrize(
     "names",
-    [order for n in (1, 2, 4) for order in itertools.permutations(FILTERS, n)],
+    # Bitshuffle takes only whole elements, which another filter's output need not be.
+    [order for order in orders(FILTERS, 1, 2) if order[1:] != ("bitshuffle",)]
+    + orders(["gzip", "shuffle", "fletcher", "lzf"], 4)
+    + orders(["zstd", "shuffle", "fletcher", "lz4", "blosc"], 5)[::7],
     ids="+".join,
 )
 def test_filters_are_undone_in_any_order(tmp_path, names):
-    values = numbers((12, 21), "f8")  # eight does not divide a chunk with its checksum
-    path = write_chunked(tmp_path / "a.h5", values, (3, 7), *map(FILTERS.get, names))
+    values = numbers((12, 210), "f8")  # eight does not divide a chunk with its checksum
+    path = write_chunked(tmp_path / "a.h5", values, (3, 70), *map(FILTERS.get, names))
     assert_matches_h5py(path, native=True)
+
+
+@pytest.mark.parametrize("first", [name for name in FILTERS if name != "bitshuffle"])
+def test_bitshuffle_after_another_filter(tmp_path, first):
+    values = numbers((12, 210), "u1") // 30
+    path = write_chunked(tmp_path / "a.h5", values, (3, 70), FILTERS[first], FILTERS["bitshuffle"])
+    assert_matches_h5py(path, native=True)
+
+
+@pytest.mark.parametrize("name", PLUGINS)
+def test_the_plugins_codecs_are_native(tmp_path, name):
+    """If this fails, hdf5plugin's libraries may have stopped exporting a codec's functions."""
+    noise = np.random.default_rng(0).integers(0, 256, (4, 3001), "u1")
+    for dtype in ("u1", ">i2", "f8", "S3"):
+        for values in (numbers((7, 3001), dtype), noise.astype(dtype), numbers((2, 3), dtype)):
+            chunks = (2, values.shape[1])
+            path = write_h5(tmp_path / "a.h5", {"x": values}, chunks=chunks, **PLUGINS[name])
+            array = h5feed.open(path)["x"]
+            assert array.native, array.explain()
+            np.testing.assert_array_equal(array[:], values)
+
+
+def test_a_codec_that_does_not_load_leaves_its_arrays_to_h5py(tmp_path):
+    path = write_h5(tmp_path / "a.h5", {"x": np.zeros(5000) + 3}, **hdf5plugin.Zstd())
+    script = """
+        import sys, warnings, h5feed
+        from h5feed.formats import codecs
+        warnings.simplefilter("ignore")
+        if sys.argv[3] == "broken":
+            codecs._PLUGINS[32015] = "libh5bzip2"
+        ds = h5feed.RowDataset(sys.argv[1], index_cache=sys.argv[2])
+        print(ds[7].item(), ds.explain())
+    """
+    for state in ("broken", "whole", "broken"):  # each must rebuild the cache of the one before
+        text = run_python(script, path, tmp_path / "index", state)
+        assert text.startswith("3.0 ")
+        assert ("does not export ZSTD" if state == "broken" else "zstd; native") in text
 
 
 @pytest.mark.parametrize("compression", ["gzip", "lzf"])
@@ -106,7 +150,7 @@ def test_edge_chunks_that_were_stored_unfiltered_fall_back(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{"scaleoffset": 0}, hdf5plugin.Zstd()], ids=["scale-offset", "zstd"]
+    "options", [{"scaleoffset": 0}, hdf5plugin.BZip2()], ids=["scale-offset", "bzip2"]
 )
 def test_other_filters_fall_back(tmp_path, options):
     path = write_h5(tmp_path / "a.h5", {"x": numbers((40, 300), "i4")}, chunks=(8, 300), **options)
@@ -129,7 +173,7 @@ def test_a_plugin_is_loaded_or_else_named(tmp_path):
     assert "zstd (32015)" in message and "pip install hdf5plugin" in message
 
 
-@pytest.mark.parametrize("name", ["gzip", "fletcher", "lzf"])
+@pytest.mark.parametrize("name", ["gzip", "fletcher", "lzf", "zstd"])
 def test_a_damaged_chunk_is_named(tmp_path, name):
     values = numbers((8, 200), "i4")
     path = write_chunked(tmp_path / "a.h5", values, (4, 100), FILTERS[name])

@@ -119,7 +119,7 @@ def layout_of(file: File, key: str, descriptor: int, extent: Extent, native: boo
             reason = reason or "it cannot be inflated in one piece"
         chunk = (0, extent.address, extent.stored, extent.crc)
         # The parameter of a zip filter is the number of bytes that follow the array.
-        encoding = _changed(encoding, filters=((extent.method, surplus),), skip=len(header))
+        encoding = _changed(encoding, filters=((extent.method, (surplus,)),), skip=len(header))
     encoding = _changed(
         encoding, storage=Storage.NUMPY if reason else Storage.CHUNKED, reason=reason
     )

@@ -26,6 +26,7 @@ from numpy.typing import NDArray
 from ..errors import where
 from ..files.fileset import FileSet
 from ..files.names import Names
+from ..formats.codecs import load_codec
 from ..formats.hdf5.layouts import OPEN_FOR_WRITING
 from ..layout import dtypes
 from ..layout.file import absolute
@@ -37,7 +38,7 @@ from .scan import scan
 
 _SIGNATURE = b"\x89h5feed index\r\n\x1a"
 # Raise this whenever the format changes, or what a scan admits to the native path.
-_VERSION = 2
+_VERSION = 3
 
 
 def _fingerprint(query: IndexQuery) -> str:
@@ -59,10 +60,20 @@ def _encoding_from_json(data: dict[str, Any]) -> Encoding:
         "storage": Storage(data["storage"]),
         "dtype": dtypes.from_json(data["dtype"]),
         "chunks": tuple(data["chunks"]),
-        "filters": tuple(map(tuple, data["filters"])),
+        "filters": tuple((number, tuple(values)) for number, values in data["filters"]),
         "fill": bytes.fromhex(data["fill"]),
     }
     return Encoding(**{**data, **rich})
+
+
+def _encodings(index: FileIndex) -> list[Encoding]:
+    return [each for tables in index.tables for t in tables.values() for each in t.encodings]
+
+
+def _codecs_at_hand(index: FileIndex) -> list[int]:
+    """Which of the index's filters the core can decode now. That decided what is native."""
+    used = {number for encoding in _encodings(index) for number, _ in encoding.filters}
+    return sorted(number for number in used if not load_codec(number))
 
 
 def _encode(index: FileIndex, fingerprint: str) -> list[Any]:
@@ -77,6 +88,7 @@ def _encode(index: FileIndex, fingerprint: str) -> list[Any]:
             arrays += [names.text, names.bounds, table.arrays, table.chunks, table.memory]
     header = {
         "fingerprint": fingerprint,
+        "codecs": _codecs_at_hand(index),
         "arrays": [(array.itemsize, array.shape) for array in arrays],
         "tables": [
             {name: [*map(_encoding_to_json, table.encodings)] for name, table in tables.items()}
@@ -123,23 +135,20 @@ def _decode(content: memoryview, fingerprint: str) -> FileIndex:
     tables = [
         {name: table(encodings) for name, encodings in each.items()} for each in header["tables"]
     ]
-    return FileIndex(entries, files, tables)
+    index = FileIndex(entries, files, tables)
+    if header["codecs"] != _codecs_at_hand(index):
+        raise ValueError("made with other codecs")
+    return index
 
 
 def _is_current(index: FileIndex) -> bool:
-    encodings = (
-        encoding
-        for tables in index.tables
-        for table in tables.values()
-        for encoding in table.encodings
-    )
     # These depend on more than the files.
     if any(
         encoding.problem
         or encoding.caveat
         or encoding.reason == OPEN_FOR_WRITING
         or (encoding.folder and encoding.folder != os.getcwd())
-        for encoding in encodings
+        for encoding in _encodings(index)
     ):
         return False
     return not any(index.files[number].difference() for number in range(len(index.files)))

@@ -16,6 +16,9 @@ from .file import File
 # Sizes and offsets past this are refused, so that the core's sums cannot overflow.
 MOST_BYTES = 1 << 61
 
+# Each filter's number and parameters.
+Filters = tuple[tuple[int, tuple[int, ...]], ...]
+
 # A zip member's compression counts as a filter. HDF5's own numbers are positive.
 ZIP_DEFLATE, ZIP_BZIP2, ZIP_LZMA = -1, -2, -3
 FILTER_NAMES = {
@@ -62,7 +65,7 @@ class Encoding:
     ndim: int
     fortran: bool = False
     chunks: tuple[int, ...] = ()  # empty where the whole array is one chunk
-    filters: tuple[tuple[int, int], ...] = ()  # each with its first parameter
+    filters: Filters = ()
     fill: bytes = b""  # one element, for chunks that were never written
     skip: int = 0  # bytes in a decoded chunk before its first element
     reason: str = ""  # why the array falls back

@@ -27,7 +27,7 @@ class Member:
         encoding = self._encoding
         method = encoding.filters[0][0] if encoding.filters else None
         # A compressed member is decoded to its end, which is where its CRC can be checked.
-        size = encoding.filters[0][1] + encoding.skip + len(out) if encoding.filters else len(out)
+        size = encoding.filters[0][1][0] + encoding.skip + len(out) if method else len(out)
         at, crc = -encoding.skip, 0
         try:
             for block in decode(

@@ -82,7 +82,7 @@ class LayoutTable(Lazy):
             for codec, _ in encoding.filters if encoding.native else ():
                 if problem := load_codec(codec):
                     place = self.place(self.first_with(number))
-                    raise unreadable(place, f"{problem}. Index it again")
+                    raise unreadable(place, problem)
         encodings = [
             (
                 min(encoding.storage, Storage.H5PY),

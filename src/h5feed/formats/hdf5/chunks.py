@@ -11,21 +11,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...layout.dtypes import same_values
+from ...layout.layout import Filters
 from ..codecs import load_codec
 from ..members import DecodeError, read_exactly
 
 _MOST_CHUNK_BYTES = 1 << 32
 _MOST_EDGE_TRIALS = 8
+_BITSHUFFLE = 32008
 
 
 class NotNative(Exception):
     """The argument is the reason."""
 
 
-def filters_of(creation: Any) -> tuple[tuple[int, int], ...]:
-    """Each filter's number and first parameter. `Dataset.compression` hides some filters."""
+def filters_of(creation: Any) -> Filters:
+    """These come from the creation properties, because `Dataset.compression` hides some."""
     listed = (creation.get_filter(i) for i in range(creation.get_nfilters()))
-    return tuple((number, values[0] if values else 0) for number, _, values, _ in listed)
+    return tuple((number, values) for number, _, values, _ in listed)
 
 
 def _has_old_index(dataset: h5py.Dataset) -> bool:
@@ -38,18 +40,16 @@ def _has_old_index(dataset: h5py.Dataset) -> bool:
 class ChunkIndex:
     """`rows` is the chunk table of a `Layout`. Raises `NotNative` if there can be none."""
 
-    def __init__(
-        self, dataset: h5py.Dataset, filters: tuple[tuple[int, int], ...], descriptor: int
-    ) -> None:
+    def __init__(self, dataset: h5py.Dataset, filters: Filters, descriptor: int) -> None:
         self._dataset = dataset
         self._shape, self._chunks = dataset.shape, dataset.chunks
         self._grid = [-(-n // size) for n, size in zip(self._shape, self._chunks, strict=True)]
         self._raw_size = math.prod(self._chunks) * dataset.dtype.itemsize
-        for number, parameter in filters:
+        for number, parameters in filters:
             if problem := load_codec(number):
                 raise NotNative(problem)
-            if number == h5py.h5z.FILTER_SHUFFLE and not parameter:
-                raise NotNative("its shuffle filter gives no element size")
+            if number == _BITSHUFFLE and parameters[4:5] not in ((), (0,), (2,), (3,)):
+                raise NotNative("its bitshuffle filter has an unknown compression")
         if self._raw_size > _MOST_CHUNK_BYTES:
             raise NotNative("its chunks are larger than 4 GiB")
         if not hasattr(dataset.id, "chunk_iter"):
@@ -59,6 +59,11 @@ class ChunkIndex:
             raise NotNative("HDF5 misplaces the chunks when only a later axis is unlimited")
 
         corners, self.rows = self._list()
+        for position, (number, parameters) in enumerate(filters):
+            sizeless = number == h5py.h5z.FILTER_SHUFFLE and not any(parameters[:1])
+            # That is so for variable-length data, and then every chunk skips the filter.
+            if sizeless and not (self.rows[:, 3] >> position & 1).all():
+                raise NotNative("its shuffle filter gives no element size")
         if filters:
             self._check_edges(corners, len(filters))
         elif (self.rows[:, 2] != self._raw_size).any():

@@ -12,7 +12,7 @@ from h5py import h5d, h5i, h5z
 from ...errors import damaged, where
 from ...files.handles import descriptor_of, load_plugins
 from ...layout.file import File, absolute
-from ...layout.layout import MOST_BYTES, Encoding, Layout, Storage, filter_name
+from ...layout.layout import MOST_BYTES, Encoding, Filters, Layout, Storage, filter_name
 from .chunks import ChunkIndex, NotNative, filters_of
 from .outside import Outside
 from .types import Meaning, meaning_of
@@ -145,7 +145,7 @@ class Admission:
         return Layout(encoding, shape, self._file, others=tuple(outside.files))
 
 
-def _missing_filter(dataset: Any, filters: tuple[tuple[int, int], ...]) -> str:
+def _missing_filter(dataset: Any, filters: Filters) -> str:
     """An optional filter that every chunk skipped does no harm."""
     for position, (number, _) in enumerate(filters):
         if h5z.filter_avail(number):
