@@ -127,8 +127,9 @@ Cast make_cast(const py::tuple& output, const py::dtype& stored) {
 
 struct BoundTable : LayoutTable {
   BoundTable(std::shared_ptr<Files> all_files, const py::list& all_encodings, py::array array_rows,
-             py::array chunk_rows, py::array bytes, bool keep_resident)
-      : owners{array_rows, chunk_rows, plain_array(bytes)} {
+             py::array chunk_rows, py::array bytes, py::array virtual_numbers,
+             py::object source_table, bool keep_resident)
+      : owners{array_rows, chunk_rows, plain_array(bytes), virtual_numbers, source_table} {
     require(all_files && array_rows.ndim() == 2, "expected files, and a row for each array");
     files = std::move(all_files);
     for (const py::handle item : all_encodings) {
@@ -143,20 +144,21 @@ struct BoundTable : LayoutTable {
     width = array_rows.shape(1);
     chunks = integers(chunk_rows);
     memory = {bytes_of(bytes), bytes.nbytes()};
+    virtuals = integers(virtual_numbers);
+    sources = source_table.cast<const BoundTable*>();
     resident = keep_resident;
     validate();
   }
 
   // A table of one array that is already in memory, and belongs to no file.
-  explicit BoundTable(const py::array& values)
-      : owners{py::none(), py::none(), plain_array(values)} {
+  explicit BoundTable(const py::array& values) : owners{plain_array(values)} {
     row.insert(row.end(), values.shape(), values.shape() + values.ndim());
     encodings.push_back({Storage::memory, values.itemsize(), values.ndim(), false, {}, {}, {}, 0});
     arrays = {row.data(), width = int64_t(row.size())};
     memory = {bytes_of(values), values.nbytes()};
   }
 
-  py::object owners[3];
+  std::vector<py::object> owners;
   std::vector<int64_t> row = std::vector<int64_t>(kShape);
 };
 
@@ -277,6 +279,15 @@ class Reads {
     state_->plan.add(std::move(read));
   }
 
+  void locate(const py::object& table, py::array objects) {
+    require(!state_->tasks, "the reads have started");
+    state_->owners.insert(state_->owners.end(), {table, objects});
+    const int64_t count = integers(objects).size * 8 / int64_t(sizeof(HeapObject));
+    const LayoutTable& layouts = table.cast<const BoundTable&>();
+    require(layouts.files != nullptr, "the table has no files");
+    state_->plan.locate(layouts, static_cast<HeapObject*>(objects.mutable_data()), count);
+  }
+
   void start(const std::shared_ptr<Pool>& pool, size_t threads) {
     if (state_->tasks) return;
     state_->tasks = std::make_shared<Tasks>(state_->plan.tasks());
@@ -392,7 +403,8 @@ PYBIND11_MODULE(_core, module) {
       .def("close", &Files::close);
 
   py::class_<BoundTable>(module, "Table")
-      .def(py::init<std::shared_ptr<Files>, py::list, py::array, py::array, py::array, bool>())
+      .def(py::init<std::shared_ptr<Files>, py::list, py::array, py::array, py::array, py::array,
+                    py::object, bool>())
       .def(py::init<py::array>());
 
   py::class_<Pool, std::shared_ptr<Pool>>(module, "Pool").def(py::init<>());
@@ -400,6 +412,7 @@ PYBIND11_MODULE(_core, module) {
   py::class_<Reads>(module, "Reads")
       .def(py::init<>())
       .def("add", &Reads::add)
+      .def("locate", &Reads::locate)
       .def("start", &Reads::start)
       .def("wait", &Reads::wait)
       .def("run", &Reads::run)

@@ -21,22 +21,21 @@ ChunkCache::Chunk ChunkCache::make_room(int64_t size) {
   Chunk spare;
   while (!recent_.empty() && used_ + size + kOverhead > budget) {
     const auto oldest = entries_.find(recent_.back());
-    if (oldest->first.size == size && oldest->second.chunk.use_count() == 1) {
+    if (size > 0 && oldest->first.size == size && oldest->second.chunk.use_count() == 1) {
       spare = oldest->second.chunk;
     }
-    used_ -= oldest->first.size + kOverhead;
+    used_ -= oldest->second.chunk->capacity() + kOverhead;
     entries_.erase(oldest);
     recent_.pop_back();
   }
   return spare;
 }
 
-ChunkCache::Chunk ChunkCache::get(const ChunkKey& key,
-                                  const std::function<void(std::byte*)>& load) {
+ChunkCache::Chunk ChunkCache::get(const ChunkKey& key, const std::function<void(Scratch&)>& load) {
   const int64_t cost = key.size + kOverhead;
   if (cost > budget) {
     auto chunk = std::make_shared<Scratch>();
-    load(chunk->reserve(key.size));
+    load(*chunk);
     return chunk;
   }
   std::unique_lock<std::mutex> lock(mutex_);
@@ -53,8 +52,9 @@ ChunkCache::Chunk ChunkCache::get(const ChunkKey& key,
   lock.unlock();
   try {
     if (!chunk) chunk = std::make_shared<Scratch>();
-    load(chunk->reserve(key.size));
+    load(*chunk);
     lock.lock();
+    if (chunk->capacity() > key.size) make_room(chunk->capacity() - key.size);
     entry.place = recent_.insert(recent_.begin(), key);
   } catch (...) {
     if (!lock) lock.lock();
@@ -63,6 +63,7 @@ ChunkCache::Chunk ChunkCache::get(const ChunkKey& key,
     loaded_.notify_all();
     throw;
   }
+  used_ += chunk->capacity() - key.size;
   entry.chunk = chunk;
   loaded_.notify_all();
   return chunk;
@@ -77,7 +78,7 @@ void ChunkCache::forget(uint64_t files) {
   std::lock_guard<std::mutex> lock(mutex_);
   recent_.remove_if([&](const ChunkKey& key) {
     if (key.files != files) return false;
-    used_ -= key.size + kOverhead;
+    used_ -= entries_[key].chunk->capacity() + kOverhead;
     entries_.erase(key);
     return true;
   });

@@ -16,7 +16,7 @@ struct ChunkKey {
   uint64_t files;  // Files::id
   int64_t file;
   int64_t address;
-  int64_t size;  // decoded
+  int64_t size;  // decoded; 0 for the directory of a heap collection, which finds its own size
 
   bool operator==(const ChunkKey& other) const {
     return files == other.files && file == other.file && address == other.address &&
@@ -39,7 +39,7 @@ class ChunkCache {
 
   // The chunk, filled by `load` if need be. Of threads that want the same one, only one loads it.
   // `load` runs with no lock held.
-  Chunk get(const ChunkKey& key, const std::function<void(std::byte*)>& load);
+  Chunk get(const ChunkKey& key, const std::function<void(Scratch&)>& load);
 
   bool contains(const ChunkKey& key);
 

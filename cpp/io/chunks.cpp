@@ -13,10 +13,7 @@ void load(const ChunkRead& chunk, Descriptor& file, Scratch& scratch, std::byte*
     throw ReadError(Fault::truncated, "no data at byte " + std::to_string(address + size - 1));
   }
   std::byte* stored = chunk.filters->empty() ? out : scratch.reserve(size);
-  const int64_t cached = file.read_cached(address, size, stored);
-  cached >= 0 && cached < size ? chunk.warmth->miss() : chunk.warmth->hit(1);
-  const int64_t done = std::max<int64_t>(cached, 0);
-  file.read(address + done, size - done, stored + done);
+  file.read_probing(address, size, stored, *chunk.warmth);
   // Before decoding, so that a changed file is neither cached nor reported as damaged.
   file.check();
   if (stored != out) decode(*chunk.filters, chunk.word, {stored, size}, {out, chunk.key.size});
@@ -40,8 +37,9 @@ void read_chunks(const ChunkRead* begin, const ChunkRead* end) {
       }
       for (; begin < stop; ++begin) {
         chunk = begin;
-        const auto decoded =
-            cache.get(chunk->key, [&](std::byte* out) { load(*chunk, *file, scratch, out); });
+        const auto decoded = cache.get(chunk->key, [&](Scratch& out) {
+          load(*chunk, *file, scratch, out.reserve(chunk->key.size));
+        });
         const Range *ahead = chunk->uses.data(), *const last = ahead + chunk->uses.size();
         for (const Range& use : chunk->uses) {
           for (; ahead < last && ahead - &use < kUsesAhead; ++ahead) {

@@ -142,6 +142,13 @@ int64_t Descriptor::read_cached([[maybe_unused]] int64_t offset, [[maybe_unused]
   return -1;
 }
 
+void Descriptor::read_probing(int64_t offset, int64_t size, std::byte* out, Warmth& warmth) {
+  const int64_t cached = read_cached(offset, size, out);
+  cached >= 0 && cached < size ? warmth.miss() : warmth.hit(1);
+  const int64_t done = std::max<int64_t>(cached, 0);
+  read(offset + done, size - done, out + done);
+}
+
 void Descriptor::prefetch([[maybe_unused]] int64_t offset, [[maybe_unused]] int64_t size) const {
 #ifdef __linux__
   posix_fadvise(fd_, off_t(offset), off_t(size), POSIX_FADV_WILLNEED);

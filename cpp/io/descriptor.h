@@ -7,6 +7,8 @@
 #include <memory>
 #include <string>
 
+#include "io/warmth.h"
+
 namespace h5feed {
 
 // What a file was when it was indexed. The device number is left out: it can differ between the
@@ -46,6 +48,9 @@ class Descriptor {
   // Reads as much as the page cache holds, without waiting for the disk. Returns the byte count,
   // or -1 where the system cannot do that.
   int64_t read_cached(int64_t offset, int64_t size, std::byte* out);
+
+  // Like `read`, and tells `warmth` whether it had to wait for the disk.
+  void read_probing(int64_t offset, int64_t size, std::byte* out, Warmth& warmth);
 
   // Starts the disk on a range that will be read soon.
   void prefetch(int64_t offset, int64_t size) const;

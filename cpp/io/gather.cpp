@@ -121,7 +121,14 @@ int64_t gather(Descriptor& file, const Range* const first, const Range* end, War
     for (const Range* range = begin; range < stop; ++range) {
       if (range->offset + range->size > file.size()) return begin - first;
       cached_ns += range->cost();
-      touched += range->box->direct() ? range->size : range->box->touched();
+      int64_t size = range->box->direct() ? range->size : range->box->touched();
+      if (range > begin && size == range->size && !range[-1].box->sparse()) {
+        // Fields on one array follow each other, and the bytes that they share count once.
+        const int64_t from = std::max(range->offset, range[-1].offset);
+        const int64_t to = std::min(range->offset + size, range[-1].offset + range[-1].size);
+        size -= std::max<int64_t>(to - from, 0);
+      }
+      touched += size;
     }
     const auto started = std::chrono::steady_clock::now();
     const Guarded copy = guarded([&] { copy_here(base, begin, stop); });

@@ -33,7 +33,9 @@ Span next_span(const Range* begin, const Range* end) {
     const int64_t start = span.end->offset - begin->offset;
     const int64_t size = std::max(span.size, start + span.end->size);
     const bool small = span.end->size <= kMaxStaged && span.end[-1].size <= kMaxStaged;
-    if (!small || start - span.size > kMaxGap || size > kMaxMerged) break;
+    const bool near = small && start - span.size <= kMaxGap && size <= kMaxMerged;
+    const bool overlaps = start < span.size && size <= 2 * kMaxRange;
+    if (!near && !overlaps) break;
     span.size = size;
   }
   return span;

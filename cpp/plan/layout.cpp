@@ -26,7 +26,57 @@ void validate_encoding(const Encoding& encoding, int64_t most_axes) {
   block_size(encoding, encoding.chunks.data());
 }
 
+void validate_virtual(const LayoutTable& table, const int64_t* array) {
+  require(table.sources && within(array[kOffset], array[kChunkCount], table.virtuals.size),
+          "a virtual array is out of bounds");
+  const VirtualArray whole = table.virtual_array(array);
+  const int64_t ndim = table.encoding(array).ndim, count = whole.mappings.size / whole.width();
+  for (int64_t axis = 0; axis < ndim; ++axis) {
+    const auto [borders, size] = whole.borders[size_t(axis)];
+    require(borders[0] == 0 && borders[size - 1] == array[kShape + axis] &&
+                std::is_sorted(borders, borders + size, std::less_equal<>()),
+            "the cells of a virtual array are out of order");
+  }
+  for (int64_t cell = 0; cell < whole.cells.size; ++cell) {
+    require(whole.cells[cell] >= -1 && whole.cells[cell] < count, "a cell has no mapping");
+  }
+  for (int64_t mapping = 0; mapping < count; ++mapping) {
+    require(within(whole.first_source, whole.mappings[mapping * whole.width()],
+                   table.sources->count() - 1),
+            "a mapping has no source");
+    const Encoding& source = table.sources->encoding(table.sources->array(whole.source(mapping)));
+    require(source.storage < Storage::virtual_array && source.ndim <= whole.source_ndim,
+            "a source has no plain layout");
+    uint64_t used = 0;
+    for (int64_t number = 0; number < source.ndim; ++number) {
+      const auto [along, shift] = whole.axis(mapping, number);
+      require(along >= -1 && along < ndim && (along < 0 || !(used >> along & 1)) &&
+                  shift > -kMaxSize && shift < kMaxSize,
+              "a mapping has a bad axis");
+      if (along >= 0) used |= uint64_t{1} << along;
+    }
+  }
+}
+
 }  // namespace
+
+VirtualArray::VirtualArray(View<int64_t> numbers, int64_t ndim) {
+  const auto take = [&](int64_t count) {
+    require(within(0, count, numbers.size), "a virtual array has too few numbers");
+    numbers = {numbers.data + count, numbers.size - count};
+    return View<int64_t>{numbers.data - count, count};
+  };
+  first_source = take(1)[0], source_ndim = take(1)[0];
+  require(within(0, source_ndim, 64), "a source has too many axes");
+  int64_t count = 1;
+  for (int64_t axis = 0; axis < ndim; ++axis) {
+    borders.push_back(take(take(1)[0]));
+    require(borders.back().size > 1, "a virtual array has no cells");
+    count = times(count, borders.back().size - 1);
+  }
+  cells = take(count);
+  mappings = numbers;
+}
 
 int64_t block_size(const Encoding& encoding, const int64_t* shape) {
   // Empty axes are left out of the overflow check, so that it covers the strides too.
@@ -69,6 +119,10 @@ void LayoutTable::validate() const {
     const Storage storage = encoding(row).storage;
     if (storage == Storage::fallback) continue;
     const int64_t size = block_size(encoding(row), row + kShape);
+    if (storage == Storage::virtual_array) {
+      validate_virtual(*this, row);
+      continue;
+    }
     require(storage == Storage::chunked
                 ? within(row[kOffset], row[kChunkCount], chunk_count)
                 : within(row[kOffset], size, storage == Storage::memory ? memory.size : kMaxSize),

@@ -11,7 +11,7 @@
 
 namespace h5feed {
 
-enum class Storage { contiguous, memory, chunked, fallback };
+enum class Storage { contiguous, memory, chunked, virtual_array, fallback };
 
 // What many arrays have in common.
 struct Encoding {
@@ -30,15 +30,43 @@ enum ArrayColumn { kFile, kEncoding, kOffset, kChunkCount, kShape };
 // The columns of `LayoutTable::chunks`.
 enum ChunkColumn { kNumber, kAddress, kStoredSize, kWord, kChunkColumns };
 
+// A virtual array is cut into a grid of cells, each of which is a gap or lies within one mapping.
+// src/h5feed/formats/hdf5/virtual.py describes the numbers that this is a view of.
+struct VirtualArray {
+  // Throws if the numbers are too few. `LayoutTable::validate` checks their values.
+  VirtualArray(View<int64_t> numbers, int64_t ndim);
+
+  // One axis of a mapping's source.
+  struct Axis {
+    int64_t along;  // the virtual array's axis that it follows, or -1
+    int64_t shift;  // added to a position on that axis; without one, it is the position itself
+  };
+
+  int64_t source(int64_t mapping) const { return first_source + mappings[mapping * width()]; }
+  Axis axis(int64_t mapping, int64_t number) const {
+    const int64_t at = mapping * width() + 1 + 2 * number;
+    return {mappings[at], mappings[at + 1]};
+  }
+  int64_t width() const { return 1 + 2 * source_ndim; }
+
+  int64_t first_source, source_ndim;
+  std::vector<View<int64_t>> borders;  // for each axis
+  View<int64_t> cells;                 // each one's mapping, or -1, in C order
+  View<int64_t> mappings;
+};
+
 struct LayoutTable {
   std::shared_ptr<Files> files;
   std::vector<Encoding> encodings;
-  // A row of `width` for each array. Its offset is into the file, `memory` or `chunks`.
+  // A row of `width` for each array. Its offset is into the file, `memory`, `chunks` or
+  // `virtuals`.
   View<int64_t> arrays;
   int64_t width = kShape;
   // Each array's chunks, sorted by their number in the C-ordered grid.
   View<int64_t> chunks;
   View<std::byte> memory;
+  View<int64_t> virtuals;
+  const LayoutTable* sources = nullptr;  // of the virtual arrays; none of them is itself virtual
   // Whether contiguous arrays are small enough to keep whole in the chunk cache.
   bool resident = false;
   mutable Warmth warmth;
@@ -47,6 +75,10 @@ struct LayoutTable {
   const int64_t* array(int64_t index) const { return arrays.data + index * width; }
   const Encoding& encoding(const int64_t* array) const {
     return encodings[size_t(array[kEncoding])];
+  }
+
+  VirtualArray virtual_array(const int64_t* array) const {
+    return {{virtuals.data + array[kOffset], array[kChunkCount]}, encoding(array).ndim};
   }
 
   // The row of `chunks` for one of an array's chunks, or null if it was never written.

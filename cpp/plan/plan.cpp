@@ -1,29 +1,25 @@
+// Groups the planned ranges and chunks into tasks. planner.cpp has `Plan::add`.
 #include "plan/plan.h"
 
 #include <algorithm>
-#include <cstdlib>
-#include <numeric>
+#include <tuple>
 #include <utility>
 
 #include "io/ranges.h"
-#include "runtime/error.h"
 
 namespace h5feed {
 namespace {
 
 // Costs are counted in bytes copied.
 constexpr int64_t kFileCost = 8 << 10;
-constexpr int64_t kDecodeCost = 16;  // for each decoded byte
 constexpr int64_t kTaskCost = 1 << 20;
 // A task prefetches its ranges together, so a longer one keeps the disk's queue deeper.
 constexpr int64_t kColdTaskCost = 8 << 20;
 
 // Makes a task of each stretch of items that costs about `limit`, and returns the total cost.
 template <class T, class Body>
-int64_t add_tasks(std::vector<T>& items, int64_t limit, std::vector<Task>& tasks, Body body) {
+int64_t add_tasks(T* begin, T* const end, int64_t limit, std::vector<Task>& tasks, Body body) {
   int64_t total = 0, sum = 0;
-  T* begin = items.data();
-  T* const end = begin + items.size();
   for (T* item = begin; item < end; ++item) {
     sum += item->cost() + (item == begin || item->file != item[-1].file ? kFileCost : 0);
     if (sum < limit && item + 1 < end) continue;
@@ -34,371 +30,74 @@ int64_t add_tasks(std::vector<T>& items, int64_t limit, std::vector<Task>& tasks
   return total;
 }
 
-// Moves `part` by `src`, `dst` and `scale`, and adds it to the last range or after it.
-inline void append(std::vector<Range>& ranges, const Range& part, int64_t src, int64_t dst,
-                   int64_t scale, int32_t file, int32_t array) {
-  src += part.offset, dst += part.dst;
-  Range* last = ranges.empty() ? nullptr : &ranges.back();
-  if (last && last->offset + last->size == src && last->array == array && last->box->direct() &&
-      part.box->direct() && last->size + part.size <= kMaxRange &&
-      (dst - last->dst) * part.box->itemsize() == last->size) {
-    last->size += part.size;
-  } else {
-    ranges.emplace_back(src, part.size, dst, scale + part.scale, part.box, file, array);
+template <class T, class Body>
+int64_t add_tasks(std::vector<T>& items, int64_t limit, std::vector<Task>& tasks, Body body) {
+  return add_tasks(items.data(), items.data() + items.size(), limit, tasks, body);
+}
+
+template <class T, class Before>
+void sort(std::vector<T>& items, Before before) {
+  if (!std::is_sorted(items.begin(), items.end(), before)) {
+    std::stable_sort(items.begin(), items.end(), before);
   }
 }
 
-struct BoxKey {
-  std::vector<Loop> loops;
-  Box::Source source;
-  const std::byte* fill_value;
-
-  bool operator==(const BoxKey& other) const {
-    return loops == other.loops && source == other.source && fill_value == other.fill_value;
-  }
-  size_t operator()(const BoxKey& key) const {
-    size_t hash = size_t(key.source);
-    for (const Loop& loop : key.loops) {
-      hash = hash * 1000003 + size_t(loop.count) * 131 + size_t(loop.dst) + uintptr_t(loop.list);
+// Moves the ranges of several reads of one table to the first, so that those which want the same
+// bytes are in one task, and are read once.
+void pool(const std::vector<std::vector<Range>*>& lists) {
+  const size_t size = lists[0]->size();
+  const auto as_long = [&](const std::vector<Range>* list) { return list->size() == size; };
+  std::vector<Range> pooled;
+  if (std::all_of(lists.begin(), lists.end(), as_long)) {  // their samples are in the same order
+    pooled.reserve(size * lists.size());
+    for (size_t i = 0; i < size; ++i) {
+      for (const auto* list : lists) pooled.push_back((*list)[i]);
     }
-    return hash;
+  } else {
+    for (const auto* list : lists) pooled.insert(pooled.end(), list->begin(), list->end());
+    sort(pooled, [](const Range& a, const Range& b) {
+      return std::tie(a.file, a.offset) < std::tie(b.file, b.offset);
+    });
   }
-};
+  for (auto* list : lists) list->clear();
+  *lists[0] = std::move(pooled);
+}
 
 }  // namespace
 
-class Plan::Planner {
- public:
-  Planner(Plan& plan, PlannedRead& planned, Read& read)
-      : plan_(plan),
-        planned_(planned),
-        read_(read),
-        table_(*read.table),
-        given_(read.selection.size()) {
-    const auto reshapes = [](const AxisSelection& axis) { return axis.reshapes(); };
-    rigid_ = !read.scale_start.each &&
-             std::none_of(read.selection.begin(), read.selection.end(), reshapes);
-    for (const Cast& cast : planned.casts) room_ = std::min(room_, cast.length);
-  }
+Plan::PlannedRead& Plan::new_read(const LayoutTable& table, const std::vector<Cast>& casts) {
+  return reads_.emplace_back(PlannedRead{&table, int64_t(reads_.size()), casts});
+}
 
-  void run() {
-    // Arrays are numbered in file order, so sorting by array brings each file's samples together.
-    std::vector<int64_t> order(read_.arrays.each ? size_t(read_.count) : 0);
-    std::iota(order.begin(), order.end(), 0);
-    std::sort(order.begin(), order.end(), [&](int64_t a, int64_t b) {
-      return std::pair(read_.arrays[a], a) < std::pair(read_.arrays[b], b);
-    });
-    for (int64_t i = 0; i < read_.count; ++i) {
-      const int64_t sample = order.empty() ? i : order[size_t(i)];
-      if (i == 0 || read_.arrays[sample] != number_) enter_array(read_.arrays[sample]);
-      if (!last_.box || !add_shifted(sample)) add_sample(sample);
-      if (order.empty() && last_.box) i = add_rows(i + 1) - 1;
-    }
-    leave_array();
-  }
-
- private:
-  void leave_array() {
-    if (array_ && !reads_file_ && table_.files) planned_.unread.push_back(int32_t(number_));
-  }
-
-  void enter_array(int64_t number) {
-    if (number < 0 || number >= table_.count()) throw std::out_of_range("array out of range");
-    leave_array();
-    const int64_t* before = std::exchange(array_, table_.array(number));
-    const int64_t* shape = array_ + kShape;
-    number_ = number, reads_file_ = false, splits_hold_ = false, chunk_read_ = SIZE_MAX;
-    if (before && before[kEncoding] == array_[kEncoding]) {
-      // The number of rows moves no byte, so episodes of any length share their boxes.
-      const int64_t from = rows_are_given_ && !encoding_->fortran;
-      if (std::equal(shape + from, shape + encoding_->ndim, before + kShape + from)) {
-        if (from) grid_[0].extent = shape[0];
-        if (from && encoding_->chunks.empty()) grid_[0].chunk = std::max<int64_t>(shape[0], 1);
-        return;
-      }
-    }
-    encoding_ = &table_.encoding(array_);
-    require(encoding_->storage != Storage::fallback, "this array has no native layout");
-    require(encoding_->itemsize == read_.itemsize, "the arrays differ in their dtype");
-    last_.box = nullptr;
-    make_grid(shape);
-    complete_selection();
-  }
-
-  void make_grid(const int64_t* shape) {
-    const size_t ndim = size_t(encoding_->ndim);
-    grid_.resize(ndim);
-    int64_t pitch = 1, stride = encoding_->itemsize;
-    for (size_t i = ndim; i-- > 0;) {
-      const int64_t chunk = encoding_->chunks.empty() ? shape[i] : encoding_->chunks[i];
-      grid_[i] = {shape[i], std::max<int64_t>(chunk, 1), 0, pitch};
-      pitch *= (shape[i] - 1) / grid_[i].chunk + 1;
-    }
-    for (size_t i = 0; i < ndim; ++i) {
-      GridAxis& axis = grid_[encoding_->fortran ? i : ndim - 1 - i];
-      axis.stride = std::exchange(stride, stride * axis.chunk);
-    }
-  }
-
-  // Appends each axis of the array that the selection leaves out, whole.
-  void complete_selection() {
-    read_.selection.resize(given_);
-    uint64_t used = 0;
-    rows_are_given_ = false;
-    for (const AxisSelection& each : read_.selection) {
-      for (const int64_t axis : each.axes) {
-        require(axis >= 0 && axis < encoding_->ndim && !(used >> axis & 1), "bad axis");
-        used |= uint64_t{1} << axis;
-        rows_are_given_ |= axis == 0 && each.axes.size() == 1 && each.length.shared >= 0;
-      }
-    }
-    for (int64_t axis = 0; axis < encoding_->ndim; ++axis) {
-      if (!(used >> axis & 1)) read_.selection.emplace_back().axes = {axis};
-    }
-    splits_.resize(read_.selection.size());
-  }
-
-  int64_t place_of(int64_t sample) const {
-    const int64_t place = read_.places[0] < 0 ? times(sample, size_) : read_.places[sample];
-    require(place >= 0 && place <= room_ - size_, "the output is too small");
-    return place;
-  }
-
-  // The usual case: this sample is the last one's box, at another start within an unchunked array.
-  bool add_shifted(int64_t sample) {
-    int64_t src = last_.offset;
-    for (size_t i = 0; i < given_; ++i) {
-      const AxisSelection& each = read_.selection[i];
-      if (each.axes.size() != 1) continue;
-      const GridAxis& axis = grid_[size_t(each.axes[0])];
-      const int64_t shift = each.start[sample] - each.start[last_sample_];
-      if (splits_[i].lowest + shift < 0 || splits_[i].highest + shift >= axis.extent) return false;
-      src += shift * axis.stride;
-    }
-    place_box(*last_.box, nullptr, 0, src, place_of(sample) + last_.dst, last_.scale);
-    return true;
-  }
-
-  // Does what `add_shifted` would for the samples from `sample` on, as long as they are rows of one
-  // array in a file. Returns the first that it left. Small rows are bound by this loop.
-  int64_t add_rows(int64_t sample) {
-    if (given_ != 1) return sample;
-    const AxisSelection& rows = read_.selection[0];
-    if (rows.axes.size() != 1 || !rows.start.each || read_.places[0] >= 0 ||
-        encoding_->storage != Storage::contiguous || table_.resident ||
-        last_.box->ranges().size() != 1) {
-      return sample;
-    }
-    place_of(read_.count - 1);
-    const Range part = last_.box->ranges()[0], last = last_;
-    const GridAxis axis = grid_[size_t(rows.axes[0])];
-    const int64_t *starts = rows.start.each, origin = starts[last_sample_];
-    const int64_t least = -splits_[0].lowest, most = axis.extent - 1 - splits_[0].highest;
-    const int64_t src = array_[kOffset] + last.offset, count = read_.count, size = size_;
-    const auto file = int32_t(array_[kFile]), array = int32_t(number_);
-    for (; sample < count; ++sample) {
-      const int64_t shift = starts[sample] - origin;
-      if (shift < least || shift > most) break;
-      append(planned_.from_file, part, src + shift * axis.stride, sample * size + last.dst,
-             last.scale, file, array);
-    }
-    return sample;
-  }
-
-  void add_sample(int64_t sample) {
-    const size_t axes = splits_.size();
-    bool shiftable = rigid_ && encoding_->chunks.empty() && encoding_->storage != Storage::chunked;
-    strides_.resize(axes);
-    size_ = 1, last_.box = nullptr;
-    for (size_t i = axes; i-- > 0;) {
-      const AxisSelection& each = read_.selection[i];
-      Split& result = splits_[i];
-      if (!splits_hold_ || each.start.each || each.reshapes()) {
-        before_.swap(result.segments);
-        split(each, sample, grid_, planned_.lists, result);
-        const auto same = [](const Segment& a, const Segment& b) { return a.loop == b.loop; };
-        if (each.scale_step.each || each.length.each ||
-            !std::equal(before_.begin(), before_.end(), result.segments.begin(),
-                        result.segments.end(), same)) {
-          recent_.clear();
-        }
-      }
-      shiftable = shiftable && result.segments.size() == 1 && result.lowest >= 0 &&
-                  (each.axes.size() == 1 ? result.highest < grid_[size_t(each.axes[0])].extent
-                                         : !each.start.each);
-      strides_[i] = std::exchange(size_, times(size_, result.length));
-    }
-    if (!std::exchange(splits_hold_, true)) recent_.clear();
-    const int64_t place = place_of(sample);
-    if (size_ == 0 || read_.itemsize == 0) return;
-    if (planned_.casts[0].scales) check_scales(sample);
-
-    // Each choice of one segment on every axis is a box.
-    chosen_.assign(axes, 0);
-    for (size_t nth = 0, more = 1; more; ++nth) {
-      if (nth == recent_.size()) recent_.push_back(nullptr);
-      const Range box = add_box(sample, place, recent_[nth]);
-      if (shiftable && key_.source == Box::Source::block) last_ = box, last_sample_ = sample;
-      more = false;
-      for (size_t i = axes; i-- > 0 && !more;) {
-        more = ++chosen_[i] < splits_[i].segments.size();
-        if (!more) chosen_[i] = 0;
-      }
-    }
-  }
-
-  void check_scales(int64_t sample) const {
-    const Cast& cast = planned_.casts[0];
-    int64_t least = read_.scale_start[sample], most = least;
-    for (size_t i = 0; i < given_; ++i) {
-      const AxisSelection& each = read_.selection[i];
-      int64_t low = 0, high = splits_[i].length;
-      if (cast.fill_count <= 1) {  // the padding then has no scales
-        low = std::max(low, each.low[sample]), high = std::min(high, each.high[sample]);
-      }
-      if (low >= high) return;
-      const int64_t step = each.scale_step[sample];
-      times(high, std::abs(step));
-      least += std::min(low * step, (high - 1) * step);
-      most += std::max(low * step, (high - 1) * step);
-    }
-    require(least >= 0 && most < cast.scale_count, "the scales are too few");
-  }
-
-  // Plans the box of the chosen segments, and returns it with its place within the sample.
-  // `recent` is the box that the last sample read for this choice, if it is still of use.
-  Range add_box(int64_t sample, int64_t place, const Box*& recent) {
-    Range range{0, 0, 0, read_.scale_start[sample], nullptr};
-    int64_t number = 0;
-    key_.source = Box::Source::block, key_.fill_value = nullptr;
-    for (size_t i = 0; i < splits_.size(); ++i) {
-      const Segment& segment = splits_[i].segments[chosen_[i]];
-      if (segment.chunk == Segment::kPadding) key_.source = Box::Source::padding;
-      number += segment.chunk;
-      range.offset += segment.src;
-      range.dst += segment.first * strides_[i];
-      range.scale += segment.first * read_.selection[i].scale_step[sample];
-    }
-    const int64_t* chunk = nullptr;
-    if (key_.source == Box::Source::padding) {
-      const auto has_fill = [](const Cast& cast) { return cast.fill != nullptr; };
-      if (!std::all_of(planned_.casts.begin(), planned_.casts.end(), has_fill)) {
-        throw std::out_of_range("index out of range");
-      }
-    } else if (encoding_->storage == Storage::chunked &&
-               !(chunk = table_.find_chunk(array_, number))) {
-      require(!encoding_->fill.empty(), "a chunk is missing, and there is no fill value");
-      key_.source = Box::Source::fill_value;
-      key_.fill_value = reinterpret_cast<const std::byte*>(encoding_->fill.data());
-    }
-    if (key_.source == Box::Source::block) {
-      range.box = recent = recent ? recent : find_box(sample);
-      place_box(*range.box, chunk, number, range.offset, place + range.dst, range.scale);
-    } else {
-      planned_.from_memory.emplace_back(0, 0, place + range.dst, range.scale, find_box(sample));
-    }
-    return range;
-  }
-
-  // The box of the chosen segments, from the source in `key_`.
-  const Box* find_box(int64_t sample) {
-    key_.loops.clear();
-    for (size_t i = 0; i < splits_.size(); ++i) {
-      const Loop& loop = splits_[i].segments[chosen_[i]].loop;
-      if (loop.count == 1) continue;
-      key_.loops.push_back({loop.count, key_.source == Box::Source::block ? loop.src : 0,
-                            loop.dst * strides_[i],
-                            loop.dst * read_.selection[i].scale_step[sample], loop.list});
-    }
-    const Box*& box = boxes_[key_];
-    if (!box) {
-      box = &planned_.boxes.emplace_back(planned_.casts, read_.itemsize, key_.loops, key_.source,
-                                         key_.fill_value);
-    }
-    return box;
-  }
-
-  // `chunk` is its row in the chunk table, or null for an array without chunks.
-  void place_box(const Box& box, const int64_t* chunk, int64_t number, int64_t src, int64_t dst,
-                 int64_t scale) {
-    const bool in_memory = encoding_->storage == Storage::memory;
-    reads_file_ |= !in_memory;
-    if (chunk ? !encoding_->filters.empty() : table_.resident && !in_memory) {
-      cached_chunk(chunk, number).uses.emplace_back(encoding_->skip + src, 0, dst, scale, &box);
-      return;
-    }
-    std::vector<Range>& ranges = in_memory ? planned_.from_memory : planned_.from_file;
-    if (ranges.empty()) ranges.reserve(size_t(read_.count));
-    src += chunk ? chunk[kAddress] : array_[kOffset];
-    for (const Range& part : box.ranges()) {
-      append(ranges, part, src, dst, scale, int32_t(array_[kFile]), int32_t(number_));
-    }
-  }
-
-  // A filtered chunk, or a whole small array, which is read through the chunk cache.
-  ChunkRead& cached_chunk(const int64_t* chunk, int64_t number) {
-    std::vector<ChunkRead>& chunks = plan_.chunks_;
-    if (chunk_read_ != SIZE_MAX && chunks[chunk_read_].number == number) return chunks[chunk_read_];
-    const int64_t* shape = encoding_->chunks.empty() ? array_ + kShape : encoding_->chunks.data();
-    const ChunkKey key{table_.files->id(), array_[kFile], chunk ? chunk[kAddress] : array_[kOffset],
-                       encoding_->skip + block_size(*encoding_, shape)};
-    chunk_read_ = plan_.chunk_index_.try_emplace(key, chunks.size()).first->second;
-    if (chunk_read_ < chunks.size()) return chunks[chunk_read_];
-    return chunks.emplace_back(ChunkRead{key,
-                                         table_.files.get(),
-                                         &table_.warmth,
-                                         &encoding_->filters,
-                                         chunk ? chunk[kStoredSize] : key.size,
-                                         chunk ? uint32_t(chunk[kWord]) : 0,
-                                         int32_t(key.file),
-                                         int32_t(number_),
-                                         number,
-                                         planned_.number,
-                                         encoding_->filters.empty() ? 0 : key.size * kDecodeCost,
-                                         {}});
-  }
-
-  Plan& plan_;
-  PlannedRead& planned_;
-  Read& read_;
-  const LayoutTable& table_;
-  const size_t given_;  // how many axes the selection came with
-  bool rigid_;          // whether samples differ only in where they start
-  int64_t room_ = INT64_MAX;
-  std::unordered_map<BoxKey, const Box*, BoxKey> boxes_;
-
-  // The current array.
-  int64_t number_ = 0;
-  const int64_t* array_ = nullptr;
-  const Encoding* encoding_ = nullptr;
-  std::vector<GridAxis> grid_;
-  bool rows_are_given_ = false, reads_file_ = false;
-  size_t chunk_read_ = SIZE_MAX;  // the entry of `chunks_` that it used last
-
-  // The last sample that was split. If it was a single box, `last_` is that box.
-  std::vector<Split> splits_;
-  bool splits_hold_ = false;  // whether they are of the current array
-  std::vector<int64_t> strides_;
-  std::vector<size_t> chosen_;
-  std::vector<Segment> before_;
-  std::vector<const Box*> recent_;  // its boxes, which serve the next sample too if the loops agree
-  BoxKey key_{};
-  int64_t size_ = 0, last_sample_ = 0;
-  Range last_{};
-};
-
-void Plan::add(Read read) {
-  require(!read.casts.empty() && (read.casts.size() == 1 || !read.casts[0].scales), "bad casts");
-  reads_.push_back({read.table, int64_t(reads_.size()), std::move(read.casts), {}, {}, {}, {}, {}});
-  Planner(*this, reads_.back(), read).run();
+void Plan::locate(const LayoutTable& table, HeapObject* objects, int64_t count) {
+  PlannedRead& read = new_read(table, {});
+  read.objects = objects, read.object_count = count;
 }
 
 std::vector<Task> Plan::tasks() {
+  if (reads_.size() > 1) {
+    std::unordered_map<const LayoutTable*, std::vector<std::vector<Range>*>> by_table;
+    for (PlannedRead& read : reads_) {
+      if (!read.from_file.empty()) by_table[read.table].push_back(&read.from_file);
+    }
+    for (const auto& each : by_table) {
+      if (each.second.size() > 1) pool(each.second);
+    }
+  }
+  // Each file is opened and checked once for a run of its chunks or ranges. Only the samples of
+  // virtual arrays go back and forth between files.
+  const auto by_file = [](const auto& a, const auto& b) { return a.file < b.file; };
   std::vector<Task> tasks;
+  sort(chunks_, by_file);
   cost_ = add_tasks(chunks_, 4 * kTaskCost, tasks, read_chunks);
   for (PlannedRead& read : reads_) {
     const LayoutTable& table = *read.table;
     const int64_t limit = table.warmth.cold() ? kColdTaskCost : kTaskCost;
+    if (table.files && table.files->count() > 1) sort(read.from_file, by_file);
+    cost_ += add_tasks(read.objects, read.objects + read.object_count, limit, tasks,
+                       [&](HeapObject* begin, HeapObject* end) {
+                         locate_objects(*table.files, begin, end, table.warmth, read.number);
+                       });
     cost_ += add_tasks(read.from_file, limit, tasks, [&](Range* begin, Range* end) {
       read_ranges(*table.files, begin, end, table.warmth, read.number);
     });

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "io/chunks.h"
+#include "io/heap.h"
 #include "plan/layout.h"
 #include "plan/selection.h"
 #include "runtime/tasks.h"
@@ -27,7 +28,11 @@ struct Read {
 class Plan {
  public:
   // Throws if anything is out of bounds. The table and the casts' memory must outlive the tasks.
+  // For its errors, each read has the next number, and so have the sources of its virtual arrays.
   void add(Read read);
+
+  // Adds the lookup of objects in the heaps of the table's files. It counts as a read.
+  void locate(const LayoutTable& table, HeapObject* objects, int64_t count);
 
   // Call once, after the last `add`. The plan must outlive the tasks.
   std::vector<Task> tasks();
@@ -40,12 +45,16 @@ class Plan {
     const LayoutTable* table;
     int64_t number;
     std::vector<Cast> casts;
-    std::list<Box> boxes;
-    Lists lists;
-    std::vector<Range> from_file, from_memory;
-    std::vector<int32_t> unread;  // arrays whose files no task would otherwise check for changes
+    std::list<Box> boxes{};
+    Lists lists{};
+    std::vector<Range> from_file{}, from_memory{};
+    std::vector<int32_t> unread{};  // arrays whose files no task would otherwise check for changes
+    HeapObject* objects = nullptr;
+    int64_t object_count = 0;
   };
   class Planner;
+
+  PlannedRead& new_read(const LayoutTable& table, const std::vector<Cast>& casts);
 
   std::list<PlannedRead> reads_;
   // One entry for each chunk, however many reads want it.

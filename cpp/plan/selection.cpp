@@ -22,43 +22,45 @@ void split_steps(int64_t start, int64_t step, int64_t low, int64_t high, bool ed
     const int64_t wanted = result.lowest + i * step;
     const int64_t position = std::max<int64_t>(std::min(wanted, axis.extent - 1), 0);
     const bool inside = wanted >= 0 && wanted < axis.extent;
-    const int64_t chunk = position < axis.chunk ? 0 : position / axis.chunk;
-    const int64_t border = inside ? std::min((chunk + 1) * axis.chunk, axis.extent) : 0;
+    const GridAxis::Place place = axis.place(position);
+    const int64_t border = inside ? place.border : 0;
     steps = count - i;
     if ((inside || wanted < 0) && result.highest >= border)
       steps = (border - 1 - wanted) / step + 1;
-    result.segments.push_back({inside || edge ? chunk * axis.pitch : Segment::kPadding,
-                               (position - chunk * axis.chunk) * axis.stride,
+    result.segments.push_back({inside || edge ? place.chunk * axis.pitch : Segment::kPadding,
+                               place.offset * axis.stride,
                                first + i * direction,
                                {steps, inside && steps > 1 ? step * axis.stride : 0, direction}});
   }
 }
 
-void split_points(const AxisSelection& selection, int64_t sample, int64_t low, int64_t high,
+// Splits the output positions that `wanted` steps through, from `first` on.
+void split_points(const AxisSelection& selection, int64_t sample, int64_t first, const Loop& wanted,
                   const std::vector<GridAxis>& grid, Lists& lists, Split& result) {
   struct Point {
     int64_t chunk, src, index;
   };
   std::vector<Point> points;
-  points.reserve(size_t(high - low));
-  const int64_t* coordinate =
-      selection.points + sample * selection.points_pitch + low * int64_t(selection.axes.size());
+  points.reserve(size_t(wanted.count));
+  const int64_t* const coordinates = selection.points + sample * selection.points_pitch;
   int64_t stride = 1;
   result.lowest = INT64_MAX, result.highest = INT64_MIN;
-  for (int64_t i = low; i < high; ++i) {
+  for (int64_t step = 0; step < wanted.count; ++step) {
+    const int64_t i = first + wanted.index_at(step);
+    const int64_t* coordinate = coordinates + i * int64_t(selection.axes.size());
     Point point{0, 0, i};
     bool inside = true;
     for (const int64_t number : selection.axes) {
       const GridAxis& axis = grid[size_t(number)];
-      const int64_t wanted = selection.start[sample] + *coordinate++;
-      const int64_t position = std::max<int64_t>(std::min(wanted, axis.extent - 1), 0);
-      const int64_t chunk = position < axis.chunk ? 0 : position / axis.chunk;
-      inside = inside && axis.extent > 0 && (selection.edge || position == wanted);
-      point.chunk += chunk * axis.pitch;
-      point.src += (position - chunk * axis.chunk) * axis.stride;
+      const int64_t asked = selection.start[sample] + *coordinate++;
+      const int64_t position = std::max<int64_t>(std::min(asked, axis.extent - 1), 0);
+      const GridAxis::Place place = axis.place(position);
+      inside = inside && axis.extent > 0 && (selection.edge || position == asked);
+      point.chunk += place.chunk * axis.pitch;
+      point.src += place.offset * axis.stride;
       stride = std::max(stride, axis.stride);
-      result.lowest = std::min(result.lowest, wanted);
-      result.highest = std::max(result.highest, wanted);
+      result.lowest = std::min(result.lowest, asked);
+      result.highest = std::max(result.highest, asked);
     }
     points.push_back(inside ? point : Point{Segment::kPadding, 0, i});
   }
@@ -89,18 +91,28 @@ void split_points(const AxisSelection& selection, int64_t sample, int64_t low, i
 }  // namespace
 
 void split(const AxisSelection& selection, int64_t sample, const std::vector<GridAxis>& grid,
-           Lists& lists, Split& result) {
+           Lists& lists, Split& result, const Segment* within) {
   static constexpr GridAxis kNewAxis{1, 1, 0, 0};
   const GridAxis& axis = selection.axes.empty() ? kNewAxis : grid[size_t(selection.axes[0])];
   const int64_t length = selection.length[sample] < 0 ? axis.extent : selection.length[sample];
-  const int64_t low = std::clamp<int64_t>(selection.low[sample], 0, length);
-  const int64_t high = std::clamp(selection.high[sample], low, length);
+  int64_t low = std::clamp<int64_t>(selection.low[sample], 0, length);
+  int64_t high = std::clamp(selection.high[sample], low, length);
   result.length = length;
   result.segments.clear();
-  if (low > 0) result.segments.push_back({Segment::kPadding, 0, 0, {low, 0, 1}});
-  if (high < length) result.segments.push_back({Segment::kPadding, 0, high, {length - high, 0, 1}});
+  if (within) {
+    low = within->first - (within->loop.dst < 0 ? within->loop.count - 1 : 0);
+    high = low + within->loop.count;
+  } else {
+    if (low > 0) result.segments.push_back({Segment::kPadding, 0, 0, {low, 0, 1}});
+    if (high < length) {
+      result.segments.push_back({Segment::kPadding, 0, high, {length - high, 0, 1}});
+    }
+  }
   if (low == high) return;
-  if (selection.points) return split_points(selection, sample, low, high, grid, lists, result);
+  if (selection.points) {
+    const Loop wanted = within ? within->loop : Loop{high - low};
+    return split_points(selection, sample, low, wanted, grid, lists, result);
+  }
   split_steps(selection.start[sample], selection.step[sample], low, high,
               selection.edge && axis.extent > 0, axis, result);
 }

@@ -2,6 +2,7 @@
 // splits one axis of it at the borders of the chunks.
 #pragma once
 
+#include <algorithm>
 #include <list>
 #include <vector>
 
@@ -39,6 +40,27 @@ struct GridAxis {
   int64_t chunk;   // the extent of a chunk
   int64_t stride;  // in bytes, within a chunk
   int64_t pitch;   // in chunk numbers
+  // Where a source stands in a virtual array, `extent` is the virtual array's, and this is added to
+  // a position to give the source's.
+  int64_t shift = 0;
+  // The cells of a virtual array differ in extent. Each starts at one of these, and so does the
+  // end.
+  View<int64_t> borders{};
+
+  struct Place {
+    int64_t chunk, offset;
+    int64_t border;  // the first position past this chunk
+  };
+
+  Place place(int64_t position) const {
+    if (borders.data) {
+      const int64_t* next =
+          std::upper_bound(borders.data, borders.data + borders.size - 1, position);
+      return {next - 1 - borders.data, position - next[-1], *next};
+    }
+    const int64_t own = position + shift, number = own < chunk ? 0 : own / chunk;
+    return {number, own - number * chunk, std::min((number + 1) * chunk - shift, extent)};
+  }
 };
 
 // The part of one axis selection that lies in one chunk, or in the padding. The numbers of one
@@ -61,7 +83,8 @@ struct Split {
   int64_t lowest = 0, highest = 0;  // the positions that it reaches, if it is on one array axis
 };
 
+// With `within`, it splits only the elements of that segment, which came from a coarser grid.
 void split(const AxisSelection& selection, int64_t sample, const std::vector<GridAxis>& grid,
-           Lists& lists, Split& result);
+           Lists& lists, Split& result, const Segment* within = nullptr);
 
 }  // namespace h5feed

@@ -33,6 +33,7 @@ class Scratch {
   }
 
   std::byte* data() const { return bytes_.get(); }
+  int64_t capacity() const { return capacity_; }
 
  private:
   std::unique_ptr<std::byte[]> bytes_;

@@ -47,6 +47,8 @@ class Table:
         arrays: _Integers,
         chunks: _Integers,
         memory: NDArray[np.uint8],
+        virtuals: _Integers,
+        sources: Table | None,
         resident: bool,
         /,
     ) -> None: ...
@@ -62,6 +64,9 @@ class Reads:
 
     def add(self, table: Table, /, *read: Any) -> None:
         """Plans a read. The arguments are the fields of `Read` in read/read.py."""
+
+    def locate(self, table: Table, objects: _Integers, /) -> None:
+        """Plans the lookup of heap objects. Each row has the fields of cpp/io/heap.h."""
 
     def start(self, pool: Pool, threads: int, /) -> None: ...
     def wait(self) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,21 +11,19 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from .. import _core
-from ..errors import FallbackWarning, amount, some
+from ..errors import amount, some
 from ..files import limits
 from ..files.fork import Lazy, lazy
 from ..formats.detect import Container
-from ..layout import advice
 from ..layout.layout import Layout
 from ..layout.selection import Selected, select
 from ..read import buffers
-from ..read.preload import Decoded
+from ..read.preload import Decoded, fits_in_cache
 from ..read.reads import explain, read_into
 from ..read.table import MOST_ROW_READER_BYTES, LayoutTable, RowReader
 from .attributes import Attributes
 
 _BLOCK_BYTES = 8 << 20
-_MOST_CACHED_MEMBER = 1 << 20
 _HUGE_BYTES = 1 << 30
 
 
@@ -69,7 +66,7 @@ class Array(Lazy):
 
     def explain(self) -> str:
         """The layout, the read path, the reason for any fallback, and what would be faster."""
-        return f"{self._table.place(0)}: {advice.describe(self._encoding, self._shape)}"
+        return f"{self._table.place(0)}: {self._table.describe(0)}"
 
     def __repr__(self) -> str:
         return f"<h5feed.Array {self._table.place(0)}, {self.dtype} {self.shape}>"
@@ -104,6 +101,9 @@ class Array(Lazy):
                 start, stop, _ = index.indices(self._shape[0])
                 if 0 < (stop - start) * self._nbytes <= MOST_ROW_READER_BYTES * self._shape[0]:
                     return self._rows(0, start, stop - start)
+            elif index is Ellipsis or (type(index) is tuple and not index):
+                if self._rows is not None and 0 < self._nbytes <= MOST_ROW_READER_BYTES:
+                    return self._rows(0, 0, self._shape[0])
         except _core.Fault as fault:
             raise explain(fault, self._table) from None
         except TypeError:  # a slice of floats, for which `read` has the message
@@ -112,8 +112,6 @@ class Array(Lazy):
 
     def read(self, index: Any = ..., out: Any = None) -> Any:
         """Like `a[index]`. With `out`, an array of the result's shape and dtype, fills that."""
-        if self._encoding.caveat:
-            warnings.warn(f"{self._table.place(0)}: {self._encoding.caveat}.", FallbackWarning, 2)
         if self._null:
             if index is Ellipsis or (isinstance(index, tuple) and not index):
                 return h5py.Empty(self.dtype)
@@ -159,9 +157,7 @@ class Array(Lazy):
     def _fill(self, selected: Selected, out: NDArray[Any]) -> None:
         table = self._table
         if self._encoding.all_or_nothing and out.nbytes:
-            cached = self._encoding.native and self._nbytes <= min(
-                _MOST_CACHED_MEMBER, buffers.cache_budget() // 2
-            )
+            cached = fits_in_cache(self._nbytes)
             # An array that is read whole is probably read only once, so it is not kept.
             once = selected.shape == self._shape and len(self._shape) > 0
             if "_decoded" in vars(self) or not (cached or once):

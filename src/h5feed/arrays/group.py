@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import weakref
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..errors import FormatError, where
+from ..errors import where
 from ..files import handles
 from ..files.fileset import FileSet
 from ..files.fork import lazy
@@ -17,27 +19,41 @@ from ..read.table import table_of
 from .array import Array
 from .attributes import Attributes
 
-_MOST_AHEAD = 256
+_MOST_ARRAYS = 4096
 
 
 class _Index:
-    """What the groups of one file share: its descriptor, and all that has been looked up."""
+    """What the groups of one file share: its descriptor, and what has been looked up."""
 
     def __init__(self, container: Container, files: FileSet) -> None:
         self.container = container
         self.files = files
-        self.arrays: dict[str, Array] = {}
-        self.listings: dict[str, dict[str, int]] = {}  # each group's keys, with their positions
+        self.other_files: weakref.WeakSet[FileSet] = weakref.WeakSet()
+        self.arrays: OrderedDict[str, Array] = OrderedDict()  # the most recently used
+        self.listings: dict[str, dict[str, None]] = {}  # each group's keys
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Index, (self.container, self.files)
 
+    def known(self, path: str) -> Array | None:
+        if array := self.arrays.pop(path, None):
+            self.arrays[path] = array
+        return array
+
     def add(self, source: Source, path: str) -> Array | None:
         layout = source.layout(path)
+        if layout and source.kept and (layout.file != source.file or layout.others):
+            # A kept handle does not notice that a linked file is being written.
+            with self.container.open(afresh=True) as fresh:
+                layout = fresh.layout(path)
         if layout is None:
             return None
-        array = Array(self.container, path, layout, table_of(layout, path, self.files))
-        return self.arrays.setdefault(path, array)
+        table = table_of(layout, path, self.files)
+        if table.files is not self.files:
+            self.other_files.add(table.files)
+        if len(self.arrays) >= _MOST_ARRAYS:
+            self.arrays.popitem(last=False)
+        return self.arrays.setdefault(path, Array(self.container, path, layout, table))
 
 
 class Group(Mapping[str, Any]):
@@ -46,7 +62,6 @@ class Group(Mapping[str, Any]):
     def __init__(self, index: _Index, path: str) -> None:
         self._index = index
         self._path = path
-        self._ahead = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Group, (self._index, self._path)
@@ -57,30 +72,16 @@ class Group(Mapping[str, Any]):
         if not isinstance(key, str):
             raise TypeError(f"{where(index.container.path)}: a key is a string, not {key!r}.")
         path = join(self._path, key)
-        if array := index.arrays.get(path):
+        if array := index.known(path):
             return array
         if path in index.listings:
             return Group(index, path)
         with index.container.open() as source:
             if array := index.add(source, path):
-                self._look_ahead(source, key)
                 return array
             if key and source.kind(path) is Kind.GROUP:
                 return Group(index, path)
             raise KeyError(f"{where(index.container.path)}: {source.why_missing(path)}.")
-
-    def _look_ahead(self, source: Source, key: str) -> None:
-        """Opening a large group is slow, so the keys that follow are indexed while it is open."""
-        listing = self._index.listings.get(self._path, {})
-        if key in listing and len(listing) > _MOST_AHEAD:
-            self._ahead = min(self._ahead + 1, _MOST_AHEAD)
-            for name in self._keys[listing[key] + 1 : listing[key] + self._ahead]:
-                path = join(self._path, name)
-                if path not in self._index.arrays:
-                    try:
-                        self._index.add(source, path)
-                    except FormatError:  # it is raised again if that key is asked for
-                        continue
 
     @lazy
     def _keys(self) -> list[str]:
@@ -88,7 +89,7 @@ class Group(Mapping[str, Any]):
         if self._path not in index.listings:
             with index.container.open() as source:
                 names = source.members(self._path)
-            index.listings[self._path] = {name: i for i, name in enumerate(names)}
+            index.listings[self._path] = dict.fromkeys(names)
         return list(index.listings[self._path])
 
     def __contains__(self, key: object) -> bool:
@@ -115,8 +116,7 @@ class Group(Mapping[str, Any]):
 
     def close(self) -> None:
         """Releases the file's descriptors and locks. They reopen if anything is read again."""
-        arrays = list(self._index.arrays.values())
-        for files in {self._index.files, *(array._table.files for array in arrays)}:
+        for files in [self._index.files, *self._index.other_files]:
             handles.close(files)
 
     def __enter__(self) -> Group:
@@ -135,4 +135,5 @@ def open(path: str | os.PathLike[str], *, native: bool = True) -> Group:
     with container.open() as source:
         files = FileSet.of([source.file])
         files.hold()
+        container.files = None if source.written else files
     return Group(_Index(container, files), "")

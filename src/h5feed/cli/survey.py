@@ -42,15 +42,16 @@ def report(key: str, layout: Layout | FormatError) -> dict[str, Any]:
         return {"key": key, **unknown, "native": False, "path": "unreadable", "advice": str(layout)}
     encoding, shape = layout.encoding, layout.shape
     caveat = f"Warning: {encoding.caveat}." if encoding.caveat else ""
+    stored = layout.sources[0][1] if layout.sources else layout  # which decides what a row costs
     return {
         "key": key,
         "shape": None if layout.null else list(shape),
         "dtype": str(encoding.dtype),
         "layout": advice.describe_storage(encoding),
-        "read_per_byte": advice.amplification(encoding, shape),
+        "read_per_byte": advice.amplification(stored.encoding, stored.shape),
         "native": encoding.native,
         "path": advice.describe_path(encoding),
-        "advice": f"{caveat} {advice.remedy(encoding, shape)}".strip(),
+        "advice": f"{caveat} {advice.remedy(stored.encoding, stored.shape)}".strip(),
     }
 
 

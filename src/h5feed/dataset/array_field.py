@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from ..errors import TextError
 from ..files.fork import lazy
 from ..index.samples import ItemIndex, RowIndex, Samples
-from ..layout import advice
 from ..layout.selection import AxisSelection, Integers, PerSample, Selection, groups
 from ..read.preload import Decoded
 from ..read.read import Output, Read
@@ -92,7 +91,7 @@ class ArrayField(BoundField):
 
     @property
     def needs_python(self) -> bool:
-        return not self.table.native
+        return not self.table.native or self.table.has_objects
 
     def select(self, samples: Samples, slots: Integers | None) -> list[FieldSelection]:
         if self._reader_of is None or not samples.size:
@@ -144,8 +143,8 @@ class ArrayField(BoundField):
         for number, encoding in enumerate(stored.encodings[:_MOST_EXPLAINED]):
             entry = stored.first_with(number)
             others = f" and {counts[number] - 1:,} more" if counts[number] > 1 else ""
-            cached = self.table.encodings[number] != encoding
-            text = advice.describe(encoding, stored.shape(entry), self.by_row and not cached)
+            cached = self.table.encoding(entry) != encoding
+            text = stored.describe(entry, self.by_row and not cached)
             note = " Decoded once, into shared memory." if cached else ""
             lines.append(f"{stored.place(entry)}{others}: {text}{note}")
         if len(stored.encodings) > _MOST_EXPLAINED:

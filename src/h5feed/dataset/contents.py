@@ -11,7 +11,7 @@ from ..index import patterns
 from ..index.cache import load_or_scan, without_cache
 from ..index.index import EVERY_ARRAY, FileIndex, IndexEntries, IndexField, IndexQuery
 from ..index.samples import ItemIndex, RowIndex
-from ..layout import advice
+from ..read import preload
 from ..read.preload import Decoded
 from ..read.table import LayoutTable
 from .array_field import ArrayField
@@ -121,17 +121,11 @@ def _bind(
 
 def _decode(arrays: list[tuple[Field, LayoutTable]], by_row: bool) -> dict[LayoutTable, Decoded]:
     cached = {table for field, table in arrays if field.cache}
-    decoded = {}
-    for table in dict.fromkeys(table for _, table in arrays):
-        chosen = [
-            number
-            for number, encoding in enumerate(table.encodings)
-            if (table in cached and not encoding.dtype.hasobject)
-            or (by_row and encoding.all_or_nothing)
-        ]
-        if chosen:
-            decoded[table] = Decoded(table, chosen)
-    return decoded
+    others = [each for each in dict.fromkeys(table for _, table in arrays) if each not in cached]
+    chosen = {table: preload.can_be_kept(table) for _, table in arrays if table in cached}
+    if by_row:
+        chosen.update(zip(others, preload.members_to_keep(others), strict=True))
+    return {table: Decoded(table, numbers) for table, numbers in chosen.items() if len(numbers)}
 
 
 def _column(values: Any, entries: IndexEntries, index: ItemIndex | RowIndex) -> BoundField:
@@ -161,10 +155,10 @@ def _warn(bound: list[BoundField], native: bool) -> None:
         if not isinstance(field, ArrayField):
             continue
         for number, encoding in enumerate(field.stored.encodings):
-            if encoding.caveat or (native and not field.table.encodings[number].native):
+            if not encoding.native:
                 entry = field.stored.first_with(number)
-                text = advice.describe(encoding, field.stored.shape(entry))
-                notes[f"{field.stored.place(entry)}: {text}"] = None
+                if encoding.caveat or (native and not field.table.encoding(entry).native):
+                    notes[f"{field.stored.place(entry)}: {field.stored.describe(entry)}"] = None
     if notes:
         more = " See `explain()` for the rest." if len(notes) > _MOST_WARNED else ""
         warnings.warn(" ".join([*notes][:_MOST_WARNED]) + more, FallbackWarning, stacklevel=5)

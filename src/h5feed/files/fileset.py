@@ -49,6 +49,10 @@ class FileSet(Lazy):
         return File(self.paths[number], *self.identities[number].tolist())
 
     @lazy
+    def first(self) -> File:
+        return self[0]
+
+    @lazy
     def core(self) -> _core.Files:
         return _core.Files([os.fsencode(path) for path in self.paths], self.identities)
 

@@ -1,4 +1,8 @@
-"""Opens HDF5 files with h5py, and keeps the few handles that this process's fallback reads use."""
+"""Opens HDF5 files with h5py, and keeps the few handles that this process uses again.
+
+A handle that is kept is opened apart from the user's own h5py, and holds no lock. So it never stops
+the user from opening the file, with any flags.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +28,10 @@ from .names import encode
 # What h5py raises when HDF5 fails.
 H5PY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
 
+OPEN_FOR_WRITING = "this process has its file open for writing"
+
 _MOST_FILES = 32
+_MOST_SOURCES = 1024
 _MOST_DATASETS = 16  # for each file; every open dataset has a chunk cache of its own
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)  # 524: the kernel's ENOTSUPP
 _LOCK_FLAGS = (None, False, True, "best-effort")
@@ -90,23 +97,85 @@ def open_hdf5(path: str) -> h5py.File:
                 raise explain_failure(error, where(path)) from error
 
 
+def _open_apart(file: File) -> h5py.File | None:
+    """HDF5 shares an open file only within one driver, and with nothing to log, its logging driver
+    is a copy of the plain one. Returns None on any failure, which `open_hdf5` then explains."""
+    _forget_earlier_version(file)
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    try:
+        access.set_fapl_log(b"", 0, 0)
+        access.set_file_locking(False, True)
+        return h5py.File(h5py.h5f.open(os.fsencode(file.path), h5py.h5f.ACC_RDONLY, access))
+    except H5PY_ERRORS as error:
+        if is_interrupt(error):
+            raise
+        return None
+
+
+def _forget_earlier_version(file: File) -> None:
+    """While a file is open, HDF5 would answer from what it has cached of the old content."""
+    versions = _VERSIONS.get()
+    if versions.setdefault(file.inode, file[2:]) != file[2:]:
+        _HANDLES.get().clear()
+        versions[file.inode] = file[2:]
+
+
+def require_spare_descriptor() -> None:
+    """HDF5 takes a source that it cannot open for a missing one, and keeps the others open. So if
+    it ran out of descriptors, there is still none to spare."""
+    os.close(os.open(os.devnull, os.O_RDONLY))
+
+
+def most_sources() -> int:
+    """How many sources of virtual datasets HDF5 may keep open."""
+    return max(min(limits.most_descriptors() * 3 // 8, _MOST_SOURCES), 1)
+
+
 class Handle:
     """An open file. Dropping the last reference closes it, so no thread loses it in mid-read."""
 
-    def __init__(self, file: File, key: str) -> None:
+    def __init__(self, file: File, key: str | None, written: bool) -> None:
+        """`written` says that the user has it open for writing, and so it must be shared."""
         load_plugins()
         self.file = file
         file.check(key=key)
+        apart = None if written else _open_apart(file)
         try:
-            self._root = open_hdf5(file.path)
+            self.root = open_hdf5(file.path) if apart is None else apart
         except OSError:
             file.check(key=key)  # a change since the check above looks like damage to HDF5
             raise
-        self._descriptor = descriptor_of(self._root.id)
+        self.apart = apart is not None
+        self.lookups: Any = None  # whatever indexing wants to keep along with the file
+        self._descriptor = descriptor_of(self.root.id)
         self._datasets: dict[str, h5py.Dataset] = {}
+        self._sources: dict[File, Any] = {}
         self.check(key)
 
-    def check(self, key: str) -> None:
+    def open_sources(self, files: list[File], key: str) -> None:
+        """Opens the sources of a virtual dataset as HDF5 is about to, which would hide a failure.
+
+        HDF5 closes them only along with the dataset, so when there are too many, all start anew.
+        """
+        new = [file for file in files if file not in self._sources]
+        handles = [self, *(each for each in list(_HANDLES.get().values()) if each is not self)]
+        if new and len(new) + sum(len(each._sources) for each in handles) > most_sources():
+            for each in handles:
+                each._datasets, each._sources = {}, {}
+            new = files
+        access, intent = self.root.id.get_access_plist(), self.root.id.get_intent()
+        for file in new:
+            _forget_earlier_version(file)
+            try:
+                opened = h5py.h5f.open(
+                    os.fsencode(file.path), intent & h5py.h5f.ACC_SWMR_READ, access
+                )
+            except H5PY_ERRORS as error:
+                raise explain_failure(error, where(file.path, key)) from error
+            # If the virtual file is writable, HDF5 opens its sources so too, which ours would stop.
+            self._sources[file] = None if intent & h5py.h5f.ACC_RDWR else opened
+
+    def check(self, key: str | None) -> None:
         self.file.check(self._descriptor, key)
 
     def dataset(self, key: str, folder: str) -> h5py.Dataset:
@@ -116,8 +185,8 @@ class Handle:
         if dataset is None:
             if len(self._datasets) >= _MOST_DATASETS:
                 self._datasets = {}
-            found = h5py.h5d.open(self._root.id, encode(key))
-            dataset = self._datasets[key] = h5py.Dataset(found, readonly=self._root.mode == "r")
+            found = h5py.h5d.open(self.root.id, encode(key))
+            dataset = self._datasets[key] = h5py.Dataset(found, readonly=self.root.mode == "r")
         return dataset
 
     def _from_folder(self, key: str, folder: str) -> h5py.Dataset:
@@ -126,12 +195,12 @@ class Handle:
         if os.getcwd() != folder:
             access.set_efile_prefix(os.fsencode(folder))
             access.set_virtual_prefix(os.fsencode(folder))
-        return h5py.Dataset(h5py.h5d.open(self._root.id, encode(key), access))
+        return h5py.Dataset(h5py.h5d.open(self.root.id, encode(key), access))
 
 
 def descriptor_of(file: Any) -> int | None:
-    """The descriptor behind an HDF5 file ID, if the plain driver has it open."""
-    plain = file.get_access_plist().get_driver() == h5py.h5fd.SEC2
+    """The descriptor behind an HDF5 file ID, if a plain driver has it open."""
+    plain = file.get_access_plist().get_driver() in (h5py.h5fd.SEC2, h5py.h5fd.LOG)
     return int(file.get_vfd_handle()) if plain else None
 
 
@@ -148,23 +217,29 @@ def _after_fork(inherited: _Handles | None) -> _Handles:
 
 
 _HANDLES = PerProcess(_after_fork)
+# The size and modification time with which each inode was last opened.
+_VERSIONS: PerProcess[dict[int, tuple[Any, ...]]] = PerProcess(lambda known: dict(known or {}))
 _OWNERS: weakref.WeakSet[FileSet] = weakref.WeakSet()
 
 
-def handle_for(files: FileSet, number: int, key: str) -> Handle:
+def handle_for(files: FileSet, number: int, key: str | None, written: bool = False) -> Handle:
     handles = _HANDLES.get()
     name = (id(files), number)
     handle = handles.pop(name, None)
-    if handle is None:
+    if handle is None or (written and handle.apart):
         if files not in _OWNERS:
             _OWNERS.add(files)
             weakref.finalize(files, _release, id(files))
         with contextlib.suppress(KeyError):  # another thread emptied it
             while len(handles) >= min(_MOST_FILES, max(limits.most_descriptors() // 8, 1)):
                 handles.popitem(last=False)
-        handle = Handle(files[number], key)
+        handle = Handle(files[number], key, written)
     handles[name] = handle
     return handle
+
+
+def forget(files: FileSet) -> None:
+    _release(id(files))
 
 
 def _release(owner: int) -> None:
@@ -176,5 +251,5 @@ def _release(owner: int) -> None:
 
 def close(files: FileSet) -> None:
     """Lets go of the files' descriptors and locks. They reopen on demand."""
-    _release(id(files))
+    forget(files)
     files.core.close()

@@ -10,7 +10,8 @@ import zipfile
 from collections.abc import Iterator
 
 from ..errors import FormatError, where
-from ..files.handles import make_room
+from ..files import handles
+from ..files.fileset import FileSet
 from ..layout.file import File
 from . import npy, npz
 from .hdf5 import source as hdf5
@@ -18,6 +19,7 @@ from .source import Source
 
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc4", ".nxs", ".npz", ".npy")
 
+_FEW_OPENINGS = 8
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _LOOKALIKES = (
     (b"version https://git-lfs", "a Git LFS pointer, not the data. Run `git lfs pull`"),
@@ -52,7 +54,7 @@ def _opened(path: str) -> Iterator[int]:
             descriptor = os.open(path, os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK)
             break
         except OSError as error:
-            if not make_room(error):
+            if not handles.make_room(error):
                 denied = error.errno in (errno.EACCES, errno.EPERM)
                 remedy = "Ask its owner for read access" if denied else "Check the path"
                 message = f"{where(path)} cannot be opened: {error.strerror}. {remedy}."
@@ -93,20 +95,35 @@ def _format(file: File, descriptor: int) -> str:
 
 
 class Container:
-    """A file that can be indexed many times, and holds nothing open in between."""
+    """A file that can be indexed many times. It holds no lock in between."""
 
     def __init__(self, path: str, native: bool = True) -> None:
         self.path = path
         self.native = native
         self.file: File | None = None
         self.format = ""
+        self.files: FileSet | None = None  # if it is set, a handle may be kept in its name
         self._directory: npz.Directory | None = None
+        self._openings = 0
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_directory": None}
 
+    def open(self, afresh: bool = False) -> contextlib.AbstractContextManager[Source]:
+        """In a large group, opening an HDF5 file takes far longer than a lookup. So a file that is
+        opened often is kept open."""
+        self._openings += 1
+        if self.files and self.format == "hdf5" and self._openings > _FEW_OPENINGS and not afresh:
+            self.files.first.check()
+            handle = handles.handle_for(self.files, 0, None)
+            if handle.apart:
+                return hdf5.KeptSource(handle, self.native)
+            handles.forget(self.files)
+            self.files = None
+        return self._open()
+
     @contextlib.contextmanager
-    def open(self) -> Iterator[Source]:
+    def _open(self) -> Iterator[Source]:
         if self.file:
             self.file.check()
         with _opened(self.path) as descriptor:
@@ -115,6 +132,8 @@ class Container:
                 self.format = self.format or _format(file, descriptor)
                 if self.format == "hdf5":
                     with hdf5.open_source(file, self.native) as source:
+                        if source.written:  # only the user's own handle sees the latest content
+                            self.files = None
                         yield source
                 elif self.format == "npy":
                     yield npy.Npy(file, descriptor, self.native)

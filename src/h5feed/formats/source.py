@@ -86,6 +86,12 @@ class Source(Hierarchy):
     """An open file. Its layouts stay valid after it is closed."""
 
     file: File
+    kept = False  # whether it stays open between lookups
+
+    @property
+    def written(self) -> bool:
+        """Whether this process has the file open for writing."""
+        return False
 
     @abc.abstractmethod
     def layout(self, path: str) -> Layout | None:

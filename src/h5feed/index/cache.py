@@ -27,7 +27,8 @@ from ..errors import where
 from ..files.fileset import FileSet
 from ..files.names import Names
 from ..formats.codecs import load_codec
-from ..formats.hdf5.layouts import OPEN_FOR_WRITING
+from ..files.handles import OPEN_FOR_WRITING
+from ..formats.hdf5.outside import SEARCH_PATHS
 from ..layout import dtypes
 from ..layout.file import absolute
 from ..layout.layout import Encoding, Storage
@@ -42,7 +43,7 @@ _VERSION = 3
 
 
 def _fingerprint(query: IndexQuery) -> str:
-    described = json.dumps([_VERSION, sys.byteorder, query])
+    described = json.dumps([_VERSION, sys.byteorder, query, [*map(os.environ.get, SEARCH_PATHS)]])
     return hashlib.sha256(described.encode()).hexdigest()
 
 
@@ -67,7 +68,9 @@ def _encoding_from_json(data: dict[str, Any]) -> Encoding:
 
 
 def _encodings(index: FileIndex) -> list[Encoding]:
-    return [each for tables in index.tables for t in tables.values() for each in t.encodings]
+    tables = [table for each in index.tables for table in each.values()]
+    tables += [table.sources for table in tables if table.sources]
+    return [encoding for table in tables for encoding in table.encodings]
 
 
 def _codecs_at_hand(index: FileIndex) -> list[int]:
@@ -81,19 +84,24 @@ def _encode(index: FileIndex, fingerprint: str) -> list[Any]:
     arrays: list[NDArray[Any]] = [entries.firsts, files.identities]
     for names in (entries.files, entries.keys, files.paths):
         arrays += [names.text, names.bounds]
-    for tables in index.tables:
-        for table in tables.values():
-            assert isinstance(table.keys, Paths)
-            names = table.keys.names
-            arrays += [names.text, names.bounds, table.arrays, table.chunks, table.memory]
+
+    def add(table: LayoutTable) -> dict[str, Any]:
+        names = table.keys.names if isinstance(table.keys, Paths) else table.keys
+        assert isinstance(names, Names)
+        arrays.extend(
+            [names.text, names.bounds, table.arrays, table.chunks, table.memory, table.virtuals]
+        )
+        return {
+            "encodings": [*map(_encoding_to_json, table.encodings)],
+            "sources": add(table.sources) if table.sources else None,
+        }
+
+    tables = [{name: add(table) for name, table in each.items()} for each in index.tables]
     header = {
         "fingerprint": fingerprint,
         "codecs": _codecs_at_hand(index),
         "arrays": [(array.itemsize, array.shape) for array in arrays],
-        "tables": [
-            {name: [*map(_encoding_to_json, table.encodings)] for name, table in tables.items()}
-            for tables in index.tables
-        ],
+        "tables": tables,
     }
     text = json.dumps(header).encode()
     pieces = [_SIGNATURE, len(text).to_bytes(8, "little"), text]
@@ -126,15 +134,20 @@ def _decode(content: memoryview, fingerprint: str) -> FileIndex:
     entries = IndexEntries(Names(take(), take()), Names(take(), take()), firsts)
     files = FileSet(Names(take(), take()), identities)
 
-    def table(encodings: list[Any]) -> LayoutTable:
-        keys = Paths(entries, Names(take(), take()))
+    def table(described: dict[str, Any], of_sources: bool = False) -> LayoutTable:
+        names, encodings = Names(take(), take()), map(_encoding_from_json, described["encodings"])
         return LayoutTable(
-            files, keys, tuple(map(_encoding_from_json, encodings)), take(), take(), take()
+            files,
+            names if of_sources else Paths(entries, names),
+            tuple(encodings),
+            take(),
+            take(),
+            take(),
+            take(),
+            described["sources"] and table(described["sources"], of_sources=True),
         )
 
-    tables = [
-        {name: table(encodings) for name, encodings in each.items()} for each in header["tables"]
-    ]
+    tables = [{name: table(one) for name, one in each.items()} for each in header["tables"]]
     index = FileIndex(entries, files, tables)
     if header["codecs"] != _codecs_at_hand(index):
         raise ValueError("made with other codecs")

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import quoted
 from ..files.fork import lazy
-from ..layout.selection import Integers, PerSample, of_samples
+from ..layout.selection import Integers, PerSample, counting, of_samples
 from ..read.table import FILE, SHAPE, LayoutTable
 from .index import IndexEntries
 
@@ -30,12 +30,6 @@ class Samples(NamedTuple):
     def take(self, slots: Integers) -> Samples:
         rows = None if self.rows is None else self.rows[slots]
         return Samples(len(slots), of_samples(self.entries, slots), rows)
-
-
-def counting(counts: Integers) -> Integers:
-    """The ranges from 0 to each count, end to end."""
-    starts: Integers = np.cumsum(counts) - counts
-    return np.arange(int(counts.sum())) - starts.repeat(counts)
 
 
 def _frozen(values: Integers) -> Integers:

@@ -18,6 +18,8 @@ def describe_storage(encoding: Encoding) -> str:
     order = ", Fortran order" if encoding.fortran else ""
     if encoding.zipped:
         return f"compressed with {filters}{order}"
+    if encoding.storage == Storage.VIRTUAL:
+        return "virtual"
     if encoding.storage == Storage.H5PY:
         return "not chunked"
     return ("in memory" if encoding.storage == Storage.MEMORY else "contiguous") + order
@@ -57,7 +59,11 @@ def remedy(encoding: Encoding, shape: tuple[int, ...]) -> str:
     if encoding.problem or not shape or not all(shape):
         return ""
     if encoding.zipped:
-        return "Rows need the whole member in memory; `h5feed repack` makes a copy that does not."
+        return (
+            "A row needs the whole member decoded. If the members exceed H5FEED_CACHE_BYTES, use "
+            "`Field(cache=True)` or a `BlockShuffleSampler` whose `block_size` is a file's rows, "
+            "or run `h5feed repack`."
+        )
     if amplification(encoding, shape) > _WASTEFUL:
         if encoding.chunks:
             return "Use `BlockShuffleSampler` or `Field(cache=True)`, or run `h5feed repack`."

@@ -1,11 +1,60 @@
 """What NumPy overlooks in a dtype: padding, and h5py's marks for text, sequences and enums."""
 
+import functools
+import io
 from typing import Any
 
 import h5py
 import numpy as np
+from numpy.typing import NDArray
 
 _CLASSES = {"str": str, "bytes": bytes, "object": h5py.Reference, "region": h5py.RegionReference}
+
+# A variable-length value as a file stores it: its length, and its object in the global heap.
+HEAP_ELEMENT = np.dtype([("length", "<u4"), ("address", "<u8"), ("number", "<u4")])
+
+
+def stored_size(dtype: np.dtype[Any]) -> int:
+    return HEAP_ELEMENT.itemsize if dtype.kind == "O" else dtype.itemsize
+
+
+def sequence_dtype(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
+    """What each value of a variable-length dtype is made of, with bytes for text. It is None for
+    any other dtype, and where the values nest."""
+    element = h5py.check_vlen_dtype(dtype)
+    if isinstance(element, np.dtype):
+        return None if element.hasobject or element.subdtype or not element.itemsize else element
+    return None if element is None else np.dtype(np.uint8)
+
+
+def packed(values: NDArray[Any], address: int) -> tuple[bytes, bytes]:
+    """Variable-length values as heap elements, and the bytes at `address` that those point to."""
+    pieces = [each if isinstance(each, bytes) else each.tobytes() for each in values.flat]
+    sizes = np.fromiter(map(len, pieces), np.int64, len(pieces))
+    elements = np.zeros(len(pieces), HEAP_ELEMENT)
+    elements["length"] = np.fromiter(map(len, values.flat), np.int64, len(pieces))
+    elements["address"] = address + np.cumsum(sizes) - sizes
+    return elements.tobytes(), b"".join(pieces)
+
+
+@functools.cache
+def _h5py_mislabels_sequences() -> bool:
+    """Some versions give sequences of the other byte order as they are stored, but as native."""
+    swapped = np.dtype("i2").newbyteorder()
+    with h5py.File(io.BytesIO(), "w") as file:
+        dataset = file.create_dataset("x", (1,), h5py.vlen_dtype(swapped))
+        dataset[0] = np.ones(2, swapped)
+        return bool(dataset[0][0] != 1)
+
+
+def mend_sequences(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Gives the sequences that h5py has read the byte order that they are stored in."""
+    element = sequence_dtype(dtype)
+    if element is not None and element.byteorder not in "=|":
+        convert: Any = np.ndarray.view if _h5py_mislabels_sequences() else np.ndarray.astype
+        for index in np.ndindex(values.shape):
+            values[index] = convert(values[index], element)
+    return values
 
 
 def same_values(a: Any, b: Any) -> bool:

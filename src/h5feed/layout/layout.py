@@ -47,13 +47,14 @@ def filter_name(number: int) -> str:
 
 
 class Storage(enum.IntEnum):
-    """Who reads an array, and from where. The core knows the first three by number."""
+    """Who reads an array, and from where. The core knows the first four by number."""
 
     CONTIGUOUS = 0
     MEMORY = 1
     CHUNKED = 2
-    H5PY = 3
-    NUMPY = 4
+    VIRTUAL = 3
+    H5PY = 4
+    NUMPY = 5
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ class Encoding:
     filters: Filters = ()
     fill: bytes = b""  # one element, for chunks that were never written
     skip: int = 0  # bytes in a decoded chunk before its first element
+    heap_base: int = 0  # where in the file the addresses of variable-length values count from
+    added_axes: int = 0  # for h5py: how many of the last axes come from an array type
     reason: str = ""  # why the array falls back
     caveat: str = ""  # what its reader should be warned of
     problem: str = ""  # why it cannot be read at all, and the remedy
@@ -83,6 +86,11 @@ class Encoding:
         return self.storage < Storage.H5PY
 
     @property
+    def itemsize(self) -> int:
+        """Of an element as the core reads it."""
+        return dtypes.stored_size(self.dtype)
+
+    @property
     def zipped(self) -> bool:
         return bool(self.filters) and self.filters[0][0] < 0
 
@@ -90,6 +98,15 @@ class Encoding:
     def all_or_nothing(self) -> bool:
         """Whether reading one row costs as much as reading them all."""
         return self.zipped or (self.fortran and not self.native)
+
+
+class OtherFile(NamedTuple):
+    """A further file that an array depends on, with the rows that may need it."""
+
+    file: File | None  # None for a source that is missing
+    start: int = 0
+    stop: int = MOST_BYTES
+    is_source: bool = False  # of a virtual dataset
 
 
 class Layout(NamedTuple):
@@ -103,8 +120,12 @@ class Layout(NamedTuple):
     # filter mask or CRC. An array that NumPy reads is one chunk.
     chunks: NDArray[np.int64] | None = None
     data: bytes = b""  # for Storage.MEMORY
-    others: tuple[File, ...] = ()  # further files that h5py will read
+    others: tuple[OtherFile, ...] = ()
     null: bool = False  # HDF5's null dataspace: no shape, and no elements
+    # For Storage.VIRTUAL: the numbers that formats/hdf5/virtual.py describes, and each source's key
+    # and layout.
+    virtual: NDArray[np.int64] | None = None
+    sources: tuple[tuple[str, Any], ...] = ()
 
     @property
     def nbytes(self) -> int:

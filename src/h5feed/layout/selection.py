@@ -29,6 +29,12 @@ def groups(labels: NDArray[Any]) -> Iterator[tuple[int, Integers]]:
             yield int(labels[positions[0]]), positions
 
 
+def counting(counts: Integers) -> Integers:
+    """The ranges from 0 to each count, end to end."""
+    starts: Integers = np.cumsum(counts) - counts
+    return np.arange(int(counts.sum())) - starts.repeat(counts)
+
+
 class AxisSelection(NamedTuple):
     """One axis of a sample. Its element `i` lies at `start + i * step` on an axis of the array.
 
@@ -138,6 +144,17 @@ def _points(
     return AxisSelection(axes, length, points=points.reshape(length, len(axes))), common
 
 
+def _is_mesh(arrays: list[tuple[int | None, NDArray[Any]]]) -> bool:
+    """Whether each index array varies along an axis of its own, in order, as `np.ix_` gives."""
+    varying = [
+        [axis - array.ndim for axis, length in enumerate(array.shape) if length != 1]
+        for _, array in arrays
+    ]
+    flat = [axis for each in varying for axis in each]
+    plain = all(axis is not None and array.size for axis, array in arrays)
+    return plain and all(len(each) <= 1 for each in varying) and flat == sorted(set(flat))
+
+
 def select(index: Any, shape: tuple[int, ...]) -> Selected:
     """What `index` picks from an array of `shape`, by NumPy's rules."""
     items = [_normal(item) for item in (index if isinstance(index, tuple) else (index,))]
@@ -186,10 +203,14 @@ def select(index: Any, shape: tuple[int, ...]) -> Selected:
         axis += _width(item)
 
     if arrays:
-        points, common = _points(arrays, shape)
+        if len(arrays) > 1 and _is_mesh(arrays):  # then the points need not all be listed
+            lists = [_points([each], shape)[0] for each in arrays]
+            common = np.broadcast_shapes(*(array.shape for _, array in arrays))
+        else:
+            points, common = _points(arrays, shape)
+            lists = [points] if points.axes or not points.length else []
         if advanced[-1] - advanced[0] >= len(advanced):  # kept apart by a slice: they go first
             slot = (0, 0)
         result[slot[1] : slot[1]] = common
-        if points.axes or not points.length:
-            selection.insert(slot[0], points)
+        selection[slot[0] : slot[0]] = lists
     return Selected(tuple(selection), tuple(result), not result and not ellipses)

@@ -18,8 +18,9 @@ from ..dataset.batch import FlatDataset
 from ..dataset.contents import Contents
 from ..dataset.datasets import FileDataset
 from ..dataset.flatten import flatten
-from ..index.samples import RowIndex, counting
-from ..layout.selection import Integers
+from ..index.samples import RowIndex
+from ..layout.layout import Encoding
+from ..layout.selection import Integers, counting
 from ..read import buffers
 from ..read.table import ENCODING, LayoutTable
 
@@ -34,6 +35,10 @@ def _row_bytes(table: LayoutTable, entry: int) -> int:
     return math.prod(table.shape(entry)[1:]) * table.encoding(entry).dtype.itemsize
 
 
+def _cost_of_a_byte(encoding: Encoding) -> int:
+    return _DECODING_COST if encoding.filters and not encoding.zipped else 1
+
+
 def _even_bounds(length: int, size: int | None) -> Integers:
     return np.append(np.arange(0, length, size or _BLOCK_SAMPLES), length)
 
@@ -43,15 +48,19 @@ def _blocks(contents: Contents, size: int | None) -> tuple[Integers, int]:
     index, fields = contents.index, contents.fields
     if not isinstance(index, RowIndex):
         return _even_bounds(index.length, size), 0
-    tables = [field.table for field in fields if isinstance(field, ArrayField) and field.by_row]
+    # A saved state continues this order, so what decides it can never change. That is why caching
+    # variable-length values makes no difference here, and nor does the compression of an npz.
+    tables = [
+        field.stored if field.stored.has_objects else field.table
+        for field in fields
+        if isinstance(field, ArrayField) and field.by_row
+    ]
     longest = int(index.lengths.argmax())
     row_bytes = max(sum(_row_bytes(table, longest) for table in set(tables)), 1)
     # The field that costs most to read decides.
     leader = max(
         tables,
-        key=lambda t: (
-            _row_bytes(t, longest) * (_DECODING_COST if t.encoding(longest).filters else 1)
-        ),
+        key=lambda t: _row_bytes(t, longest) * _cost_of_a_byte(t.encoding(longest)),
     )
     plain = min(max(_BLOCK_BYTES // row_bytes, 1), _FEW_SAMPLES)
     chunks = np.array(

@@ -1,129 +1,211 @@
-"""Does a read through h5py or NumPy.
+"""Does reads through h5py or NumPy.
 
-They only fetch the stored elements, into a block with one row for each sample. The core then copies
-that block to the outputs, so casts, scales and padding work exactly as they do on the native path.
+They only fetch stored elements: one block for each array, which covers what every field and sample
+wants of it. The selections are then moved onto that block, and the core copies from it. So casts,
+scales and padding work exactly as they do on the native path.
 """
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
-from ..layout.selection import AxisSelection, PerSample, Selection, groups
-from . import buffers
-from .fallback_source import Source, gather, gather_rows, with_source
+from ..layout.selection import AxisSelection, Integers, counting, groups
+from .fallback_source import Points, Wanted, chunks_in, fetch, leading_axes
 from .read import Read
 
-_MOST_MERGED_STEPS = 64  # longer windows are one slice each, rather than a list of their rows
 _NO_THREADS = _core.Pool()
+# One block may hold this many times what is wanted, and this many more bytes for each sample.
+_MOST_WASTE, _SPARE_BYTES = 2, 32 << 10
+
+# Whether a cast met a value that its target type does not have, and the bytes that were fetched.
+_Outcome = tuple[bool, int]
 
 
-def _all(truths: Any) -> bool:
-    return truths if isinstance(truths, bool) else bool(truths.all())
+def _is_slice(axis: AxisSelection, extent: int) -> bool:
+    """Whether all samples take the same evenly spaced elements, from within the array."""
+    if axis.varies or axis.points is not None or not isinstance(axis.length, int) or not axis.step:
+        return False
+    return bool(
+        0 <= axis.start < extent and 0 <= axis.start + (axis.length - 1) * axis.step < extent
+    )
 
 
-def _first(numbers: PerSample) -> int:
-    return numbers if isinstance(numbers, int) else int(numbers[0])
+def _is_span(axis: AxisSelection) -> bool:
+    """Whether it is fetched as everything from a sample's first element to its last."""
+    return axis.points is None and (np.ndim(axis.length) > 0 or np.max(np.abs(axis.step)) <= 1)
 
 
-def _inside(axis: AxisSelection, sample: int, shape: tuple[int, ...]) -> AxisSelection:
-    """One sample's axis, with positions outside the array moved to its edge."""
-    axis = axis.take(sample)
-    if len(axis.axes) != 1:
-        return axis
-    extent, last = shape[axis.axes[0]], axis.start + (axis.length - 1) * axis.step
-    if axis.points is None and axis.step and 0 <= axis.start < extent and 0 <= last < extent:
-        return axis
-    return AxisSelection(axis.axes, axis.length, points=axis.positions().clip(0, extent - 1).T)
+def _cover(axes: list[AxisSelection], extent: int) -> Wanted:
+    """The positions that any of the selections takes. One outside the array counts as its edge."""
+    first = axes[0]
+    if all(_is_slice(axis, extent) and axis[1:4] == first[1:4] for axis in axes):
+        ends = first.start, first.start + (first.length - 1) * first.step
+        return slice(min(ends), max(ends) + 1, abs(first.step))
+    spans = []
+    for axis in axes:
+        if _is_span(axis):
+            last = axis.start + np.maximum(axis.length - 1, 0) * axis.step
+            spans.append((np.minimum(axis.start, last), np.maximum(axis.start, last)))
+        else:
+            spans.append((axis.positions(),) * 2)
+    lows, highs = (
+        np.concatenate(each, axis=None).clip(0, extent - 1) for each in zip(*spans, strict=True)
+    )
+    # Sorted apart, the ends still show where one run of positions stops and the next starts.
+    lows, highs = np.sort(lows), np.sort(highs) + 1
+    gaps = lows[1:] > highs[:-1]
+    if not gaps.any():
+        return slice(int(lows[0]), int(highs[-1]), 1)
+    starts = lows[np.append(True, gaps)]
+    lengths = highs[np.append(gaps, True)] - starts
+    return starts.repeat(lengths) + counting(lengths)
 
 
-def _fetch(read: Read, selection: Selection, lengths: list[int], source: Source) -> NDArray[Any]:
-    shape, count = source.shape, read.size
-    if not all(lengths) or not all(shape):
-        return np.zeros((count, *lengths), read.dtype)
-    if count == 1:
-        values = gather(source, [_inside(axis, 0, shape) for axis in selection])
-        return np.ascontiguousarray(values, read.dtype).reshape(1, *lengths)
-    block = buffers.empty((count, *lengths), read.dtype)
-    varying = [i for i, axis in enumerate(selection) if axis.varies]
-    if not varying:
-        values = gather(source, [_inside(axis, 0, shape) for axis in selection])
-        block[...] = values.reshape(lengths)
-    elif varying == [0] and selection[0].axes == (0,) and lengths[0] <= _MOST_MERGED_STEPS:
-        rows = np.broadcast_to(selection[0].positions().clip(0, shape[0] - 1), (count, lengths[0]))
-        rest = [_inside(axis, 0, shape) for axis in selection[1:]]
-        gather_rows(source, rows.ravel(), rest, block.reshape(rows.size, *lengths[1:]))
-    else:
-        for sample in range(count):
-            values = gather(source, [_inside(axis, sample, shape) for axis in selection])
-            block[sample] = values.reshape(lengths)
-    return block
+def _moved(axis: AxisSelection, wanted: Wanted, extent: int) -> AxisSelection:
+    """The same elements in a block of the wanted positions. Those outside the array stay outside."""
+    if isinstance(wanted, slice):
+        start = (axis.start - wanted.start) // wanted.step
+        return axis._replace(start=start, step=axis.step // wanted.step)
+
+    def move(positions: Any) -> Any:
+        inside = np.clip(positions, 0, extent - 1)
+        moved = wanted.searchsorted(inside) + positions - inside
+        return np.ascontiguousarray(moved) if np.ndim(moved) else int(moved)
+
+    if _is_span(axis):
+        return axis._replace(start=move(axis.start))
+    points = move(axis.positions())[..., None]
+    return axis._replace(start=0, step=1, points=points if axis.varies else points[0])
 
 
-def _from_block(axis: AxisSelection, number: int, length: int, extent: int) -> AxisSelection:
-    """The axis as a selection on the block. Positions outside the array become padding."""
-    copied = axis._replace(axes=(number,), length=length, start=0, step=1, points=None, edge=False)
-    if not axis.axes:
-        return copied._replace(step=0)
-    if len(axis.axes) > 1 or (axis.edge and extent) or not length:
-        return copied
-    ends = (axis.start, axis.start + (length - 1) * axis.step)
-    if axis.points is None and all(_all((end >= 0) & (end < extent)) for end in ends):
-        return copied
-    positions = axis.positions()
-    inside = (positions >= 0) & (positions < extent)
-    return copied._replace(points=np.where(inside, np.arange(length), -1)[..., None])
+def _is_wasteful(reads: list[Read], array: int, wanted: list[Wanted]) -> bool:
+    """Whether one block takes much more to fetch than each sample's own would, as for crops."""
+    encoding, shape = reads[0].table.encoding(array), reads[0].table.shape(array)
+    chunks = encoding.chunks if encoding.filters and encoding.chunks else (1,) * len(shape)
+    needed = 0.0
+    for read in reads:
+        counts = list(map(chunks_in, wanted, chunks))
+        for axis in (axis for axis in read.selection if len(axis.axes) == 1):
+            number, length = axis.axes[0], float(np.mean(axis.length))
+            spanned = 1 + (length - 1) / chunks[number] if _is_span(axis) else length
+            counts[number] = min(counts[number], spanned)  # type: ignore[assignment]
+        needed += read.size * math.prod(counts)
+    spare = (
+        sum(read.size for read in reads)
+        * _SPARE_BYTES
+        / max(math.prod(chunks) * encoding.itemsize, 1)
+    )
+    return math.prod(map(chunks_in, wanted, chunks)) > _MOST_WASTE * needed + spare
 
 
-def _run_alike(read: Read, array: int) -> tuple[bool, int]:
-    """Does a read of one array, whose samples all have one shape."""
-    shape = read.table.shape(array)
-    used = {number for axis in read.selection for number in axis.axes}
-    whole = (AxisSelection((n,), extent) for n, extent in enumerate(shape) if n not in used)
-    selection = tuple(axis._replace(length=_first(axis.length)) for axis in read.selection)
-    selection += tuple(whole)
-    lengths = [int(axis.length) for axis in selection]
-    # A new axis repeats one element, so the block has only that one.
-    stored = [n if axis.axes else min(n, 1) for n, axis in zip(lengths, selection, strict=True)]
-    block = with_source(read.table, array, functools.partial(_fetch, read, selection, stored))
-
-    fetched = block.nbytes
-    if read.dtype.kind == "O":
-        fetched = sum(getattr(each, "nbytes", operator.length_hint(each)) for each in block.flat)
-    outputs = tuple(output for output in read.outputs if not output[0].dtype.hasobject)
-    if read.dtype.hasobject:  # the core cannot copy Python objects
-        size = math.prod(lengths)
-        places = np.reshape(read.places, (-1, 1)) + np.arange(size)
-        for buffer, cast in read.outputs:
-            if buffer.dtype.hasobject:
-                values = block
-                for name in cast.names:
-                    values = values[name]
-                buffer[places] = values.reshape(read.size, size, *buffer.shape[1:])
-        block = np.ndarray(block.shape, f"V{block.itemsize}", block.tobytes())
-    if not outputs:
-        return False, fetched
-    copied = [AxisSelection((0,), 1, np.arange(read.size))]
-    for number, axis in enumerate(selection, 1):
-        extent = shape[axis.axes[0]] if axis.axes else 1
-        copied.append(_from_block(axis, number, lengths[number - 1], extent))
+def _copy(block: NDArray[Any], read: Read) -> bool:
     copy = _core.Reads()
-    copy.add(_core.Table(block), block.dtype, read.size, 0, (*copied,), outputs, *read[-2:])
-    return copy.run(_NO_THREADS, 0), fetched
+    copy.add(_core.Table(block), block.dtype, read.size, 0, *read[4:])
+    return copy.run(_NO_THREADS, 0)
 
 
-def run(read: Read) -> list[tuple[bool, int]]:
-    """For each block, returns whether a cast met a value that its target type does not have, and
-    the block's size in bytes."""
-    keys = [key for key in (read.arrays, *(axis.length for axis in read.selection)) if np.ndim(key)]
-    labels = np.zeros(read.size, int)
-    if keys:
-        labels = np.unique(np.column_stack(keys), axis=0, return_inverse=True)[1].ravel()
-    parts = [read.take(samples) for _, samples in groups(labels)]
-    return [_run_alike(part, _first(part.arrays)) for part in parts]
+def _deliver(block: NDArray[Any], read: Read, selection: tuple[AxisSelection, ...]) -> bool:
+    moved = read._replace(selection=selection)
+    if not block.dtype.hasobject:
+        return _copy(block, moved)
+    # The core cannot copy Python objects, so it copies their positions in the block.
+    sizes, places = read.elements()
+    positions = np.empty(len(places), np.int64)
+    _copy(np.arange(block.size).reshape(block.shape), moved.into(positions, sizes))
+    for buffer, cast in read.outputs:
+        if buffer.dtype.hasobject:
+            values = block.reshape(-1)[positions]
+            for name in cast.names:
+                values = values[name]
+            buffer[places] = values
+    others = tuple(output for output in read.outputs if not output[0].dtype.hasobject)
+    if not others:
+        return False
+    return _copy(
+        np.ndarray(block.shape, f"V{block.itemsize}", block.tobytes()),
+        moved._replace(outputs=others),
+    )
+
+
+def _points_of(read: Read) -> AxisSelection | None:
+    """A selection has at most one axis whose points lie on several axes of the array."""
+    return next((axis for axis in read.selection if len(axis.axes) > 1), None)
+
+
+def _run_together(reads: list[Read], array: int) -> Iterator[_Outcome]:
+    table = reads[0].table
+    shape = table.shape(array)
+    if not all(shape):  # there is nothing to fetch, but there may be padding
+        yield from (
+            (_deliver(np.empty(shape, each.dtype), each, each.selection), 0) for each in reads
+        )
+        return
+    wanted: list[Wanted] = [slice(0, extent, 1) for extent in shape]
+    for number in range(leading_axes(table, array)):
+        axes = [axis for read in reads for axis in read.selection if axis.axes == (number,)]
+        if len(axes) == len(reads):
+            wanted[number] = _cover(axes, shape[number])
+    listed, points = _points_of(reads[0]), None
+    if len(reads) > 1 and (any(map(_points_of, reads)) or _is_wasteful(reads, array, wanted)):
+        for read in reads:
+            yield from _run_together([read], array)
+        return
+    if reads[0].size > 1 and _is_wasteful(reads, array, wanted):
+        for sample in range(reads[0].size):
+            yield from _run_together([_tidied(reads[0].take(np.array([sample])))], array)
+        return
+    if listed is not None and listed.points is not None:
+        coordinates = listed.points.reshape(-1, len(listed.axes))
+        unique, inverse = np.unique(coordinates, axis=0, return_inverse=True)
+        points, places = Points(listed.axes, unique), np.zeros_like(coordinates)
+        places[:, 0] = inverse.ravel()
+        listed = listed._replace(points=places.reshape(listed.points.shape))
+
+    def moved(axis: AxisSelection) -> Any:
+        if len(axis.axes) != 1:
+            return listed if axis.axes else axis
+        return _moved(axis, wanted[axis.axes[0]], shape[axis.axes[0]])
+
+    block = np.asarray(fetch(table, array, wanted, points), reads[0].dtype, "C")
+    invalid = [_deliver(block, read, tuple(map(moved, read.selection))) for read in reads]
+    if block.dtype.kind == "O":
+        yield any(invalid), sum(getattr(x, "nbytes", operator.length_hint(x)) for x in block.flat)
+    else:
+        yield any(invalid), block.nbytes
+
+
+def _tidied(read: Read) -> Read:
+    """Numbers that all the samples of one array share become ints, which are much quicker."""
+
+    def shared(numbers: int | Integers) -> Any:
+        return numbers if isinstance(numbers, int) or np.ptp(numbers) else int(numbers[0])
+
+    selection = (
+        axis._replace(length=shared(axis.length), start=shared(axis.start), step=shared(axis.step))
+        for axis in read.selection
+    )
+    return read._replace(selection=tuple(selection))
+
+
+def run(reads: list[Read]) -> Iterator[_Outcome]:
+    """Does reads of one table."""
+    by_array: dict[int, list[Read]] = {}
+    for read in reads:
+        parts = (
+            [(read.arrays, read)]
+            if isinstance(read.arrays, int)
+            else [(array, read.take(samples)) for array, samples in groups(read.arrays)]
+        )
+        for array, part in parts:
+            part = _tidied(part)
+            if all(np.any(axis.length) for axis in part.selection):
+                by_array.setdefault(array, []).append(part)
+    for array, each in by_array.items():
+        yield from _run_together(each, array)

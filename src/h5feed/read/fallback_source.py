@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import unreadable
+from ..errors import H5FeedError, unreadable
 from ..files import handles
+from ..layout import dtypes
 from ..layout.layout import Encoding, Storage
-from ..layout.selection import AxisSelection
+from . import buffers
 from .member import Member
 from .table import FILE, LayoutTable
 
-T = TypeVar("T")
 # What one axis is read with: a rising slice, or sorted positions without repeats.
-_Wanted = slice | NDArray[np.int64]
+Wanted = slice | NDArray[np.int64]
 
 _MOST_LISTED = 1024  # HDF5 takes quadratic time to build a longer list
 _MOST_SPANNED_CHUNKS = 64  # HDF5 visits every chunk between a list's ends, wanted or not
@@ -28,6 +28,16 @@ _MOST_SLICE_BYTES = 64 << 20
 _HDF5_CACHE_BYTES = h5py.h5p.create(h5py.h5p.FILE_ACCESS).get_cache()[2]
 _SMALL_BYTES = 1 << 20
 _TINY_BYTES = 32 << 10
+_LONG_RUN = 8  # runs of this many positions are quicker to read as slices than in a list
+_MOST_ATTEMPTS = 16  # each of which frees half of the descriptors
+
+
+class Points(NamedTuple):
+    """Distinct points on several axes, sorted. In a block they lie along the first of those axes,
+    and the others have length 1."""
+
+    axes: tuple[int, ...]
+    coordinates: NDArray[np.int64]
 
 
 class Source(NamedTuple):
@@ -41,44 +51,56 @@ class Source(NamedTuple):
     chunks: tuple[int, ...] = ()  # the shape of a chunk, if chunks have to be decoded
 
 
-def _extent(wanted: _Wanted) -> int:
+def _extent(wanted: Wanted) -> int:
     if isinstance(wanted, slice):
         return len(range(wanted.start, wanted.stop, wanted.step))
     return len(wanted)
 
 
-def _lists_well(source: Source, axis: int, elements: int) -> bool:
-    return bool(source.spans[axis]) and elements <= _MOST_LISTED_ELEMENTS
+def chunks_in(wanted: Wanted, chunk: int) -> int:
+    if isinstance(wanted, slice):
+        return min(_extent(wanted), int((wanted.stop - 1) // chunk - wanted.start // chunk + 1))
+    return 1 + int(np.count_nonzero(np.diff(wanted // chunk)))
 
 
-def _slice_length(source: Source, axis: int, elements: int) -> int:
+def _slice_length(source: Source, index: list[Wanted], axis: int, elements: int) -> int:
     """How many neighbouring positions to read as one slice, even if only some are wanted."""
-    size, stretch = max(elements * source.dtype.itemsize, 1), source.chunks[axis : axis + 1]
-    # A chunk of middling size stays in HDF5's cache, so each position can be read on its own.
-    if not stretch or _TINY_BYTES < stretch[0] * size <= _HDF5_CACHE_BYTES:
+    if not source.chunks:
         return 1
-    return max(min(stretch[0], _MOST_SLICE_BYTES // size), 1)
+    # The chunks that hold one position. If they are of middling size they stay in HDF5's cache, so
+    # each position can be read on its own.
+    counts = [
+        1 if i == axis else chunks_in(*each)
+        for i, each in enumerate(zip(index, source.chunks, strict=False))
+    ]
+    decoded = math.prod(counts) * math.prod(source.chunks) * source.dtype.itemsize
+    if _TINY_BYTES < decoded <= _HDF5_CACHE_BYTES and math.prod(counts) <= _MOST_SPANNED_CHUNKS:
+        return 1
+    return max(
+        min(source.chunks[axis], _MOST_SLICE_BYTES // max(elements * source.dtype.itemsize, 1)), 1
+    )
 
 
-def _read_outer(source: Source, index: list[_Wanted]) -> NDArray[Any]:
+def _read_outer(source: Source, index: list[Wanted]) -> NDArray[Any]:
     """The outer product of what each axis wants."""
     lists = [axis for axis in range(source.rank) if not isinstance(index[axis], slice)]
     if not lists:
         return source.read(tuple(index))
     axis = lists[0]
     positions = np.asarray(index[axis])
-    elements = math.prod(map(_extent, index)) // len(positions)
-    reach = _slice_length(source, axis, elements)
-    listing = len(lists) == 1 and _lists_well(source, axis, elements)
+    elements = math.prod([*map(_extent, index), *source.shape[source.rank :]]) // len(positions)
+    reach, breaks = _slice_length(source, index, axis, elements), np.diff(positions) != 1
+    scattered = _LONG_RUN * np.count_nonzero(breaks) > len(positions)
+    listing = (
+        len(lists) == 1 and scattered and source.spans[axis] and elements <= _MOST_LISTED_ELEMENTS
+    )
     if listing:
         breaks = np.diff(positions // source.spans[axis]) != 0
         breaks[_MOST_LISTED - 1 :: _MOST_LISTED] = True
     elif reach > 1:
         breaks = np.diff(positions // reach) != 0
-    else:
-        breaks = np.diff(positions) != 1
     stops = [*(np.flatnonzero(breaks) + 1).tolist(), len(positions)]
-    out = np.empty((*map(_extent, index), *source.shape[source.rank :]), source.dtype)
+    out = buffers.empty((*map(_extent, index), *source.shape[source.rank :]), source.dtype)
     index, values, start = list(index), positions.tolist(), 0
     for stop in stops:
         first, last = values[start], values[stop - 1]
@@ -94,45 +116,35 @@ def _read_outer(source: Source, index: list[_Wanted]) -> NDArray[Any]:
     return out
 
 
-def gather(source: Source, selection: list[AxisSelection]) -> NDArray[Any]:
-    """One sample. Its selection covers every axis of the source, and stays inside it."""
-    selection = [axis for axis in selection if axis.axes]
-    index: list[_Wanted] = [slice(0, extent, 1) for extent in source.shape]
-    picks: list[Any] = []  # for each axis, its index into what is read
-    for axes, length, start, step, points, *_ in selection:
-        if points is None and axes[0] >= source.rank:
-            picks.append((start + step * np.arange(length),))
-        elif points is None:
-            last = start + (length - 1) * step
-            index[axes[0]] = slice(min(start, last), max(start, last) + 1, abs(step))
-            picks.append((slice(None, None, 1 if step > 0 else -1),))
-        else:
-            columns = list(points.T)
-            for i, axis in enumerate(axes):
-                if axis < source.rank:
-                    index[axis], columns[i] = np.unique(columns[i], return_inverse=True)
-            picks.append(tuple(columns))
+def _read_points(source: Source, wanted: list[Wanted], points: Points) -> NDArray[Any]:
+    index, picks = list(wanted), list(points.coordinates.T)
+    for i, axis in enumerate(points.axes):
+        if axis < source.rank:
+            index[axis], picks[i] = np.unique(picks[i], return_inverse=True)
+    # h5py reads every combination of the points' coordinates. While that is far more than the
+    # points themselves, they are split into halves.
+    count = len(points.coordinates)
+    loose = count > 1 and math.prod(_extent(index[axis]) for axis in points.axes) > 8 * count
+    if (
+        loose
+        and source.rank
+        and math.prod(map(_extent, index)) * source.dtype.itemsize > _SMALL_BYTES
+    ):
+        halves = [Points(points.axes, half) for half in np.array_split(points.coordinates, 2)]
+        return np.concatenate(
+            [_read_points(source, wanted, each) for each in halves], points.axes[0]
+        )
+    front = range(len(points.axes))
+    block = np.moveaxis(_read_outer(source, index[: source.rank]), points.axes, front)[tuple(picks)]
+    return np.moveaxis(np.expand_dims(block, tuple(front[1:])), front, points.axes)
 
-    for i, each in enumerate(selection):
-        # h5py reads every combination of the points' coordinates. While that is far more than the
-        # points themselves, they are split into halves.
-        loose = math.prod(_extent(index[axis]) for axis in each.axes) > 8 * each.length
-        if loose and each.points is not None and each.length > 1 and len(each.axes) > 1:
-            if math.prod(map(_extent, index)) * source.dtype.itemsize <= _SMALL_BYTES:
-                break
-            order = np.lexsort(each.points.T[::-1])
-            halves = [
-                each._replace(length=len(half), points=each.points[half])
-                for half in np.array_split(order, 2)
-            ]
-            parts = [gather(source, [*selection[:i], half, *selection[i + 1 :]]) for half in halves]
-            return np.concatenate(parts, axis=i).take(np.argsort(order), axis=i)
 
-    block = _read_outer(source, index[: source.rank])
-    block = block.transpose([axis for each in selection for axis in each.axes])
-    for i, pick in enumerate(picks):
-        block = block[(slice(None),) * i + pick]
-    return block
+def _read(source: Source, wanted: list[Wanted], points: Points | None) -> NDArray[Any]:
+    return (
+        _read_points(source, wanted, points)
+        if points
+        else _read_outer(source, wanted[: source.rank])
+    )
 
 
 def _spans(encoding: Encoding, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -147,73 +159,130 @@ def _spans(encoding: Encoding, shape: tuple[int, ...]) -> tuple[int, ...]:
     )
 
 
-def _through_h5py(table: LayoutTable, number: int, task: Callable[[Source], T]) -> T:
-    encoding, shape, key = table.encoding(number), table.shape(number), table.keys[number]
+def _other_files(table: LayoutTable, number: int, wanted: list[Wanted]) -> NDArray[np.int64]:
+    """The rows of the table that describe the further files which these positions may need."""
+    others = table.chunk_rows(number)
+    if not len(others) or not wanted:
+        return others
+    rows, starts, stops = wanted[0], others[:, 1], others[:, 2]
+    if isinstance(rows, slice):
+        return others[(starts < rows.stop) & (stops > rows.start)]
+    return others[rows.searchsorted(starts) < rows.searchsorted(stops)]  # type: ignore[no-any-return]
+
+
+def _open(table: LayoutTable, number: int, handle: handles.Handle) -> Source:
+    encoding, shape = table.encoding(number), table.shape(number)
+    dataset = handle.dataset(table.keys[number], encoding.folder)
+    rank = encoding.ndim - encoding.added_axes
+    # Reading can sort the members of an open dataset's type, and so change its dtype.
+    stored = np.dtype((encoding.dtype, shape[rank:])) if shape[rank:] else encoding.dtype
+    if encoding.dtype.kind in "Vc" and not dataset.dtype.base.subdtype and dataset.dtype != stored:
+        dataset = dataset.astype(stored)
+    read = dataset.__getitem__ if rank else lambda _: dataset[...]
+    chunks = encoding.chunks if encoding.filters and not encoding.dtype.hasobject else ()
+    return Source(read, shape, encoding.dtype, rank, _spans(encoding, shape), chunks)
+
+
+def _once(
+    table: LayoutTable,
+    number: int,
+    wanted: list[Wanted],
+    points: Points | None,
+    others: NDArray[np.int64],
+) -> NDArray[Any]:
+    encoding, key = table.encoding(number), table.keys[number]
+    written = encoding.reason == handles.OPEN_FOR_WRITING
+    handle = handles.handle_for(table.files, int(table.arrays[number, FILE]), key, written)
+    files = {table.files[file]: is_source for file, _, _, is_source in others.tolist()}
+    try:
+        handle.check(key)
+        if sources := [file for file, is_source in files.items() if is_source]:
+            handle.open_sources(sources, key)
+        block = _read(_open(table, number, handle), wanted, points)
+        if sources:
+            handles.require_spare_descriptor()
+        return dtypes.mend_sequences(block, encoding.dtype)
+    finally:
+        # h5py gives zeros for a truncated file, and fill values for a source that has gone.
+        handle.check(key)
+        for file in files:
+            file.check(key=key)
+
+
+def _through_h5py(
+    table: LayoutTable, number: int, wanted: list[Wanted], points: Points | None
+) -> NDArray[Any]:
+    rows: list[Wanted] = wanted[:1]
+    if points and 0 in points.axes:
+        rows = [np.unique(points.coordinates[:, points.axes.index(0)])]
+    others = _other_files(table, number, rows)
+    if len(others) and others[:, 0].min() < 0:
+        raise unreadable(table.place(number), table.encoding(number).caveat)
+    if len(others) > handles.most_sources() and rows and _extent(rows[0]) > 1:
+        # HDF5 cannot keep so many sources open, so they are read in parts, if those need fewer.
+        if points and 0 in points.axes:
+            axis = points.axes[0]
+            parts = [
+                (wanted, Points(points.axes, half))
+                for half in np.array_split(points.coordinates, 2)
+            ]
+        else:
+            axis, parts = 0, [([half, *wanted[1:]], points) for half in _halves(rows[0])]
+        if any(len(_other_files(table, number, [half])) < len(others) for half in _halves(rows[0])):
+            return np.concatenate([_through_h5py(table, number, *part) for part in parts], axis)
+    attempts = iter(range(_MOST_ATTEMPTS, -1, -1))
     while True:
-        handle = handles.handle_for(table.files, int(table.arrays[number, FILE]), key)
         try:
-            dataset = handle.dataset(key, encoding.folder)
-            rank = len(dataset.shape)
-            # Reading can sort the members of an open dataset's type, and so change its dtype.
-            wanted = np.dtype((encoding.dtype, shape[rank:])) if shape[rank:] else encoding.dtype
-            if (
-                encoding.dtype.kind in "Vc"
-                and not dataset.dtype.base.subdtype
-                and dataset.dtype != wanted
-            ):
-                dataset = dataset.astype(wanted)
-            read = dataset.__getitem__ if rank else lambda _, dataset=dataset: dataset[...]
-            chunks = encoding.chunks if encoding.filters and not encoding.dtype.hasobject else ()
-            return task(Source(read, shape, encoding.dtype, rank, _spans(encoding, shape), chunks))
+            return _once(table, number, wanted, points, others)
         except handles.H5PY_ERRORS as error:
-            if not handles.make_room(error):
-                raise handles.explain_failure(error, table.place(number)) from error
-        finally:
-            # h5py gives zeros for a truncated file, and fill values for a source that has gone.
-            handle.check(key)
-            for other in table.chunk_rows(number)[:, 0]:
-                table.files[other].check(key=key)
+            if isinstance(error, H5FeedError):
+                raise
+            if not (next(attempts) and handles.make_room(error)):
+                explained = isinstance(error, OSError) and error.__cause__ is not None
+                raise error if explained else handles.explain_failure(error, table.place(number))
 
 
-def _through_numpy(table: LayoutTable, number: int, task: Callable[[Source], T]) -> T:
+def _halves(wanted: Wanted) -> list[Wanted]:
+    if not isinstance(wanted, slice):
+        return list(np.array_split(wanted, 2))
+    middle = wanted.start + _extent(wanted) // 2 * wanted.step
+    return [slice(wanted.start, middle, wanted.step), slice(middle, wanted.stop, wanted.step)]
+
+
+def _through_numpy(
+    table: LayoutTable, number: int, wanted: list[Wanted], points: Points | None
+) -> NDArray[Any]:
     encoding, shape = table.encoding(number), table.shape(number)
     with table.files.descriptor(int(table.arrays[number, FILE]), table.keys[number]) as descriptor:
         member = Member(table, number, descriptor)
-        if encoding.all_or_nothing or not shape:
-            return task(Source(lambda _: member.whole(), shape, encoding.dtype, 0, ()))
 
         def read(index: tuple[slice, ...]) -> NDArray[Any]:
+            if not index:
+                return member.whole()
             start, stop, step = index[0].indices(shape[0])
             if step == 1:
                 return member.rows(start, stop)
             return np.concatenate([member.rows(row, row + 1) for row in range(start, stop, step)])
 
-        return task(Source(read, shape, encoding.dtype, 1, (0,)))
+        return _read(
+            Source(read, shape, encoding.dtype, leading_axes(table, number), (0,)), wanted, points
+        )
 
 
-def with_source(table: LayoutTable, number: int, task: Callable[[Source], T]) -> T:
-    """Runs a task on an open array, and then checks that its files are unchanged."""
+def leading_axes(table: LayoutTable, number: int) -> int:
+    """How many axes of an array can be fetched in part. The others are fetched whole."""
+    encoding = table.encoding(number)
+    if encoding.storage == Storage.H5PY:
+        return encoding.ndim - encoding.added_axes
+    return min(encoding.ndim, 1)
+
+
+def fetch(
+    table: LayoutTable, number: int, wanted: list[Wanted], points: Points | None
+) -> NDArray[Any]:
+    """The outer product of what each axis wants. It then checks that the files are unchanged."""
     encoding = table.encoding(number)
     if encoding.problem:
         raise unreadable(table.place(number), encoding.problem)
-    return (_through_h5py if encoding.storage == Storage.H5PY else _through_numpy)(
-        table, number, task
-    )
-
-
-def gather_rows(
-    source: Source, rows: NDArray[np.int64], rest: list[AxisSelection], out: NDArray[Any]
-) -> None:
-    """Fills `out` with what `rest` selects from each of the rows."""
-    elements, order = math.prod(source.shape[1:]), np.argsort(rows)
-    whole = [AxisSelection((n,), extent)[:4] for n, extent in enumerate(source.shape)][1:]
-    plain = whole == [axis[:4] for axis in rest if axis.points is None] and len(rest) == len(whole)
-    if source.rank and plain and not _lists_well(source, 0, elements):
-        reach = _slice_length(source, 0, elements)
-        if np.count_nonzero(np.diff(rows[order]) <= reach // 2 + 1) <= len(rows) // 4:
-            # Few rows are neighbours, so each is read on its own, straight into its place.
-            for row, slot in zip(rows[order].tolist(), order.tolist(), strict=True):
-                out[slot : slot + 1] = source.read((slice(row, row + 1),))
-            return
-    wanted = AxisSelection((0,), len(rows), points=rows[:, None])
-    out[...] = gather(source, [wanted, *rest]).reshape(out.shape)
+    through = _through_h5py if encoding.storage == Storage.H5PY else _through_numpy
+    return through(table, number, wanted, points)

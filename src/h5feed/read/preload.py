@@ -6,7 +6,6 @@ The memory is a file with no name, so nothing is left behind however the process
 from __future__ import annotations
 
 import dataclasses
-import mmap
 import os
 import weakref
 from multiprocessing import context, reduction
@@ -15,19 +14,52 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import _core
 from ..errors import amount, unreadable
 from ..files import limits
+from ..layout import dtypes
 from ..layout.layout import Encoding, Storage
-from ..layout.selection import AxisSelection
-from .buffers import nameless_file
+from ..layout.selection import AxisSelection, Integers
+from .buffers import cache_budget, nameless_file
 from .member import Member
 from .reads import read_into
-from .table import COUNT, ENCODING, FILE, OFFSET, LayoutTable
+from .table import COUNT, ENCODING, FILE, OFFSET, SHAPE, LayoutTable
 
 # The core inflates a zip member in one piece, which briefly takes three times its size. Larger
 # ones are streamed.
 _MOST_INFLATED = 128 << 20
 _BLOCK_BYTES = 32 << 20
+_HEADER_BYTES = 128 << 10  # more than any npy header, which the chunk cache holds too
+
+_LIVE: weakref.WeakSet[Decoded] = weakref.WeakSet()
+
+
+def fits_in_cache(size: Any) -> Any:
+    """Whether the chunk cache can hold compressed npz members of this total size."""
+    budget = cache_budget()
+    return size <= budget - min(_HEADER_BYTES, budget // 8)
+
+
+def members_to_keep(tables: list[LayoutTable]) -> list[Integers]:
+    """Which compressed npz members to keep whole, for a dataset that reads rows of these tables.
+
+    All are kept while they fit in the cache's budget, because workers then share them. Otherwise
+    they pass through each process's cache, except those of a file that are too large for it.
+    """
+    if not any(encoding.all_or_nothing for table in tables for encoding in table.encodings):
+        return [np.zeros(0, np.int64) for _ in tables]
+    sizes = []
+    for table in tables:
+        kinds = [(each.all_or_nothing * each.itemsize, each.ndim) for each in table.encodings]
+        itemsizes, ranks = np.array(kinds)[table.arrays[:, ENCODING]].T
+        extents = table.arrays[:, SHAPE:]
+        sizes.append(
+            itemsizes * extents.prod(axis=1, where=np.arange(extents.shape[1]) < ranks[:, None])
+        )
+    totals = np.sum(sizes, axis=0, dtype=float)
+    kept = sum(max(each.size, _HEADER_BYTES) for each in list(_LIVE))
+    chosen = fits_in_cache(kept + totals.sum()) | ~fits_in_cache(totals)
+    return [np.flatnonzero(chosen & (each > 0)) for each in sizes]
 
 
 def require_memory(size: int, place: str) -> None:
@@ -56,54 +88,93 @@ def _decode(table: LayoutTable, number: int, memory: NDArray[np.uint8]) -> None:
         read_into(table, number, (AxisSelection((0,), len(block), start),), block)
 
 
+def _append_values(table: LayoutTable, number: int, start: int, descriptor: int) -> None:
+    """Writes an array's variable-length values at the end of the file, and its elements at `start`.
+    Their size is not known beforehand, so the blocks of rows grow, and memory is checked for each."""
+    encoding, shape = table.encoding(number), table.shape(number)
+    rows, row, count, at = shape[0] if shape else 1, 0, 16, start
+    first_end = end = os.fstat(descriptor).st_size
+    while row < rows:
+        count = min(count, rows - row)
+        block = np.empty((count, *shape[1:]), encoding.dtype)
+        read_into(table, number, (AxisSelection((0,), count, row),) if shape else (), block)
+        elements, values = dtypes.packed(block, end - start)
+        row += count
+        if end + len(values) - first_end > _BLOCK_BYTES:
+            to_come = (end + len(values) - first_end) * (rows - row) // row
+            file_size = table.files[int(table.arrays[number, FILE])].size
+            require_memory(
+                len(values) + min(to_come, file_size - (end - first_end)), table.place(number)
+            )
+        with open(descriptor, "r+b", closefd=False) as file:
+            file.seek(at)
+            at += file.write(elements)
+            file.seek(end)
+            end += file.write(values)
+        count = max(min(4 * count, count * _BLOCK_BYTES // (len(values) + 8 * len(elements))), 1)
+
+
 class Decoded:
-    """`source`, with the arrays of the `chosen` encodings moved to shared memory, as `table`.
+    """`source`, with the arrays of these numbers moved to shared memory, as `table`.
 
     A forked worker inherits the memory, and a spawned one is handed its descriptor. Any other
-    pickle holds no data, and decodes again when loaded.
+    pickle holds no data, and decodes again when loaded. So does a spawned worker if the process has
+    too many of these to keep a descriptor for each.
     """
 
-    def __init__(self, source: LayoutTable, chosen: list[int], handed: Any = None) -> None:
-        self._source, self._chosen = source, chosen
-        numbers = np.flatnonzero(np.isin(source.arrays[:, ENCODING], chosen)).tolist()
-        sizes = [source.nbytes(number) for number in numbers]
-        # Compact arrays that are not chosen keep their offsets, at the start.
-        total = max(len(source.memory) + sum(sizes), 1)
-        if handed is None:
-            for encoding in chosen:
-                if problem := source.encodings[encoding].problem:
-                    raise unreadable(source.place(source.first_with(encoding)), problem)
-            require_memory(total, source.place(numbers[0]))
-        self._descriptor = nameless_file(total) if handed is None else handed.detach()
-        weakref.finalize(self, os.close, self._descriptor)
-        memory = np.frombuffer(mmap.mmap(self._descriptor, total), np.uint8)
-
+    def __init__(self, source: LayoutTable, numbers: Any, handed: Any = None) -> None:
+        self._source, self._numbers = source, np.asarray(numbers, np.int64)
+        sizes = [source.nbytes(number) for number in self._numbers.tolist()]
         arrays = source.arrays.copy()
+        # Compact arrays that are not chosen keep their offsets, at the start.
         arrays[numbers, OFFSET] = len(source.memory) + np.cumsum([0, *sizes[:-1]])
         arrays[numbers, COUNT] = 0
+        total = max(len(source.memory) + sum(sizes), 1)
         if handed is None:
-            memory[: len(source.memory)] = source.memory
-            for number, size in zip(numbers, sizes, strict=True):
-                if size:
-                    _decode(source, number, memory[arrays[number, OFFSET] :][:size])
-                    source.files.core.forget_chunks()
-        encodings = tuple(
-            Encoding(
-                Storage.MEMORY,
-                encoding.dtype,
-                encoding.ndim,
-                encoding.fortran and encoding.all_or_nothing,
-            )
-            if i in chosen
-            else encoding
-            for i, encoding in enumerate(source.encodings)
-        )
+            for number in np.unique(arrays[numbers, ENCODING]).tolist():
+                if problem := source.encodings[number].problem:
+                    raise unreadable(source.place(source.first_with(number)), problem)
+            require_memory(total, source.place(self._numbers[0]))
+        self._descriptor = nameless_file(total) if handed is None else handed.detach()
+        self._close = weakref.finalize(self, os.close, self._descriptor)
+        if handed is None:
+            self._fill(total, arrays[numbers, OFFSET].tolist(), sizes)
+        self.size = os.fstat(self._descriptor).st_size
+        memory = _core.map_shared(self._descriptor, self.size)
+        if len(_LIVE) >= limits.most_descriptors() // 8:
+            self._close()
+        _LIVE.add(self)
+
+        moved = [
+            Encoding(Storage.MEMORY, each.dtype, each.ndim, each.fortran and each.all_or_nothing)
+            for each in source.encodings
+        ]
+        arrays[numbers, ENCODING] += len(moved)
+        used, arrays[:, ENCODING] = np.unique(arrays[:, ENCODING], return_inverse=True)
+        encodings = tuple(map([*source.encodings, *moved].__getitem__, used))
         self.table = dataclasses.replace(source, encodings=encodings, arrays=arrays, memory=memory)
 
+    def _fill(self, total: int, starts: list[int], sizes: list[int]) -> None:
+        source, memory = self._source, _core.map_shared(self._descriptor, total)
+        memory[: len(source.memory)] = source.memory
+        for number, start, size in zip(self._numbers.tolist(), starts, sizes, strict=True):
+            if size and source.encoding(number).dtype.hasobject:
+                _append_values(source, number, start, self._descriptor)
+            elif size:
+                _decode(source, number, memory[start : start + size])
+            source.files.core.forget_chunks()
+
     def __reduce__(self) -> tuple[Any, ...]:
-        spawning = context.get_spawning_popen() is not None
+        spawning = context.get_spawning_popen() is not None and self._close.alive
         handed = reduction.DupFd(self._descriptor) if spawning else None
-        return Decoded, (self._source, self._chosen, handed)
+        return Decoded, (self._source, self._numbers, handed)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Decoded:
         return self
+
+
+def can_be_kept(table: LayoutTable) -> Integers:
+    """The arrays that `Decoded` can hold: all but those of references, or of nested sequences."""
+    kinds = [each.dtype for each in table.encodings]
+    plain = [not each.hasobject or dtypes.sequence_dtype(each) is not None for each in kinds]
+    return np.flatnonzero(np.array(plain)[table.arrays[:, ENCODING]])

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..layout.selection import Integers, PerSample, Selection, of_samples
-from .table import LayoutTable
+from ..layout.selection import Integers, PerSample, Selection, counting, of_samples
+from .table import ENCODING, SHAPE, LayoutTable
 
 
 class Cast(NamedTuple):
@@ -49,4 +49,26 @@ class Read(NamedTuple):
             selection=tuple(axis.take(samples) for axis in self.selection),
             places=places,
             scale_start=of_samples(self.scale_start, samples),
+        )
+
+    def elements(self) -> tuple[Integers, Integers]:
+        """The number of elements in each sample, and the place of each element in the buffers."""
+        arrays = np.broadcast_to(self.arrays, self.size)
+        extents = self.table.arrays[arrays, SHAPE:]
+        ranks = np.array([each.ndim for each in self.table.encodings])[
+            self.table.arrays[arrays, ENCODING]
+        ]
+        whole = np.arange(extents.shape[1]) < ranks[:, None]
+        whole[:, [number for axis in self.selection for number in axis.axes]] = False
+        sizes = extents.prod(axis=1, where=whole)
+        for axis in self.selection:
+            sizes *= axis.length
+        if isinstance(self.places, int) and self.places < 0:
+            return sizes, np.arange(sizes.sum())
+        return sizes, np.broadcast_to(self.places, self.size).repeat(sizes) + counting(sizes)
+
+    def into(self, buffer: NDArray[Any], sizes: Integers) -> Read:
+        """The same read, of unchanged elements that go end to end into another buffer."""
+        return self._replace(
+            dtype=buffer.dtype, outputs=((buffer, Cast()),), places=np.cumsum(sizes) - sizes
         )

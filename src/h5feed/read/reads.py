@@ -15,6 +15,7 @@ from ..files.fileset import explain_fault
 from ..files.fork import PerProcess
 from ..layout.selection import Selection
 from . import fallback
+from .heap import HeapRead
 from .read import Cast, Read
 from .table import ENCODING, LayoutTable
 
@@ -43,9 +44,10 @@ class Reads:
     def __init__(self) -> None:
         self._core = _core.Reads()
         self._tables: list[LayoutTable] = []
-        self._fallbacks: list[Read] = []
+        self._fallbacks: dict[LayoutTable, list[Read]] = {}
+        self._from_heaps: list[HeapRead] = []
         self._started = self._finished = False
-        self._fallback_bytes, self._fallback_seconds = 0, 0.0
+        self._other_bytes, self._other_seconds = 0, 0.0  # besides those of the first native reads
 
     def add(self, read: Read) -> None:
         table = read.table
@@ -54,12 +56,17 @@ class Reads:
         if not table.native:
             native = table.native_encodings[table.arrays[read.arrays, ENCODING]]
             if not native.any():
-                return self._fallbacks.append(read)
+                return self._fallbacks.setdefault(table, []).append(read)
             if not native.all():
-                self._fallbacks.append(read.take(np.flatnonzero(~native)))
+                self._fallbacks.setdefault(table, []).append(read.take(np.flatnonzero(~native)))
                 read = read.take(np.flatnonzero(native))
+        if read.dtype.hasobject:
+            self._from_heaps.append(HeapRead(read))
+            read = self._from_heaps[-1].read_elements()
         self._core.add(table.core, *read[1:])
         self._tables.append(table)
+        if table.sources is not None:
+            self._tables.append(table.sources)
 
     def start(self, pool: Pool, threads: int) -> None:
         """Hands the native reads to the pool's threads."""
@@ -72,18 +79,19 @@ class Reads:
         if self._finished:
             return
         invalid = False
-        while self._fallbacks:
+        for table in list(self._fallbacks):
             start = time.perf_counter()
-            for bad_value, size in fallback.run(self._fallbacks[0]):
+            for bad_value, size in fallback.run(self._fallbacks[table]):
                 invalid |= bad_value
-                self._fallback_bytes += size
-            self._fallback_seconds += time.perf_counter() - start
-            del self._fallbacks[0]
+                self._other_bytes += size
+            self._other_seconds += time.perf_counter() - start
+            del self._fallbacks[table]
         try:
             if self._started:
                 invalid |= self._core.wait()
             else:
                 invalid |= self._core.run(_POOL.get(), limits.helper_threads())
+                self._started = True
         except _core.Fault as fault:
             raise explain(fault, self._tables[fault.args[5]]) from None
         except MemoryError:
@@ -92,14 +100,32 @@ class Reads:
                 f"{places}: there is too little memory to decode a chunk. Lower "
                 "H5FEED_CACHE_BYTES, or run `h5feed repack` on a larger machine."
             ) from None
+        if self._from_heaps:
+            self._finish_heaps()
         self._finished = True
         if invalid:  # NumPy's own words, so that filters for its warning apply
             warnings.warn("invalid value encountered in cast", RuntimeWarning, stacklevel=2)
 
+    def _finish_heaps(self) -> None:
+        start, lookups, values = time.perf_counter(), Reads(), Reads()
+        objects = [each.objects() for each in self._from_heaps]
+        for each, listed in zip(self._from_heaps, objects, strict=True):
+            lookups._core.locate(each.table.core, listed)
+            lookups._tables.append(each.table)
+        lookups.finish()
+        for each, located in zip(self._from_heaps, objects, strict=True):
+            values.add(each.read_values(located))
+        values.finish()
+        for each in self._from_heaps:
+            each.deliver()
+        self._from_heaps = []
+        self._other_bytes += lookups.cost()[0] + values.cost()[0]
+        self._other_seconds += time.perf_counter() - start
+
     def cost(self) -> tuple[int, float]:
         """The bytes read and the seconds taken. For h5py and NumPy, it counts what they gave."""
         size, seconds = self._core.cost()
-        return size + self._fallback_bytes, seconds + self._fallback_seconds
+        return size + self._other_bytes, seconds + self._other_seconds
 
 
 def read_into(table: LayoutTable, array: int, selection: Selection, out: NDArray[Any]) -> None:

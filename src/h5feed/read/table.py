@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from ..errors import unreadable, where
 from ..files.fileset import FileSet
 from ..files.fork import Lazy, lazy
 from ..formats.codecs import load_codec
+from ..files.names import NamesBuilder
+from ..layout import advice
 from ..layout.file import File
 from ..layout.layout import Encoding, Layout, Storage
 from . import buffers
@@ -28,6 +30,12 @@ RowReader = Callable[..., NDArray[Any]]
 
 MOST_ROW_READER_BYTES = 1 << 20
 _MOST_RESIDENT_ROW_BYTES = 64
+_NO_NUMBERS, _NO_CHUNKS, _NO_BYTES = (
+    np.zeros(0, np.int64),
+    np.zeros((0, 4), np.int64),
+    np.zeros(0, np.uint8),
+)
+_BYTES = tuple(Encoding(each, np.dtype("u1"), 1) for each in (Storage.CONTIGUOUS, Storage.MEMORY))
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,11 +43,15 @@ class LayoutTable(Lazy):
     files: FileSet
     keys: Sequence[str]  # each array's path in its file
     encodings: tuple[Encoding, ...]
-    # OFFSET is into the file, into `memory`, or to the first of COUNT rows of `chunks`.
+    # OFFSET is into the file, into `memory`, or to the first of COUNT rows of `chunks` or
+    # numbers of `virtuals`.
     arrays: NDArray[np.int64]
-    # As in `Layout.chunks`. For an array that h5py reads, each row starts with another file.
+    # As in `Layout.chunks`. For an array that h5py reads, each row is an `OtherFile`, with -1 for
+    # a missing one.
     chunks: NDArray[np.int64]
     memory: NDArray[np.uint8]
+    virtuals: NDArray[np.int64] = field(default_factory=lambda: _NO_NUMBERS)
+    sources: LayoutTable | None = None  # of the virtual arrays
 
     def __len__(self) -> int:
         return len(self.arrays)
@@ -51,7 +63,7 @@ class LayoutTable(Lazy):
         return tuple(self.arrays[number, SHAPE : SHAPE + self.encoding(number).ndim].tolist())
 
     def nbytes(self, number: int) -> int:
-        return math.prod(self.shape(number)) * self.encoding(number).dtype.itemsize
+        return math.prod(self.shape(number)) * self.encoding(number).itemsize
 
     def chunk_rows(self, number: int) -> NDArray[np.int64]:
         first, count = self.arrays[number, OFFSET : COUNT + 1]
@@ -60,6 +72,15 @@ class LayoutTable(Lazy):
     def place(self, number: int) -> str:
         """The file and key, for a message."""
         return where(self.files.paths[self.arrays[number, FILE]], self.keys[number])
+
+    def describe(self, number: int, rows: bool = True) -> str:
+        """How an array is stored and read. With `rows`, also what reading a single row costs."""
+        encoding = self.encoding(number)
+        text = advice.describe(encoding, self.shape(number), rows)
+        if self.sources and encoding.storage == Storage.VIRTUAL:
+            first = int(self.virtuals[self.arrays[number, OFFSET]])
+            text += f" Its first source is {self.sources.place(first)}: {self.sources.describe(first, rows)}"
+        return text
 
     def first_with(self, encoding: int) -> int:
         return int(np.argmax(self.arrays[:, ENCODING] == encoding))
@@ -71,6 +92,21 @@ class LayoutTable(Lazy):
     @lazy
     def native_encodings(self) -> NDArray[np.bool_]:
         return np.array([encoding.native for encoding in self.encodings])
+
+    @lazy
+    def has_objects(self) -> bool:
+        return any(encoding.dtype.hasobject for encoding in self.encodings)
+
+    @lazy
+    def heap(self) -> LayoutTable:
+        """For each array, the bytes that its variable-length values lie among: its whole file, or
+        the memory from its own start on."""
+        stored = np.array([each.storage == Storage.MEMORY for each in self.encodings])
+        in_memory, files = stored[self.arrays[:, ENCODING]], self.arrays[:, FILE]
+        offsets = self.arrays[:, OFFSET] * in_memory
+        sizes = np.where(in_memory, len(self.memory) - offsets, self.files.identities[files, 1])
+        arrays = np.column_stack([files, in_memory, offsets, np.zeros_like(files), sizes])
+        return LayoutTable(self.files, self.keys, _BYTES, arrays, _NO_CHUNKS, self.memory)
 
     @lazy
     def core(self) -> _core.Table:
@@ -86,7 +122,7 @@ class LayoutTable(Lazy):
         encodings = [
             (
                 min(encoding.storage, Storage.H5PY),
-                encoding.dtype.itemsize,
+                encoding.itemsize,
                 encoding.ndim,
                 encoding.fortran,
                 encoding.chunks,
@@ -97,7 +133,14 @@ class LayoutTable(Lazy):
             for encoding in self.encodings
         ]
         return _core.Table(
-            self.files.core, encodings, self.arrays, self.chunks, self.memory, resident
+            self.files.core,
+            encodings,
+            self.arrays,
+            self.chunks,
+            self.memory,
+            self.virtuals,
+            self.sources.core if self.sources else None,
+            resident,
         )
 
     def _resident(self) -> bool:
@@ -107,7 +150,7 @@ class LayoutTable(Lazy):
             return False
         encoding = self.encodings[0]
         sizes = self.arrays[:, SHAPE : SHAPE + encoding.ndim].prod(axis=1, dtype=float)
-        total = sizes.sum() * encoding.dtype.itemsize
+        total = sizes.sum() * encoding.itemsize
         rows = self.arrays[:, SHAPE].sum(dtype=float) if encoding.ndim else 0
         if not 0 < total <= min(budget / 16, rows * _MOST_RESIDENT_ROW_BYTES):
             return False
@@ -123,7 +166,8 @@ class LayoutTable(Lazy):
             each.storage == Storage.CONTIGUOUS and not each.fortran and each.dtype == encoding.dtype
             for each in self.encodings
         )
-        if simple and 0 < math.prod(shape) * encoding.dtype.itemsize <= MOST_ROW_READER_BYTES:
+        size = math.prod(shape) * encoding.itemsize
+        if simple and not encoding.dtype.hasobject and 0 < size <= MOST_ROW_READER_BYTES:
             return _core.row_reader(self._bind(False), encoding.dtype, shape)
         return None
 
@@ -139,27 +183,47 @@ class LayoutTableBuilder:
         self._shapes = array("q")
         self._chunks = array("q")
         self._memory = bytearray()
+        self._virtuals = array("q")
+        self._sources: tuple[LayoutTableBuilder, NamesBuilder] | None = None
 
     def _number(self, file: File) -> int:
         return self._files.setdefault(file, len(self._files))
 
     def add(self, layout: Layout) -> None:
-        encoding, shape, file, offset, chunks, data, others, _ = layout
+        encoding, shape, file, offset, chunks, data, others, _, virtual, sources = layout
         if encoding is not self._last[0]:  # hashing an encoding is slow
             self._last = (encoding, self._encodings.setdefault(encoding, len(self._encodings)))
         count = 0
         if encoding.storage == Storage.MEMORY:
             offset = len(self._memory)
             self._memory += data
+        elif virtual is not None:
+            offset, count = len(self._virtuals), 1 + len(virtual)
+            self._virtuals.append(self._add_sources(sources))
+            self._virtuals.frombytes(virtual.tobytes())
+            for other in others:  # an index cache must notice a change to any of them
+                self._number(other.file or file)
         elif encoding.storage != Storage.CONTIGUOUS:
             offset = len(self._chunks) // 4
             if chunks is not None:
                 self._chunks.frombytes(chunks.tobytes())
             for other in others:
-                self._chunks.extend((self._number(other), 0, 0, 0))
+                self._chunks.extend((self._number(other.file) if other.file else -1, *other[1:]))
             count = len(self._chunks) // 4 - offset
         self._heads.extend((self._number(file), self._last[1], offset, count))
         self._shapes.extend(shape)
+
+    def _add_sources(self, sources: Sequence[tuple[str, Layout]]) -> int:
+        """Returns the number of the first."""
+        builder, keys = self._sources = self._sources or (
+            LayoutTableBuilder(self._files),
+            NamesBuilder(),
+        )
+        first = len(builder._heads) // SHAPE
+        for key, layout in sources:
+            builder.add(layout)
+            keys.add(key)
+        return first
 
     def build(self, files: FileSet, keys: Sequence[str]) -> LayoutTable:
         heads = np.array(self._heads, np.int64).reshape(-1, SHAPE)
@@ -170,12 +234,20 @@ class LayoutTableBuilder:
         arrays[:, SHAPE:][np.arange(most) < ndims[heads[:, ENCODING], None]] = self._shapes
         chunks = np.array(self._chunks, np.int64).reshape(-1, 4)
         memory = np.array(self._memory, np.uint8)
-        return LayoutTable(files, keys, tuple(self._encodings), arrays, chunks, memory)
+        virtuals = np.array(self._virtuals, np.int64)
+        sources = self._sources[0].build(files, self._sources[1].build()) if self._sources else None
+        return LayoutTable(
+            files, keys, tuple(self._encodings), arrays, chunks, memory, virtuals, sources
+        )
 
 
 def table_of(layout: Layout, key: str, shared: FileSet) -> LayoutTable:
     """A table of one array. It uses the descriptor of `shared`, a set of one, where it can."""
-    numbers = {shared[0]: 0}
+    if layout.encoding.storage == Storage.CONTIGUOUS and layout.file == shared.first:
+        # A program may open a million small arrays, and a builder takes longer than their reads.
+        row = np.array([(0, 0, layout.offset, 0, *layout.shape)], np.int64)
+        return LayoutTable(shared, (key,), (layout.encoding,), row, _NO_CHUNKS, _NO_BYTES)
+    numbers = {shared.first: 0}
     builder = LayoutTableBuilder(numbers)
     builder.add(layout)
     return builder.build(shared if len(numbers) == 1 else FileSet.of(list(numbers)), (key,))

@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from ...layout.dtypes import same_values
+from ...layout.dtypes import HEAP_ELEMENT, same_values, stored_size
 from ...layout.layout import Filters
 from ..codecs import load_codec
 from ..members import DecodeError, read_exactly
@@ -44,7 +44,7 @@ class ChunkIndex:
         self._dataset = dataset
         self._shape, self._chunks = dataset.shape, dataset.chunks
         self._grid = [-(-n // size) for n, size in zip(self._shape, self._chunks, strict=True)]
-        self._raw_size = math.prod(self._chunks) * dataset.dtype.itemsize
+        self._raw_size = math.prod(self._chunks) * stored_size(dataset.dtype)
         for number, parameters in filters:
             if problem := load_codec(number):
                 raise NotNative(problem)
@@ -98,13 +98,20 @@ class ChunkIndex:
         partial = (corners + self._chunks > self._shape).any(axis=1)
         filtered = self.rows[:, 3] & everything != everything
         doubtful = corners[partial & filtered & (self.rows[:, 2] == self._raw_size)]
-        for corner in doubtful[:: max(len(doubtful) // _MOST_EDGE_TRIALS, 1)].tolist():
-            window = tuple(slice(at, at + n) for at, n in zip(corner, self._chunks, strict=True))
-            values = self._dataset[window]
-            stored = self._dataset.id.read_direct_chunk(tuple(corner))[1]
-            raw = np.ndarray(self._chunks, self._dataset.dtype, stored)
-            if not same_values(raw[tuple(map(slice, values.shape))], values):
+        if self._dataset.dtype.hasobject:
+            # h5py does not give stored elements, but few chunks shrink to just their raw size.
+            if len(doubtful) < np.count_nonzero(partial & filtered):
                 return
+        else:
+            for corner in doubtful[:: max(len(doubtful) // _MOST_EDGE_TRIALS, 1)].tolist():
+                window = tuple(
+                    slice(at, at + n) for at, n in zip(corner, self._chunks, strict=True)
+                )
+                values = self._dataset[window]
+                stored = self._dataset.id.read_direct_chunk(tuple(corner))[1]
+                raw = np.ndarray(self._chunks, self._dataset.dtype, stored)
+                if not same_values(raw[tuple(map(slice, values.shape))], values):
+                    return
         if len(doubtful):
             raise NotNative("its edge chunks may be stored without their filters")
 
@@ -125,15 +132,24 @@ class ChunkIndex:
             return b""
         gaps = np.flatnonzero(self.rows[:, 0] != np.arange(len(self.rows)))
         number = int(gaps[0]) if len(gaps) else len(self.rows)
-        window = []
+        corner = []
         for count, size in zip(self._grid[::-1], self._chunks[::-1], strict=True):
             number, position = divmod(number, count)
-            window.append(slice(position * size, position * size + 1))
-        values = self._dataset[tuple(window[::-1])]
-        element: bytes = values.tobytes()[: values.itemsize]
-        if values.tobytes() != element * values.size:
-            raise NotNative("its fill value is an array")
-        return element
+            corner.append(position * size)
+        return fill_at(self._dataset, corner[::-1])
+
+
+def fill_at(dataset: h5py.Dataset, position: list[int]) -> bytes:
+    """The stored form of an element that was never written."""
+    values = dataset[tuple(slice(at, at + 1) for at in position)]
+    if values.dtype.hasobject:
+        if len(values.flat[0]):
+            raise NotNative("its fill value has variable length")
+        return bytes(HEAP_ELEMENT.itemsize)
+    element: bytes = values.tobytes()[: values.itemsize]
+    if values.tobytes() != element * values.size:
+        raise NotNative("its fill value is an array")
+    return element
 
 
 def _holds(descriptor: int, address: int, expected: bytes) -> bool:

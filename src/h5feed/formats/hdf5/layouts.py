@@ -10,14 +10,14 @@ import numpy as np
 from h5py import h5d, h5i, h5z
 
 from ...errors import damaged, where
-from ...files.handles import descriptor_of, load_plugins
+from ...files.handles import OPEN_FOR_WRITING, descriptor_of, load_plugins
+from ...layout import dtypes
 from ...layout.file import File, absolute
-from ...layout.layout import MOST_BYTES, Encoding, Filters, Layout, Storage, filter_name
+from ...layout.layout import MOST_BYTES, Encoding, Filters, Layout, OtherFile, Storage, filter_name
+from . import virtual
 from .chunks import ChunkIndex, NotNative, filters_of
 from .outside import Outside
 from .types import Meaning, meaning_of
-
-OPEN_FOR_WRITING = "this process has its file open for writing"
 
 
 class _Home(NamedTuple):
@@ -26,11 +26,12 @@ class _Home(NamedTuple):
     file: File
     user_block: int
     reason: str  # why nothing in it is native
+    usual_heap: bool  # whether addresses and sizes take eight bytes
 
 
 class _Type(NamedTuple):
     meaning: Meaning
-    contiguous: dict[int, Encoding]  # by the number of axes
+    contiguous: dict[tuple[int, int], Encoding]  # by the number of axes, and the heap's base
 
 
 class Admission:
@@ -39,27 +40,27 @@ class Admission:
     def __init__(self, root: Any, file: File, native: bool) -> None:
         self._file = file
         self._native = native
-        self._homes = {root.fileno: self._home(root, file)}
+        self._number, self._own = root.fileno, self._home(root, file)
         self._types: dict[bytes, _Type] = {}
 
     def _home(self, opened: Any, file: File | None = None) -> _Home:
         descriptor = descriptor_of(opened)
         file = file or File.of(absolute(opened.name), descriptor)
-        if not self._native:
+        if opened.get_intent() & h5py.h5f.ACC_RDWR:
+            reason = OPEN_FOR_WRITING
+        elif not self._native:
             reason = "native=False"
         elif descriptor is None:
             reason = "its file is not opened by HDF5's plain driver"
-        elif opened.get_intent() & h5py.h5f.ACC_RDWR:
-            reason = OPEN_FOR_WRITING
         else:
             reason = ""
-        return _Home(file, opened.get_create_plist().get_userblock(), reason)
+        creation = opened.get_create_plist()
+        return _Home(file, creation.get_userblock(), reason, creation.get_sizes() == (8, 8))
 
     def layout(self, dataset: Any, key: str) -> Layout:
-        number = dataset.fileno
-        home = self._homes.get(number)
-        if home is None:
-            home = self._homes[number] = self._home(h5i.get_file_id(dataset))
+        home = self._own
+        if dataset.fileno != self._number:
+            home = self._home(h5i.get_file_id(dataset))
         stored = dataset.get_type()
         code = stored.encode()
         known = self._types.get(code)
@@ -71,18 +72,21 @@ class Admission:
         if shape is None:
             return Layout(Encoding(Storage.MEMORY, dtype, 1), (0,), home.file, null=True)
         shape += axes
-        size = math.prod(shape) * dtype.itemsize
+        size = math.prod(shape) * dtypes.stored_size(dtype)
         reason = home.reason or reason
+        if dtype.hasobject and not home.usual_heap:
+            reason = reason or "its values have variable length, in a file with unusual addresses"
         # With a user block, an unwritten dataset reports its size minus one, and not None.
         offset = dataset.get_offset()
         placed = not reason and offset is not None and offset >= home.user_block
         if placed and dataset.get_storage_size() >= size > 0:
             if offset + size > home.file.size:
                 raise damaged(where(home.file.path, key), "it is truncated")
-            encoding = known.contiguous.get(len(shape))
+            base = home.user_block * dtype.hasobject
+            encoding = known.contiguous.get((len(shape), base))
             if encoding is None:
-                encoding = known.contiguous[len(shape)] = Encoding(
-                    Storage.CONTIGUOUS, dtype, len(shape)
+                encoding = known.contiguous[len(shape), base] = Encoding(
+                    Storage.CONTIGUOUS, dtype, len(shape), heap_base=base
                 )
             return Layout(encoding, shape, home.file, offset)
         if math.prod(filter(None, shape)) * max(dtype.itemsize, 1) > MOST_BYTES:
@@ -91,6 +95,9 @@ class Admission:
             if reason:
                 raise NotNative(reason)
             return self._other_native(h5py.Dataset(dataset), shape, home, known.meaning)
+        except virtual.Unreadable as refusal:
+            meaning = known.meaning._replace(problem=str(refusal))
+            return self._fallback(dataset, shape, home, meaning, "a source cannot be read")
         except NotNative as refusal:
             return self._fallback(dataset, shape, home, known.meaning, str(refusal))
 
@@ -100,10 +107,12 @@ class Admission:
         creation = dataset.id.get_create_plist()
         kind, dtype = creation.get_layout(), meaning.dtype
         if kind == h5d.COMPACT or not all(shape):
-            data = dataset[...].tobytes() if all(shape) else b""
+            data = _compact(dataset, dtype) if all(shape) else b""
             return Layout(Encoding(Storage.MEMORY, dtype, len(shape)), shape, home.file, data=data)
         if kind == h5d.VIRTUAL:
-            raise NotNative("it is a virtual dataset")
+            return virtual.resolve(
+                dataset, shape, home.file, meaning, lambda *file: Admission(*file, True).layout
+            )
         if kind != h5d.CHUNKED:
             external = creation.get_external_count()
             raise NotNative("it is in external storage" if external else "it was never written")
@@ -115,7 +124,14 @@ class Admission:
             raise damaged(where(home.file.path, dataset.name), "a chunk lies outside the file")
         chunks = dataset.chunks + meaning.axes
         encoding = Encoding(
-            Storage.CHUNKED, dtype, len(shape), False, chunks, filters, index.fill()
+            Storage.CHUNKED,
+            dtype,
+            len(shape),
+            False,
+            chunks,
+            filters,
+            index.fill(),
+            heap_base=home.user_block * dtype.hasobject,
         )
         return Layout(encoding, shape, home.file, chunks=np.ascontiguousarray(index.rows))
 
@@ -129,20 +145,28 @@ class Admission:
         if not chunked and (creation.get_external_count() or creation.get_layout() == h5d.VIRTUAL):
             outside.add(h5py.Dataset(opened))
         if home.file != self._file:
-            outside.files[home.file] = None
+            outside.files[OtherFile(home.file)] = None
         encoding = Encoding(
             Storage.H5PY,
             meaning.dtype,
             len(shape),
             chunks=creation.get_chunk() + meaning.axes if chunked else (),
             filters=filters,
-            reason=reason,
+            added_axes=len(meaning.axes),
+            reason=OPEN_FOR_WRITING if outside.written else reason,
             caveat=outside.caveat,
             problem=meaning.problem or _missing_filter(opened, filters),
             folder=outside.folder,
         )
         # h5py is given the original file and key, and follows the links again.
         return Layout(encoding, shape, self._file, others=tuple(outside.files))
+
+
+def _compact(dataset: h5py.Dataset, dtype: np.dtype[Any]) -> bytes:
+    values = dtypes.mend_sequences(dataset[...], dtype)
+    if not dtype.hasobject:
+        return values.tobytes()
+    return b"".join(dtypes.packed(values, values.size * dtypes.stored_size(dtype)))
 
 
 def _missing_filter(dataset: Any, filters: Filters) -> str:

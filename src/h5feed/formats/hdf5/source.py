@@ -14,6 +14,7 @@ from ...errors import H5FeedError, printable, quoted, unreadable, where
 from ...files.fork import lazy
 from ...files.handles import (
     H5PY_ERRORS,
+    Handle,
     descriptor_of,
     explain_failure,
     make_room,
@@ -52,6 +53,10 @@ class Hdf5(Source):
         self._id = root.id
         self._admission = Admission(root.id, file, native)
         self._lookups = 0
+
+    @property
+    def written(self) -> bool:
+        return bool(self._root.mode != "r")
 
     def _failure(self, error: Exception, path: str) -> Exception:
         if isinstance(error, H5FeedError | BlockingIOError):
@@ -162,7 +167,22 @@ class Hdf5(Source):
 
 
 @contextlib.contextmanager
-def open_source(file: File, native: bool) -> Iterator[Source]:
+def open_source(file: File, native: bool) -> Iterator[Hdf5]:
     with open_hdf5(file.path) as root:
         file.check(descriptor_of(root.id))  # in case it was replaced in between
         yield Hdf5(root, file, native)
+
+
+class KeptSource(contextlib.AbstractContextManager[Hdf5]):
+    """Lends the source of a handle that stays open, and then checks that the file is unchanged."""
+
+    def __init__(self, handle: Handle, native: bool) -> None:
+        self._handle = handle
+        self._source: Hdf5 = handle.lookups or Hdf5(handle.root, handle.file, native)
+        handle.lookups, self._source.kept = self._source, True
+
+    def __enter__(self) -> Hdf5:
+        return self._source
+
+    def __exit__(self, *_: object) -> None:
+        self._handle.check(None)

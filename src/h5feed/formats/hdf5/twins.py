@@ -7,6 +7,7 @@ that address.
 
 from __future__ import annotations
 
+import math
 import os
 from typing import Any
 
@@ -54,10 +55,12 @@ class Twins:
             return b""
         parent, _, leaf = name.rpartition(b"/")
         try:
-            if parent != self._parent[0]:
+            known, group = self._parent  # which another thread may replace
+            if parent != known:
                 group = h5g.open(self._root, parent or b"/")
-                self._parent = (parent, group if group.fileno == self._root.fileno else None)
-            link = self._parent[1].links.get_info(leaf) if self._parent[1] is not None else None
+                group = group if group.fileno == self._root.fileno else None
+                self._parent = (parent, group)
+            link = None if group is None else group.links.get_info(leaf)
             if link is None or link.type != h5l.TYPE_HARD:
                 return b""
             start = os.pread(self._descriptor, _MOST_HEADER_BYTES, self._base + link.u)
@@ -66,7 +69,7 @@ class Twins:
         return _whole_header(start)
 
     def find(self, header: bytes) -> Layout | None:
-        for place, known in self._known.items():
+        for place, known in list(self._known.items()):
             if twin := known.get(header[:place] + header[place + 8 :]):
                 layout, size = twin
                 offset = self._base + int.from_bytes(header[place : place + 8], "little")
@@ -79,7 +82,10 @@ class Twins:
         if layout.encoding.storage != Storage.CONTIGUOUS or layout.file != self._file:
             return
         # A layout message goes on with its class, 1 for contiguous, the address and the size.
-        address, size = layout.offset - self._base, layout.nbytes
+        address, size = (
+            layout.offset - self._base,
+            math.prod(layout.shape) * layout.encoding.itemsize,
+        )
         message = b"\1" + address.to_bytes(8, "little") + size.to_bytes(8, "little")
         place = header.find(message) + 1
         if not place or header.find(message, place) >= 0:

@@ -6,6 +6,9 @@ import numpy as np
 from h5py import h5t
 
 from ...files.handles import H5PY_ERRORS
+from ...layout.dtypes import sequence_dtype
+
+_CONVERTED = "its type on disk differs from its dtype, so HDF5 has to convert it"
 
 
 class Meaning(NamedTuple):
@@ -47,18 +50,27 @@ def _same_bytes(stored: Any, dtype: np.dtype[Any]) -> bool:
     return False
 
 
+def _why_not_from_heap(stored: Any, dtype: np.dtype[Any]) -> str:
+    element = sequence_dtype(dtype)
+    if element is None:
+        return "its elements are references, or have variable-length parts within them"
+    if stored.get_class() == h5t.STRING or _same_bytes(stored.get_super(), element):
+        return ""
+    return _CONVERTED
+
+
 def meaning_of(stored: Any) -> Meaning:
     """Admits a type only if it is known to need no conversion."""
     try:
         dtype = stored.dtype
         if dtype.hasobject:
-            reason = "its values have variable length, or are references"
+            reason = _why_not_from_heap(stored, dtype)
         elif _same_bytes(stored, dtype):
             reason = ""
         elif h5t.find(stored, h5t.py_create(dtype)) is None:
             raise TypeError("no conversion exists")
         else:
-            reason = "its type on disk differs from its dtype, so HDF5 has to convert it"
+            reason = _CONVERTED
     except H5PY_ERRORS as error:
         problem = (
             f"h5py has no NumPy type for its HDF5 type ({error}). Save it with a standard type"
