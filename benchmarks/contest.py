@@ -11,6 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from h5feed.cli import timing
 from workloads import Workload
 
@@ -59,11 +61,11 @@ def _warm_up(name: str, loader: Any, oracle: Any, work: Workload) -> int:
     """Starts any workers, and checks some values. Returns the bytes in a sample."""
     if callable(loader):
         return 0
-    for x, y in itertools.islice(timing.limited(loader, 0, 1), 2):
-        for row, label in zip(x[:16], y[:16].tolist(), strict=True):
-            if not work.matches(row, oracle[label][0]):
+    for *fields, y in itertools.islice(timing.limited(loader, 0, 1), 2):
+        for i, label in enumerate(y[:16].tolist()):
+            if not all(map(work.matches, (field[i] for field in fields), oracle[label])):
                 raise AssertionError(f"{name} gave wrong values for sample {label}")
-    return x[0].nbytes + y[0].nbytes
+    return sum(np.asarray(field[0]).nbytes for field in (*fields, y))
 
 
 def _drop_pages(path: Path) -> None:

@@ -58,3 +58,39 @@ def write_episodes(path: Path, episodes: int, rows: int, positions: int) -> None
         for i in range(episodes):
             file[f"ep_{i}/x"] = _values((rows, 256), "f4", i)
             file[f"ep_{i}/y"] = np.arange(rows) + i * positions
+
+
+def _write_parts(
+    folder: Path, count: int, part: Callable[[int], np.ndarray], **layout: Any
+) -> None:
+    """Writes the parts of "x" to a file each, and "all.h5", where a virtual dataset joins them."""
+    folder.mkdir(exist_ok=True)
+    rows, *row = part(0).shape
+    joined = h5py.VirtualLayout((count * rows, *row), part(0).dtype)
+    for i in range(count):
+        with h5py.File(folder / f"{i}.h5", "w") as file:
+            file.create_dataset("x", data=part(i), **layout)
+        joined[i * rows : (i + 1) * rows] = h5py.VirtualSource(f"{i}.h5", "x", (rows, *row))
+    with h5py.File(folder / "all.h5", "w") as file:
+        file.create_virtual_dataset("x", joined)
+        file["y"] = np.arange(count * rows)
+
+
+def write_virtual(folder: Path, count: int, shape: tuple[int, ...]) -> None:
+    _write_parts(folder, count, lambda i: _values(shape, "u1", i))
+
+
+def write_jets(folder: Path, count: int, jets: int, **layout: Any) -> None:
+    """Each jet has 40 tracks, and each track is a compound of 24 numbers."""
+    dtype = np.dtype([(f"v{i}", "f4") for i in range(24)])
+    _write_parts(folder, count, lambda i: _values((jets, 40 * 24), "f4", i).view(dtype), **layout)
+
+
+def write_named(path: Path, count: int, shape: tuple[int, ...]) -> None:
+    """Files of rows, with a name for each row."""
+    path.mkdir(exist_ok=True)
+    for i in range(count):
+        rows = np.arange(shape[0]) + i * shape[0]
+        with h5py.File(path / f"{i}.h5", "w") as file:
+            file["x"], file["y"] = _values(shape, "u1", i), rows
+            file["name"] = [f"sample-{row}" for row in rows]

@@ -18,8 +18,9 @@ import workloads
 from augment import JOBS
 from contest import contest, in_child, kilobytes
 from costs import COSTS
+from layouts import LAYOUTS
 
-WORKLOADS = workloads.WORKLOADS | JOBS
+WORKLOADS = workloads.WORKLOADS | LAYOUTS | JOBS
 
 
 def machine() -> dict[str, Any]:

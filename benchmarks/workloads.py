@@ -171,21 +171,6 @@ def gzip_blocks(folder: Path) -> Workload:
     return work
 
 
-def fallback(folder: Path) -> Workload:
-    work = chunked("scale-offset", folder, chunks=(1, 96, 96, 3), scaleoffset=0)
-    work.others = with_workers(
-        "Loader",
-        lambda n: Loader(
-            work.dataset(),
-            batch_sampler=work.partial_epochs(),
-            num_workers=n,
-            persistent_workers=n > 0,
-        ),
-    )
-    work.others["Loader"] = work.others.pop("Loader, 0 workers")
-    return work
-
-
 WORKLOADS: dict[str, Callable[[Path], Workload]] = {
     **{name: partial(against_all, name) for name in CONTIGUOUS},
     "thumbnail-10x": partial(contiguous, "thumbnail", larger=10),
@@ -201,5 +186,4 @@ WORKLOADS: dict[str, Callable[[Path], Workload]] = {
     "automatic-chunks": partial(chunked, "automatic-chunks", chunks=True),
     "gzip-rows": partial(chunked, "gzip-rows", chunks=(1, 96, 96, 3), compression="gzip"),
     "gzip-automatic": gzip_blocks,
-    "fallback": fallback,
 }

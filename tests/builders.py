@@ -73,3 +73,20 @@ def write_zip(target, members, method=zipfile.ZIP_STORED, **options):
             with archive.open(name, "w", **options) as stream:
                 stream.write(content)
     return target
+
+
+def write_virtual(path, shape, dtype, mappings, fill=None):
+    """Adds "x". Each mapping is an index into it, and an `h5py.VirtualSource`."""
+    layout = h5py.VirtualLayout(shape, dtype)
+    for index, source in mappings:
+        layout[index] = source
+    with h5py.File(path, "a") as file:
+        file.create_virtual_dataset("x", layout, fill)
+    return path
+
+
+def ragged(rows, dtype):
+    values = np.empty(len(rows), h5py.vlen_dtype(np.dtype(dtype)))
+    for i, row in enumerate(rows):
+        values[i] = np.asarray(row, dtype)
+    return values

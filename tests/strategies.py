@@ -1,5 +1,6 @@
 """Generates dtypes, files and indices for the property tests."""
 
+import itertools
 import zipfile
 
 import h5py
@@ -8,7 +9,7 @@ from hypothesis import assume
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from builders import npy, write_zip
+from builders import PLUGINS, npy, ragged, write_virtual, write_zip
 
 NUMBERS = st.builds(
     lambda order, code: np.dtype(order + code),
@@ -21,17 +22,42 @@ COMPOUNDS = st.builds(
     st.lists(st.tuples(SIMPLE, st.sampled_from([(), (2,)])), min_size=1, max_size=3),
     st.booleans(),
 )
+VARIABLE = st.sampled_from(
+    [h5py.string_dtype(), h5py.string_dtype("ascii"), *map(h5py.vlen_dtype, ["u1", "i4", "f8"])]
+)
+BUILT_IN = st.sampled_from([{}, {"compression": "gzip"}, {"compression": "lzf"}])
+CODECS = BUILT_IN | st.sampled_from(list(PLUGINS.values()))
+# Blosc and bitshuffle crash when they write values of variable length.
+VARIABLE_CODECS = BUILT_IN | st.sampled_from([PLUGINS["zstd"], PLUGINS["lz4"]])
 # A few long axes, to pass the sizes at which reads are merged, split and gathered.
 EXTENTS = st.integers(1, 7) | st.sampled_from([0, 1, 33, 300])
+
+
+def variable_values(shape, dtype, rng):
+    assume(np.prod(shape) < 3000)
+    lengths = rng.choice([0, 1, 3, 8, 9, 700], int(np.prod(shape)))
+    rows = [rng.integers(1, 128, length, "u1") for length in lengths]
+    if h5py.check_string_dtype(dtype):
+        return np.array([row.tobytes() for row in rows], dtype).reshape(shape)
+    return ragged(rows, h5py.check_vlen_dtype(dtype)).reshape(shape)
 
 
 def values_of(shape, dtype, seed):
     assume(np.prod(shape) < 100_000)
     rng = np.random.default_rng(seed)
+    if dtype.hasobject:
+        return variable_values(shape, dtype, rng)
     raw = rng.integers(
         0, 2 if "b1" in str(dtype.descr) else rng.choice([4, 64]), (*shape, dtype.itemsize), "u1"
     )
     return np.ndarray(shape, dtype, raw)
+
+
+def write(dataset, values, part):
+    if not values.dtype.hasobject:
+        dataset[part] = values[part]
+    elif values.size:  # an assignment would take sequences of one length for a further axis
+        dataset.write_direct(values, part, part)
 
 
 def draw_hdf5(draw, path, values):
@@ -39,9 +65,9 @@ def draw_hdf5(draw, path, values):
     if values.ndim and values.size and draw(st.booleans()):
         options = {
             "chunks": tuple(draw(st.integers(n // 12 + 1, n + 2)) for n in values.shape),
-            "compression": draw(st.sampled_from([None, "gzip", "lzf"])),
+            **draw(VARIABLE_CODECS if values.dtype.hasobject else CODECS),
             "shuffle": draw(st.booleans()),
-            "fletcher32": draw(st.booleans()),
+            "fletcher32": not values.dtype.hasobject and draw(st.booleans()),
             "maxshape": tuple(draw(st.sampled_from([None, n + 2])) for n in values.shape),
         }
     if values.dtype.kind in "iuf" and draw(st.booleans()):
@@ -53,13 +79,49 @@ def draw_hdf5(draw, path, values):
         file["pad"] = np.zeros(draw(st.integers(0, 3)), "u1")
         dataset = file.create_dataset("x", values.shape, values.dtype, **options)
         if not values.size or draw(st.booleans()):
-            dataset[...] = values
+            write(dataset, values, ...)
         else:
             for _ in range(draw(st.integers(0, 2))):
                 starts = [draw(st.integers(0, n - 1)) for n in values.shape]
                 part = (*(slice(at, at + draw(st.integers(1, 9))) for at in starts), ...)
-                dataset[part] = values[part]
+                write(dataset, values, part)
     with h5py.File(path) as file:
+        return file["x"][...]
+
+
+def draw_source(draw, path, values):
+    """A source that holds these values, perhaps with margins around them, or a further axis."""
+    margins = [(draw(st.integers(0, 2)), draw(st.integers(0, 1))) for _ in values.shape]
+    index = [slice(low, low + n) for (low, _), n in zip(margins, values.shape, strict=True)]
+    shape = [sum(margin) + n for margin, n in zip(margins, values.shape, strict=True)]
+    if draw(st.booleans()):
+        axis = draw(st.integers(0, len(shape)))
+        shape.insert(axis, 2)
+        index.insert(axis, 1)
+    whole = np.zeros(shape, values.dtype)
+    whole[tuple(index)] = values
+    draw_hdf5(draw, path, whole)
+    return h5py.VirtualSource(path.name, "x", whole.shape)[tuple(index)]
+
+
+def draw_virtual(draw, path, values):
+    """Cuts the array into boxes, of which a few are left out, overlap or are strided."""
+    if not values.ndim or not values.size:
+        return draw_hdf5(draw, path, values)
+    borders = [
+        sorted({0, n, *draw(st.lists(st.integers(0, n), max_size=max(2 - axis, 1)))})
+        for axis, n in enumerate(values.shape)
+    ]
+    boxes = list(itertools.product(*map(itertools.pairwise, borders)))
+    mappings = []
+    for i, box in enumerate(draw(st.permutations(boxes))[:5]):
+        index = [slice(*span) for span in box]
+        odd = draw(st.integers(0, 30))
+        index[0] = {1: slice(0, box[0][1]), 2: slice(*box[0], 2)}.get(odd, index[0])
+        hidden = path.with_name(f".{path.name}-{i}")  # so that a search of the folder skips it
+        mappings.append((tuple(index), draw_source(draw, hidden, values[tuple(index)])))
+    fill = 7 if values.dtype.kind in "iuf" and draw(st.booleans()) else None
+    with h5py.File(write_virtual(path, values.shape, values.dtype, mappings, fill)) as file:
         return file["x"][...]
 
 
@@ -76,7 +138,8 @@ def draw_npz(draw, path, values):
 def draw_file(draw, path, shape, dtype):
     """Writes the array "x" in some way, and returns what the oracle reads."""
     values = values_of(shape, dtype, draw(st.integers(0, 99)))
-    return draw(st.sampled_from([draw_hdf5, draw_hdf5, draw_npz]))(draw, path, values)
+    ways = [draw_hdf5] if dtype.hasobject else [draw_hdf5, draw_hdf5, draw_virtual, draw_npz]
+    return draw(st.sampled_from(ways))(draw, path, values)
 
 
 @st.composite

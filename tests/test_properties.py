@@ -21,6 +21,7 @@ from strategies import (
     EXTENTS,
     NUMBERS,
     SIMPLE,
+    VARIABLE,
     draw_file,
     draw_select,
     indices,
@@ -33,7 +34,7 @@ pytestmark = [
 ]
 
 
-@given(st.data(), st.lists(EXTENTS, max_size=4).map(tuple), SIMPLE | COMPOUNDS)
+@given(st.data(), st.lists(EXTENTS, max_size=4).map(tuple), SIMPLE | COMPOUNDS | VARIABLE)
 def test_any_index_into_any_file(data, shape, dtype):
     with tempfile.TemporaryDirectory() as folder:
         whole = draw_file(data.draw, Path(folder, "a"), shape, dtype)

@@ -144,11 +144,27 @@ def test_the_user_may_open_the_file_afterwards(train, flags):
 def test_a_fallback_holds_a_read_lock_until_it_is_closed(train):
     with h5feed.open(train.path, native=False) as group:
         assert group["y"][5] == 5
-        h5py.File(train.path).close()
-        with pytest.raises(OSError, match="already open"):
+        for locking in (None, False, True, "best-effort"):
+            h5py.File(train.path, locking=locking).close()
+        with pytest.raises(OSError, match="unable to lock"):
             h5py.File(train.path, "a")
     assert not descriptors_of(train.path)
     h5py.File(train.path, "a").close()
+
+
+def test_many_lookups_open_the_file_a_few_times_and_hold_no_lock(tmp_path, monkeypatch):
+    path = write_h5(tmp_path / "a.h5", {f"a{i}": [i] for i in range(100)})
+    opened, real = [], h5py.h5f.open
+    monkeypatch.setattr(h5py.h5f, "open", lambda *a, **k: opened.append(a) or real(*a, **k))
+    group = h5feed.open(path)
+    assert [group[f"a{i}"][0] for i in range(99)] == list(range(99))
+    assert [in_fork(lambda: group["a99"][0])] == [99]
+    assert len(opened) < 12
+    with h5py.File(path, "a") as file:
+        file["more"] = np.arange(1000)
+    with pytest.raises(h5feed.FileChangedError):
+        group["a99"]
+    assert h5feed.open(path)["more"][-1] == 999
 
 
 def test_a_file_that_this_process_writes_is_read_through_h5py(train):

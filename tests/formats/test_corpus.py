@@ -17,6 +17,7 @@ FILES = sorted(Path(FOLDER).resolve().rglob("*")) if FOLDER else []
 HDF5 = [path for path in FILES if path.is_file() and h5py.is_hdf5(path)]
 NUMPY = [path for path in FILES if path.suffix in (".npz", ".npy")]
 MOST_ELEMENTS = 20_000_000
+NATIVE_FILTERS = {1, 2, 3, 32000, 32001, 32004, 32008, 32015}
 
 pytestmark = pytest.mark.filterwarnings("ignore::h5feed.FallbackWarning")
 
@@ -43,7 +44,7 @@ def must_be_native(dataset):
     creation = dataset.id.get_create_plist()
     filters = {creation.get_filter(i)[0] for i in range(creation.get_nfilters())}
     whole_chunks = not any(n % size for n, size in zip(dataset.shape, dataset.chunks, strict=True))
-    simple = filters <= {1, 2, 3, 32000} and (whole_chunks or not filters)
+    simple = filters <= NATIVE_FILTERS and (whole_chunks or not filters)
     return simple and None not in dataset.maxshape[1:]
 
 
@@ -62,6 +63,11 @@ def test_hdf5_reads_as_h5py_does(path, native, monkeypatch):
                 whole = file[key][...]
             except (OSError, ValueError, TypeError, KeyError):
                 with pytest.raises(OSError, match=path.name):
+                    group[key][...]
+                continue
+            if "is missing" in group[key].explain():  # where h5py gives fill values
+                assert file[key].is_virtual
+                with pytest.raises(h5feed.FormatError, match="is missing"):
                     group[key][...]
                 continue
             assert_reads_like(group[key], whole)

@@ -16,8 +16,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import h5feed
-from builders import FILTERS, npy, write_chunked, write_zip
-from oracle import assert_same, numbers
+from builders import FILTERS, npy, ragged, write_chunked, write_zip
+from oracle import assert_same, numbers, patch, write_h5
 
 X = numbers((6, 40), "i4") // 30
 PIECES = st.binary(max_size=4) | st.sampled_from(
@@ -51,6 +51,34 @@ def test_the_chunk_decoders(data, names):
         else:  # only now, because HDF5 itself can crash on a damaged chunk
             with h5py.File(path) as file:
                 assert_same(values, file["x"][...])
+
+
+@given(st.data(), st.booleans(), st.booleans())
+def test_the_heap_parser(data, text, in_elements):
+    rows = [X[i, : 3 * i] + 1 for i in range(6)]
+    values = (
+        np.array([str(row) for row in rows], h5py.string_dtype()) if text else ragged(rows, "i4")
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        path = write_h5(Path(folder, "a.h5"), {"x": values})
+        with h5py.File(path) as file:
+            offset, expected = file["x"].id.get_offset(), file["x"][...]
+        content = path.read_bytes()
+        start, size = (offset, 16 * len(rows)) if in_elements else (content.index(b"GCOL"), 400)
+        whole = content[start : start + size]
+        damaged = data.draw(mutated(whole))[:size]
+        patch(path, start, damaged)
+        try:
+            got = h5feed.open(path)["x"][...]
+        except h5feed.FormatError as error:
+            assert "a.h5" in str(error)
+            assert damaged != whole
+            return
+        # The heap has no checksum, and HDF5 can crash on a damaged one, so there is no oracle.
+        for value in got:
+            assert (value if text else value.tobytes()) in path.read_bytes()
+        if whole.startswith(damaged):
+            assert_same(got, expected)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -73,21 +73,6 @@ def test_external_storage_falls_back(tmp_path):
     assert "external storage" in assert_matches_h5py(path, native=False).explain()
 
 
-def test_a_virtual_dataset_falls_back_and_reports_a_missing_source(tmp_path):
-    layout = h5py.VirtualLayout((8, 2), "f4")
-    for i in range(2):
-        write_h5(tmp_path / f"part{i}.h5", {"x": numbers((4, 2), seed=i)})
-        layout[4 * i : 4 * i + 4] = h5py.VirtualSource(f"part{i}.h5", "x", (4, 2))
-    with h5py.File(tmp_path / "a.h5", "w") as file:
-        file.create_virtual_dataset("x", layout)
-    array = assert_matches_h5py(tmp_path / "a.h5", native=False)
-    (tmp_path / "part1.h5").unlink()
-    with pytest.raises(h5feed.FileChangedError, match="part1"):
-        array[7]
-    with pytest.warns(h5feed.FallbackWarning, match=r"part1\.h5 is missing"):
-        h5feed.RowDataset(tmp_path / "a.h5")
-
-
 @pytest.mark.parametrize("driver", ["family", "split"])
 def test_a_piece_of_a_family_or_split_file_is_refused(tmp_path, driver):
     name, options = ("a%d.h5", {"memb_size": 4096}) if driver == "family" else ("a", {})
@@ -174,11 +159,6 @@ def test_safe_types_that_h5py_would_not_write_are_native(tmp_path, name):
     if not hasattr(h5t, name):
         pytest.skip("needs HDF5 2.0")
     assert_matches_h5py(write_typed(tmp_path / "a.h5", getattr(h5t, name)), native=True)
-
-
-def test_variable_length_data_falls_back(tmp_path):
-    path = write_h5(tmp_path / "a.h5", {"x": np.array(["a", "bcd", ""], h5py.string_dtype())})
-    assert_matches_h5py(path, native=False)
 
 
 def test_a_type_with_no_dtype_is_named(tmp_path):

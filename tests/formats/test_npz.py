@@ -1,4 +1,5 @@
 import io
+import os
 import zipfile
 
 import numpy as np
@@ -13,6 +14,7 @@ from oracle import (
     bytes_read,
     numbers,
     patch,
+    run_python,
 )
 
 X = numbers((9, 4, 3), ">i4")
@@ -103,6 +105,29 @@ def test_a_compressed_member_is_not_inflated_for_each_row(tmp_path, native, size
     before = bytes_read()
     assert np.array_equal(list(array), x)
     assert bytes_read() - before < size
+
+
+def test_many_compressed_files_stay_within_the_budget_and_the_descriptors(tmp_path, native):
+    for i in range(300):
+        np.savez_compressed(tmp_path / f"{i}.npz", x=np.full((8, 16384), i, "f4"))
+    script = """
+        import re, resource, sys, torch, h5feed
+        def held():
+            sizes = re.findall(r"Rss(?:Anon|Shmem):\\s*(\\d+)", open("/proc/self/status").read())
+            return sum(map(int, sizes)) >> 10
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        options = {"native": sys.argv[2] == "True"}
+        ds = h5feed.RowDataset(sys.argv[1], ("x", range(2400)), **options)
+        before = most = held()
+        for x, row in h5feed.Loader(ds, 8, shuffle=True, num_threads=2):
+            assert x[:, -1].tolist() == (row // 8).tolist()
+            most = max(most, held())
+        each = [h5feed.RowDataset(f"{sys.argv[1]}/{i}.npz", "x", **options) for i in range(300)]
+        assert [ds[7][0] for ds in each] == list(range(300))
+        print(most - before)
+    """
+    environment = {**os.environ, "H5FEED_CACHE_BYTES": str(16 << 20)}
+    assert int(run_python(script, tmp_path, native, env=environment)) < 16 + 40  # of 150 MiB
 
 
 def test_the_crc_of_a_compressed_member_is_checked(tmp_path, native):

@@ -210,6 +210,24 @@ def test_a_chunk_is_decoded_once_a_batch_or_once_while_cached(tmp_path, monkeypa
     assert round((bytes_read() - before) / chunk_info(path, (0, 0)).size) == times
 
 
+@pytest.mark.filterwarnings("ignore::h5feed.FallbackWarning")
+@pytest.mark.parametrize("chunks", [None, (50, 100_000)])
+def test_fields_on_one_array_share_one_read(tmp_path, monkeypatch, native, chunks):
+    monkeypatch.setenv("H5FEED_CACHE_BYTES", "0")
+    noise = np.random.default_rng(0).bytes(200 * 300_000)
+    jets = np.frombuffer(noise, "u1,u1,u1").reshape(200, -1)
+    options = {"chunks": chunks, **PLUGINS["lz4"]} if chunks else {}
+    path = write_h5(tmp_path / "a.h5", {"x": jets}, **options)
+    fields = tuple(Field("x", columns=[name]) for name in jets.dtype.names)
+    ds = RowDataset(path, fields, native=native)
+    rows = [3, 199, 7, 8, 9, 150, 3]
+    ds[60]
+    before = bytes_read()
+    batch = ds[rows]
+    assert bytes_read() - before < 1.1 * (100 if chunks else len(rows)) * jets[0].nbytes
+    assert_equal([each[..., 0] for each in batch], [jets[n][rows] for n in jets.dtype.names])
+
+
 def test_only_the_wanted_part_of_an_unfiltered_chunk_is_read(tmp_path):
     path = write_h5(tmp_path / "a.h5", {"x": numbers((100, 5000))}, chunks=(100, 2500))
     array, before = h5feed.open(path)["x"], bytes_read()

@@ -102,7 +102,8 @@ class Array(Lazy):
                 if 0 < (stop - start) * self._nbytes <= MOST_ROW_READER_BYTES * self._shape[0]:
                     return self._rows(0, start, stop - start)
             elif index is Ellipsis or (type(index) is tuple and not index):
-                if self._rows is not None and 0 < self._nbytes <= MOST_ROW_READER_BYTES:
+                small = 0 < self._nbytes <= MOST_ROW_READER_BYTES
+                if small and self._rows is not None:
                     return self._rows(0, 0, self._shape[0])
         except _core.Fault as fault:
             raise explain(fault, self._table) from None

@@ -19,7 +19,7 @@ from ..files.fileset import FileSet
 from ..files.names import encode
 from ..formats.detect import Container
 from ..formats.npy import MOST_HEADER_BYTES
-from ..layout.dtypes import same_values
+from ..layout.dtypes import mend_sequences, same_values
 from ..layout.layout import Layout
 from ..read.table import table_of
 from .survey import BLOCK_BYTES, Advance, LostLink, blocks
@@ -49,14 +49,14 @@ def _compare(array: Array, layout: Layout, oracle: Any, advance: Advance) -> Non
         raise _Unequal("its shape")
     for index in blocks(oracle.shape, oracle.dtype, layout.encoding.chunks):
         values = array[(*index, ...)]
-        if not same_values(values, oracle[(*index, ...)]):
+        if not same_values(values, mend_sequences(oracle[(*index, ...)], array.dtype)):
             raise _Unequal(f"the block at {tuple(each.start for each in index)}")
         advance(values.nbytes)
     # Scattered rows take another path than blocks do.
     if rank and layout.nbytes and layout.nbytes // len(array) * _SHUFFLED_ROWS <= BLOCK_BYTES:
         rows = np.random.default_rng(0).integers(len(array), size=_SHUFFLED_ROWS).tolist()
         for row, values in zip(rows, array[rows][:, None], strict=True):
-            if not same_values(values, oracle[row : row + 1]):
+            if not same_values(values, mend_sequences(oracle[row : row + 1], array.dtype)):
                 raise _Unequal(f"row {row}")
 
 

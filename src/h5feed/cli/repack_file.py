@@ -69,8 +69,8 @@ def repack(source: str, target: str, force: bool, begin: Callable[[int], Advance
     """`begin` is told the bytes to copy. The target's suffix may choose another format."""
     container, target = Container(absolute(source)), absolute(target)
     layouts = _layouts(container)
-    holders = [holder for each in layouts.values() for holder in (each, *each.others)]
-    behind = {holder.file.path for holder in holders if holder.file}
+    behind = {layout.file.path for layout in layouts.values()}
+    behind |= {other.file.path for each in layouts.values() for other in each.others if other.file}
     _check_target(target, {container.path, *behind}, force)
     written = _FORMATS.get(os.path.splitext(target)[1].lower(), container.format)
     if written not in ("hdf5", container.format) and (container.format, written) != ("npy", "npz"):

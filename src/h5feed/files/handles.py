@@ -1,13 +1,14 @@
 """Opens HDF5 files with h5py, and keeps the few handles that this process uses again.
 
-A handle that is kept is opened apart from the user's own h5py, and holds no lock. So it never stops
-the user from opening the file, with any flags.
+A handle that is kept is opened apart from the user's own h5py, so it never stops the user from
+reading the file, with any flags. It holds a read lock only once arrays have been read through it.
 """
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import fcntl
 import functools
 import os
 import re
@@ -34,6 +35,7 @@ _MOST_FILES = 32
 _MOST_SOURCES = 1024
 _MOST_DATASETS = 16  # for each file; every open dataset has a chunk cache of its own
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)  # 524: the kernel's ENOTSUPP
+_LOCKING = "HDF5_USE_FILE_LOCKING"
 _LOCK_FLAGS = (None, False, True, "best-effort")
 
 
@@ -150,7 +152,26 @@ class Handle:
         self._descriptor = descriptor_of(self.root.id)
         self._datasets: dict[str, h5py.Dataset] = {}
         self._sources: dict[File, Any] = {}
+        self._lock: int | None = None
+        self._locked = not self.apart or os.environ.get(_LOCKING) in ("FALSE", "0")
         self.check(key)
+
+    def lock(self, key: str) -> None:
+        """Takes the read lock that HDF5 would, and checks that the file is unchanged."""
+        self.check(key)
+        if self._locked:
+            return
+        try:
+            if (
+                self._lock is None
+            ):  # HDF5's descriptor may be shared with a handle that lasts longer
+                self._lock = os.open(self.file.path, os.O_RDONLY | os.O_CLOEXEC)
+                weakref.finalize(self, os.close, self._lock)
+            fcntl.flock(self._lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno not in (*_NO_LOCKS, errno.ENOENT):
+                raise
+        self._locked = True
 
     def open_sources(self, files: list[File], key: str) -> None:
         """Opens the sources of a virtual dataset as HDF5 is about to, which would hide a failure.

@@ -25,9 +25,9 @@ from numpy.typing import NDArray
 
 from ..errors import where
 from ..files.fileset import FileSet
+from ..files.handles import OPEN_FOR_WRITING
 from ..files.names import Names
 from ..formats.codecs import load_codec
-from ..files.handles import OPEN_FOR_WRITING
 from ..formats.hdf5.outside import SEARCH_PATHS
 from ..layout import dtypes
 from ..layout.file import absolute

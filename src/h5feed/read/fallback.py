@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 
 from .. import _core
 from ..layout.selection import AxisSelection, Integers, counting, groups
-from .fallback_source import Points, Wanted, chunks_in, fetch, leading_axes
+from .fallback_index import Points, Wanted, chunks_in
+from .fallback_source import fetch, leading_axes
 from .read import Read
 
 _NO_THREADS = _core.Pool()
@@ -65,11 +66,11 @@ def _cover(axes: list[AxisSelection], extent: int) -> Wanted:
         return slice(int(lows[0]), int(highs[-1]), 1)
     starts = lows[np.append(True, gaps)]
     lengths = highs[np.append(gaps, True)] - starts
-    return starts.repeat(lengths) + counting(lengths)
+    return np.asarray(starts.repeat(lengths) + counting(lengths))
 
 
 def _moved(axis: AxisSelection, wanted: Wanted, extent: int) -> AxisSelection:
-    """The same elements in a block of the wanted positions. Those outside the array stay outside."""
+    """The same elements in a block of the wanted positions. Any outside the array stay outside."""
     if isinstance(wanted, slice):
         start = (axis.start - wanted.start) // wanted.step
         return axis._replace(start=start, step=axis.step // wanted.step)
@@ -91,11 +92,11 @@ def _is_wasteful(reads: list[Read], array: int, wanted: list[Wanted]) -> bool:
     chunks = encoding.chunks if encoding.filters and encoding.chunks else (1,) * len(shape)
     needed = 0.0
     for read in reads:
-        counts = list(map(chunks_in, wanted, chunks))
+        counts: list[float] = list(map(chunks_in, wanted, chunks))
         for axis in (axis for axis in read.selection if len(axis.axes) == 1):
             number, length = axis.axes[0], float(np.mean(axis.length))
             spanned = 1 + (length - 1) / chunks[number] if _is_span(axis) else length
-            counts[number] = min(counts[number], spanned)  # type: ignore[assignment]
+            counts[number] = min(counts[number], spanned)
         needed += read.size * math.prod(counts)
     spare = (
         sum(read.size for read in reads)

@@ -6,6 +6,9 @@ the first step reads the elements, the second finds their objects, and the third
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import Any
+
 import h5py
 import numpy as np
 
@@ -60,11 +63,12 @@ class HeapRead:
         """Makes the objects that h5py would: bytes for text, and otherwise arrays."""
         stops = (self._stops // self._unit.itemsize).tolist()
         spans = map(slice, [0, *stops], stops)
+        values: Iterable[Any]
         if h5py.check_string_dtype(self._read.dtype):
             data = self._bytes.tobytes()
-            values = map(data.__getitem__, spans)
+            values = [data[span] for span in spans]
             if b"\0" in data:  # text ends there, as it does in C
-                values = (text.partition(b"\0")[0] for text in values)  # type: ignore[assignment]
+                values = (text.partition(b"\0")[0] for text in values)
         else:
             values = map(self._bytes.view(self._unit).__getitem__, spans)
         objects = np.fromiter(values, object, len(stops))

@@ -90,7 +90,9 @@ def _decode(table: LayoutTable, number: int, memory: NDArray[np.uint8]) -> None:
 
 def _append_values(table: LayoutTable, number: int, start: int, descriptor: int) -> None:
     """Writes an array's variable-length values at the end of the file, and its elements at `start`.
-    Their size is not known beforehand, so the blocks of rows grow, and memory is checked for each."""
+
+    Their size is not known beforehand, so the blocks of rows grow, and memory is checked for each.
+    """
     encoding, shape = table.encoding(number), table.shape(number)
     rows, row, count, at = shape[0] if shape else 1, 0, 16, start
     first_end = end = os.fstat(descriptor).st_size

@@ -15,8 +15,8 @@ from .. import _core
 from ..errors import unreadable, where
 from ..files.fileset import FileSet
 from ..files.fork import Lazy, lazy
-from ..formats.codecs import load_codec
 from ..files.names import NamesBuilder
+from ..formats.codecs import load_codec
 from ..layout import advice
 from ..layout.file import File
 from ..layout.layout import Encoding, Layout, Storage
@@ -79,7 +79,8 @@ class LayoutTable(Lazy):
         text = advice.describe(encoding, self.shape(number), rows)
         if self.sources and encoding.storage == Storage.VIRTUAL:
             first = int(self.virtuals[self.arrays[number, OFFSET]])
-            text += f" Its first source is {self.sources.place(first)}: {self.sources.describe(first, rows)}"
+            place = self.sources.place(first)
+            text += f" Its first source is {place}: {self.sources.describe(first, rows)}"
         return text
 
     def first_with(self, encoding: int) -> int:

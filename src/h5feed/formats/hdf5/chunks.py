@@ -141,10 +141,15 @@ class ChunkIndex:
 
 def fill_at(dataset: h5py.Dataset, position: list[int]) -> bytes:
     """The stored form of an element that was never written."""
+    creation = dataset.id.get_create_plist()
+    if (
+        dataset.dtype.hasobject
+        and creation.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
+    ):
+        # HDF5 cannot read such an element from a read-only file, but it can read the others.
+        raise NotNative("its fill value has variable length")
     values = dataset[tuple(slice(at, at + 1) for at in position)]
     if values.dtype.hasobject:
-        if len(values.flat[0]):
-            raise NotNative("its fill value has variable length")
         return bytes(HEAP_ELEMENT.itemsize)
     element: bytes = values.tobytes()[: values.itemsize]
     if values.tobytes() != element * values.size:

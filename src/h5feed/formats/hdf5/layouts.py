@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import h5py
@@ -110,9 +111,7 @@ class Admission:
             data = _compact(dataset, dtype) if all(shape) else b""
             return Layout(Encoding(Storage.MEMORY, dtype, len(shape)), shape, home.file, data=data)
         if kind == h5d.VIRTUAL:
-            return virtual.resolve(
-                dataset, shape, home.file, meaning, lambda *file: Admission(*file, True).layout
-            )
+            return virtual.resolve(dataset, shape, home.file, meaning, _admit_sources)
         if kind != h5d.CHUNKED:
             external = creation.get_external_count()
             raise NotNative("it is in external storage" if external else "it was never written")
@@ -160,6 +159,10 @@ class Admission:
         )
         # h5py is given the original file and key, and follows the links again.
         return Layout(encoding, shape, self._file, others=tuple(outside.files))
+
+
+def _admit_sources(root: Any, file: File) -> Callable[[Any, str], Layout]:
+    return Admission(root, file, native=True).layout
 
 
 def _compact(dataset: h5py.Dataset, dtype: np.dtype[Any]) -> bytes:

@@ -94,8 +94,9 @@ def _cells(boxes: list[_Box], shape: tuple[int, ...]) -> tuple[list[list[int]], 
     cells = np.full(grid, -1, np.int64)
     places = [{border: i for i, border in enumerate(each)} for each in borders]
     for number, box in enumerate(boxes):
-        spans = (slice(at[span.start], at[span.stop]) for at, span in zip(places, box, strict=True))
-        covered = cells[(*spans, ...)]
+        pairs = zip(places, box, strict=True)
+        index: Any = (*(slice(at[span.start], at[span.stop]) for at, span in pairs), ...)
+        covered = cells[index]
         if (covered >= 0).any():
             raise _refusal("its mappings overlap")
         covered[...] = number
