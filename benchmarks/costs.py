@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import operator
 import statistics
 import time
 import tracemalloc
@@ -21,6 +22,8 @@ import workloads
 from contest import in_child, kilobytes
 from h5feed.cli import timing
 
+_MILLION = 1_000_000
+
 
 def _seconds(function: Callable[[], Any]) -> float:
     start = time.perf_counter()
@@ -28,17 +31,22 @@ def _seconds(function: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def _single_reads(path: Path, indices: list[Any]) -> dict[str, float]:
-    arrays = {"h5py": h5py.File(path)["x"], "h5feed": h5feed.open(path)["x"]}
-    assert all(np.array_equal(*(array[index] for array in arrays.values())) for index in indices)
+def _single_reads(
+    path: Path, indices: list[Any], for_h5py: Callable[[Any, Any], Any] = operator.getitem
+) -> dict[str, float]:
+    readers = {
+        "h5py": partial(for_h5py, h5py.File(path)["x"]),
+        "h5feed": partial(operator.getitem, h5feed.open(path)["x"]),
+    }
+    assert all(np.array_equal(*(read(index) for read in readers.values())) for index in indices)
 
-    def read(array: Any) -> None:
+    def read_all(read: Callable[[Any], Any]) -> None:
         for index in indices:
-            array[index]
+            read(index)
 
-    times = [[_seconds(partial(read, array)) for array in arrays.values()] for _ in range(9)]
+    times = [[_seconds(partial(read_all, read)) for read in readers.values()] for _ in range(9)]
     medians = np.median(times, axis=0) / len(indices) * 1e6
-    return {f"{name}_microseconds": float(each) for name, each in zip(arrays, medians, strict=True)}
+    return {f"{name}_microseconds": float(us) for name, us in zip(readers, medians, strict=True)}
 
 
 def single_row(folder: Path) -> dict[str, float]:
@@ -51,9 +59,48 @@ def short_slice(folder: Path) -> dict[str, float]:
     return _single_reads(workloads.tokens(folder).path, [slice(i, i + 180) for i in starts])
 
 
+def small_array(folder: Path) -> dict[str, float]:
+    return _single_reads(workloads.rows("small", (20, 16), "f4", 1, folder).path, [()] * 50_000)
+
+
+def mesh(folder: Path) -> dict[str, float]:
+    """32 of 36 neighbouring rows and columns. h5py reads the box, and NumPy picks from it."""
+    rng = np.random.default_rng(0)
+
+    def near(extent: int) -> np.ndarray:
+        return rng.integers(extent - 36) + np.sort(rng.choice(36, 32, replace=False))
+
+    def from_box(array: h5py.Dataset, index: Any) -> np.ndarray:
+        rows, columns = (each.ravel() for each in index)
+        box = array[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+        return box.take(rows - rows[0], 0).take(columns - columns[0], 1)
+
+    path = workloads.rows("map", (4000, 4000), "f4", 1, folder).path
+    return _single_reads(path, [np.ix_(near(4000), near(4000)) for _ in range(3000)], from_box)
+
+
+def _million(folder: Path) -> Path:
+    return files.once(folder / "million.h5", partial(files.write_keys, count=_MILLION, size=16))
+
+
+def new_key(folder: Path) -> dict[str, float]:
+    """Looks up and reads arrays that have not been used before, in a group of a million."""
+    path, rng = _million(folder), np.random.default_rng(0)
+    path.read_bytes()
+    rounds = rng.choice(files.key_names(_MILLION), (5, 2000), replace=False).tolist()
+
+    def read(opener: Callable[[Path], Any], keys: list[str]) -> float:
+        group = opener(path)
+        return _seconds(lambda: [group[key][()] for key in keys]) / len(keys) * 1e6
+
+    openers = {"h5py": h5py.File, "h5feed": h5feed.open}
+    times = [[in_child(partial(read, each, keys)) for each in openers.values()] for keys in rounds]
+    medians = np.median(times, axis=0).tolist()
+    return {f"{name}_microseconds": us for name, us in zip(openers, medians, strict=True)}
+
+
 def indexing(folder: Path) -> dict[str, float]:
-    count = 1_000_000
-    path = files.once(folder / "million.h5", partial(files.write_keys, count=count, size=16))
+    count, path = _MILLION, _million(folder)
     cache = folder / "million.index"
     cache.unlink(missing_ok=True)
     start = partial(h5feed.ItemDataset, path, keys="*", index_cache=cache)
@@ -178,5 +225,8 @@ def mixing(folder: Path) -> dict[str, float]:
 
 COSTS = {
     each.__name__: each
-    for each in (single_row, short_slice, indexing, memory, training, overlap, mixing)
+    for each in (
+        *(single_row, short_slice, small_array, mesh, new_key),
+        *(indexing, memory, training, overlap, mixing),
+    )
 }

@@ -1,6 +1,6 @@
 """Workloads on the layouts that people's files come in: codecs, virtual datasets and text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import files
 from h5feed import BlockShuffleSampler, Field, Loader, RowDataset
-from h5feed.cli.timing import Plain, Shuffle, stock
+from h5feed.cli.timing import Plain, stock
 from workloads import Workload, chunked, with_workers
 
 ROW = (96, 96, 3)
@@ -40,14 +40,16 @@ class Jets(Plain):
         return *fields, y[index]
 
 
-class Slices(Shuffle):
+class Slices:
     """Runs of rows in a random order, as slices for h5py and as lists for h5feed."""
 
-    def __iter__(self) -> Any:
+    def __init__(self, length: int, as_lists: bool) -> None:
+        self.length, self.as_lists = length, as_lists
+
+    def __iter__(self) -> Iterator[Any]:
         for start in (np.random.permutation(self.length // SLICE) * SLICE).tolist():
-            yield (
-                list(range(start, start + SLICE)) if self.as_lists else slice(start, start + SLICE)
-            )
+            stop = start + SLICE
+            yield list(range(start, stop)) if self.as_lists else slice(start, stop)
 
 
 def jets(folder: Path) -> Workload:
@@ -59,12 +61,12 @@ def jets(folder: Path) -> Workload:
     work = Workload(parts, SLICE, plain, partial(RowDataset, parts / "all.h5", fields))
 
     def sliced(workers: int) -> DataLoader[Any]:
-        order = Slices(count * rows, SLICE, as_lists=False)
+        order = Slices(count * rows, as_lists=False)
         options = {"num_workers": workers, "persistent_workers": workers > 0}
         return DataLoader(plain(), None, sampler=order, **options)
 
     work.others = with_workers("h5py", sliced)
-    order = Slices(count * rows, SLICE, as_lists=True)
+    order = Slices(count * rows, as_lists=True)
     work.others["Loader"] = lambda: Loader(work.dataset(), batch_sampler=order)
     return work
 

@@ -34,6 +34,7 @@ OPEN_FOR_WRITING = "this process has its file open for writing"
 _MOST_FILES = 32
 _MOST_SOURCES = 1024
 _MOST_DATASETS = 16  # for each file; every open dataset has a chunk cache of its own
+_CACHE_SLOTS = 100_003  # a prime, as two chunks that fall into one slot evict each other
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)  # 524: the kernel's ENOTSUPP
 _LOCKING = "HDF5_USE_FILE_LOCKING"
 _LOCK_FLAGS = (None, False, True, "best-effort")
@@ -199,14 +200,18 @@ class Handle:
     def check(self, key: str | None) -> None:
         self.file.check(self._descriptor, key)
 
-    def dataset(self, key: str, folder: str) -> h5py.Dataset:
+    def dataset(self, key: str, folder: str, cache_bytes: int = 0) -> h5py.Dataset:
+        """`cache_bytes` enlarges HDF5's chunk cache, if this opens the dataset."""
         if folder:
             return self._from_folder(key, folder)
         dataset = self._datasets.get(key)
         if dataset is None:
             if len(self._datasets) >= _MOST_DATASETS:
                 self._datasets = {}
-            found = h5py.h5d.open(self.root.id, encode(key))
+            access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
+            if cache_bytes > access.get_chunk_cache()[1]:
+                access.set_chunk_cache(_CACHE_SLOTS, cache_bytes, 0)
+            found = h5py.h5d.open(self.root.id, encode(key), access)
             dataset = self._datasets[key] = h5py.Dataset(found, readonly=self.root.mode == "r")
         return dataset
 

@@ -92,7 +92,7 @@ def _normal(item: Any) -> Any:
     """None, an ellipsis, a slice, an int, or an array of integers or booleans."""
     if item is None or item is Ellipsis or type(item) in (slice, int):
         return item
-    if not isinstance(item, bool) and not hasattr(item, "__array__") and hasattr(item, "__index__"):
+    if not hasattr(item, "__array__") and not isinstance(item, bool) and hasattr(item, "__index__"):
         return operator.index(item)
     array = np.asarray(item)
     if array.size == 0 and not hasattr(item, "dtype"):
@@ -116,9 +116,16 @@ def _out_of_range(position: int, axis: int, extent: int) -> IndexError:
     return IndexError(f"index {position} is out of range for axis {axis}, of size {extent}")
 
 
+def _within(positions: Integers, extent: int) -> bool:
+    """Takes one pass, since a negative number is a huge one when it is read as unsigned."""
+    return bool(positions.item(positions.view(np.uint64).argmax()) in range(extent))
+
+
 def _wrap(positions: NDArray[Any], axis: int, extent: int) -> NDArray[np.int64]:
     """Checks positions, and counts the negative ones from the end."""
-    low, high = (int(positions.min()), int(positions.max())) if positions.size else (0, -1)
+    if not positions.size or (positions.dtype == np.int64 and _within(positions, extent)):
+        return positions.astype(np.int64, copy=False)
+    low, high = int(positions.min()), int(positions.max())
     if low < -extent or high >= extent:
         raise _out_of_range(high if high >= extent else low, axis, extent)
     positions = positions.astype(np.int64, copy=False)
@@ -144,28 +151,40 @@ def _points(
     return AxisSelection(axes, length, points=points.reshape(length, len(axes))), common
 
 
-def _is_mesh(arrays: list[tuple[int | None, NDArray[Any]]]) -> bool:
-    """Whether each index array varies along an axis of its own, in order, as `np.ix_` gives."""
-    varying = [
-        [axis - array.ndim for axis, length in enumerate(array.shape) if length != 1]
-        for _, array in arrays
-    ]
-    flat = [axis for each in varying for axis in each]
-    plain = all(axis is not None and array.size for axis, array in arrays)
-    return plain and all(len(each) <= 1 for each in varying) and flat == sorted(set(flat))
+def _mesh(
+    arrays: list[tuple[int | None, NDArray[Any]]], shape: tuple[int, ...]
+) -> tuple[list[AxisSelection], tuple[int, ...]] | None:
+    """A list for each axis, if each index array varies along an axis of its own, in order, as
+    those of `np.ix_` do. Their combinations then need not be listed."""
+    lists, common, last = [], [1] * max([array.ndim for _, array in arrays]), -1
+    for axis, array in arrays:
+        size = array.size
+        if axis is None or not size or size not in array.shape:
+            return None
+        if size > 1:
+            along = array.shape.index(size) + len(common) - array.ndim
+            if along <= last:
+                return None
+            common[along], last = size, along
+        lists.append((axis, array.reshape(size, 1)))
+    return [
+        AxisSelection((axis,), len(points), 0, 1, _wrap(points, axis, shape[axis]).copy())
+        for axis, points in lists
+    ], tuple(common)
 
 
 def select(index: Any, shape: tuple[int, ...]) -> Selected:
     """What `index` picks from an array of `shape`, by NumPy's rules."""
     items = [_normal(item) for item in (index if isinstance(index, tuple) else (index,))]
-    ellipses = sum(item is Ellipsis for item in items)
-    spare = len(shape) - sum(map(_width, items))
+    widths = list(map(_width, items))
+    ellipses, spare = sum([item is Ellipsis for item in items]), len(shape) - sum(widths)
     if ellipses > 1:
         raise IndexError("an index can have only one `...`")
     if spare < 0:
         raise IndexError(f"{len(shape) - spare} indices are too many for shape {shape}")
-    if not ellipses:
+    if spare and not ellipses:
         items.append(Ellipsis)
+        widths.append(0)
 
     selection: list[AxisSelection] = []
     result: list[int] = []
@@ -200,12 +219,11 @@ def select(index: Any, shape: tuple[int, ...]) -> Selected:
                 raise IndexError(f"a mask of shape {item.shape} does not fit shape {shape[axis:]}")
             else:
                 arrays += enumerate(item.nonzero(), axis)
-        axis += _width(item)
+        axis += widths[i]
 
     if arrays:
-        if len(arrays) > 1 and _is_mesh(arrays):  # then the points need not all be listed
-            lists = [_points([each], shape)[0] for each in arrays]
-            common = np.broadcast_shapes(*(array.shape for _, array in arrays))
+        if mesh := _mesh(arrays, shape):
+            lists, common = mesh
         else:
             points, common = _points(arrays, shape)
             lists = [points] if points.axes or not points.length else []

@@ -40,7 +40,8 @@ def _is_slice(axis: AxisSelection, extent: int) -> bool:
 
 def _is_span(axis: AxisSelection) -> bool:
     """Whether it is fetched as everything from a sample's first element to its last."""
-    return axis.points is None and (np.ndim(axis.length) > 0 or np.max(np.abs(axis.step)) <= 1)
+    widest = abs(axis.step) if isinstance(axis.step, int) else np.abs(axis.step).max()
+    return axis.points is None and (not isinstance(axis.length, int) or widest <= 1)
 
 
 def _cover(axes: list[AxisSelection], extent: int) -> Wanted:
@@ -90,11 +91,12 @@ def _is_wasteful(reads: list[Read], array: int, wanted: list[Wanted]) -> bool:
     """Whether one block takes much more to fetch than each sample's own would, as for crops."""
     encoding, shape = reads[0].table.encoding(array), reads[0].table.shape(array)
     chunks = encoding.chunks if encoding.filters and encoding.chunks else (1,) * len(shape)
-    needed = 0.0
+    needed, covered = 0.0, list(map(chunks_in, wanted, chunks))
     for read in reads:
-        counts: list[float] = list(map(chunks_in, wanted, chunks))
+        counts: list[float] = list(covered)
         for axis in (axis for axis in read.selection if len(axis.axes) == 1):
-            number, length = axis.axes[0], float(np.mean(axis.length))
+            number, length = axis.axes[0], axis.length
+            length = length if isinstance(length, int) else float(length.mean())
             spanned = 1 + (length - 1) / chunks[number] if _is_span(axis) else length
             counts[number] = min(counts[number], spanned)
         needed += read.size * math.prod(counts)
@@ -103,7 +105,7 @@ def _is_wasteful(reads: list[Read], array: int, wanted: list[Wanted]) -> bool:
         * _SPARE_BYTES
         / max(math.prod(chunks) * encoding.itemsize, 1)
     )
-    return math.prod(map(chunks_in, wanted, chunks)) > _MOST_WASTE * needed + spare
+    return math.prod(covered) > _MOST_WASTE * needed + spare
 
 
 def _copy(block: NDArray[Any], read: Read) -> bool:
@@ -154,11 +156,12 @@ def _run_together(reads: list[Read], array: int) -> Iterator[_Outcome]:
         if len(axes) == len(reads):
             wanted[number] = _cover(axes, shape[number])
     listed, points = _points_of(reads[0]), None
-    if len(reads) > 1 and (any(map(_points_of, reads)) or _is_wasteful(reads, array, wanted)):
+    wasteful = (len(reads) > 1 or reads[0].size > 1) and _is_wasteful(reads, array, wanted)
+    if len(reads) > 1 and (wasteful or any(map(_points_of, reads))):
         for read in reads:
             yield from _run_together([read], array)
         return
-    if reads[0].size > 1 and _is_wasteful(reads, array, wanted):
+    if wasteful:
         for sample in range(reads[0].size):
             yield from _run_together([_tidied(reads[0].take(np.array([sample])))], array)
         return

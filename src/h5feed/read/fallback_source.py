@@ -11,6 +11,7 @@ from ..errors import H5FeedError, unreadable
 from ..files import handles
 from ..layout import dtypes
 from ..layout.layout import Storage
+from . import buffers
 from .fallback_index import Points, Source, Wanted, count_of, halves_of, read_block, spans_of
 from .member import Member
 from .table import FILE, LayoutTable
@@ -33,7 +34,10 @@ def _other_files(table: LayoutTable, number: int, wanted: list[Wanted]) -> NDArr
 
 def _open(table: LayoutTable, number: int, handle: handles.Handle) -> Source:
     encoding, shape = table.encoding(number), table.shape(number)
-    dataset = handle.dataset(table.keys[number], encoding.folder)
+    # A chunk of several rows is needed again, and `BlockShuffleSampler` counts on half the budget.
+    reused = encoding.filters and encoding.chunks and encoding.chunks[0] > 1
+    cache_bytes = buffers.cache_budget() // 2 // len(table) if reused else 0
+    dataset = handle.dataset(table.keys[number], encoding.folder, cache_bytes)
     rank = encoding.ndim - encoding.added_axes
     # Reading can sort the members of an open dataset's type, and so change its dtype.
     stored = np.dtype((encoding.dtype, shape[rank:])) if shape[rank:] else encoding.dtype

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from .. import _core
 from ..errors import amount, unreadable
-from ..files import limits
+from ..files import handles, limits
 from ..layout import dtypes
 from ..layout.layout import Encoding, Storage
 from ..layout.selection import AxisSelection, Integers
@@ -165,6 +165,7 @@ class Decoded:
             elif size:
                 _decode(source, number, memory[start : start + size])
             source.files.core.forget_chunks()
+        handles.forget(source.files)  # and HDF5's chunk caches with them
 
     def __reduce__(self) -> tuple[Any, ...]:
         spawning = context.get_spawning_popen() is not None and self._close.alive
