@@ -69,7 +69,8 @@ def test_the_heap_parser(data, text, in_elements):
         damaged = data.draw(mutated(whole))[:size]
         patch(path, start, damaged)
         try:
-            got = h5feed.open(path)["x"][...]
+            array = h5feed.open(path)["x"]
+            got = np.fromiter(array, object) if data.draw(st.booleans()) else array[...]
         except h5feed.FormatError as error:
             assert "a.h5" in str(error)
             assert damaged != whole

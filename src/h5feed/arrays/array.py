@@ -16,10 +16,10 @@ from ..files import limits
 from ..files.fork import Lazy, lazy
 from ..formats.detect import Container
 from ..layout.layout import Layout
-from ..layout.selection import Selected, select
+from ..layout.selection import AxisSelection, Selected, select
 from ..read import buffers
 from ..read.preload import Decoded, fits_in_cache
-from ..read.reads import explain, read_into
+from ..read.reads import explain, read_into, read_value
 from ..read.table import MOST_ROW_READER_BYTES, LayoutTable, RowReader
 from .attributes import Attributes
 
@@ -91,20 +91,28 @@ class Array(Lazy):
     def _rows(self) -> RowReader | None:
         return self._table.row_reader(self._shape[1:]) if self._shape else None
 
+    def _few_rows(self, start: int, count: int) -> NDArray[Any]:
+        """Spares them the work that a general index takes."""
+        if self._rows is not None:
+            return self._rows(0, start, count)
+        out = buffers.empty((count, *self._shape[1:]), self._encoding.dtype)
+        self._fill(Selected((AxisSelection((0,), count, start),), out.shape), out)
+        return out
+
     def __getitem__(self, index: Any) -> Any:
         try:
             if type(index) is int or isinstance(index, np.integer):
                 if self._rows is not None and 0 <= index < self._shape[0]:
                     row = self._rows(0, index)
                     return row if row.ndim else row[()]
-            elif type(index) is slice and index.step is None and self._rows is not None:
+            elif self._shape and type(index) is slice and index.step is None:
                 start, stop, _ = index.indices(self._shape[0])
                 if 0 < (stop - start) * self._nbytes <= MOST_ROW_READER_BYTES * self._shape[0]:
-                    return self._rows(0, start, stop - start)
+                    return self._few_rows(start, stop - start)
             elif index is Ellipsis or (type(index) is tuple and not index):
                 small = 0 < self._nbytes <= MOST_ROW_READER_BYTES
-                if small and self._rows is not None:
-                    return self._rows(0, 0, self._shape[0])
+                if small and self._shape:
+                    return self._few_rows(0, self._shape[0])
         except _core.Fault as fault:
             raise explain(fault, self._table) from None
         except TypeError:  # a slice of floats, for which `read` has the message
@@ -124,6 +132,8 @@ class Array(Lazy):
             selected = select(index, self._shape)
         except (IndexError, ValueError, TypeError) as error:
             raise type(error)(f"{self._table.place(0)}: {error}.") from None
+        if selected.scalar and out is None and self.dtype.hasobject and self._encoding.native:
+            return read_value(self._table, selected.selection)
         target = self._target(selected.shape, self.dtype, out)
         if target.flags.c_contiguous:
             self._fill(selected, target)

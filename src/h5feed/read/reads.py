@@ -6,6 +6,7 @@ import time
 import warnings
 from typing import Any
 
+import h5py
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,11 +14,13 @@ from .. import _core
 from ..files import limits
 from ..files.fileset import explain_fault
 from ..files.fork import PerProcess
-from ..layout.selection import Selection
+from ..layout import dtypes
+from ..layout.layout import MOST_BYTES, Storage
+from ..layout.selection import AxisSelection, Integers, Selection
 from . import fallback
 from .heap import HeapRead
 from .read import Cast, Read
-from .table import ENCODING, LayoutTable
+from .table import ENCODING, FILE, LayoutTable
 
 Pool = _core.Pool
 
@@ -68,6 +71,11 @@ class Reads:
         if table.sources is not None:
             self._tables.append(table.sources)
 
+    def locate(self, heap: LayoutTable, objects: Integers) -> None:
+        """Adds the finding of objects in a heap, which puts their addresses into `objects`."""
+        self._core.locate(heap.core, objects)
+        self._tables.append(heap)
+
     def start(self, pool: Pool, threads: int) -> None:
         """Hands the native reads to the pool's threads."""
         self._core.start(pool, threads)
@@ -110,8 +118,7 @@ class Reads:
         start, lookups, values = time.perf_counter(), Reads(), Reads()
         objects = [each.objects() for each in self._from_heaps]
         for each, listed in zip(self._from_heaps, objects, strict=True):
-            lookups._core.locate(each.table.core, listed)
-            lookups._tables.append(each.table)
+            lookups.locate(each.table, listed)
         lookups.finish()
         for each, located in zip(self._from_heaps, objects, strict=True):
             values.add(each.read_values(located))
@@ -133,3 +140,25 @@ def read_into(table: LayoutTable, array: int, selection: Selection, out: NDArray
     reads = Reads()
     reads.add(Read(table, out.dtype, 1, array, selection, ((out.reshape(out.size), Cast()),)))
     reads.finish()
+
+
+def read_value(table: LayoutTable, selection: Selection) -> Any:
+    """One variable-length value of a table's only array. These are the steps of a `HeapRead`,
+    without the arrays that make it quick for a batch and slow for one value."""
+    encoding, element = table.encodings[0], np.empty(1, dtypes.HEAP_ELEMENT)
+    read_into(table, 0, selection, element)
+    length, address, number = element.item()
+    unit = np.dtype(dtypes.sequence_dtype(encoding.dtype))
+    size = length * unit.itemsize if address else 0
+    if size and encoding.storage != Storage.MEMORY:
+        address = min(address + encoding.heap_base, MOST_BYTES)
+        listed, lookup = np.array([[table.arrays[0, FILE], 0, address, number, size]]), Reads()
+        lookup.locate(table.heap, listed)
+        lookup.finish()
+        address = listed.item(2)
+    data = np.empty(size, np.uint8)
+    if size:
+        read_into(table.heap, 0, (AxisSelection((0,), size, address),), data)
+    if h5py.check_string_dtype(encoding.dtype):
+        return data.tobytes().partition(b"\0")[0]
+    return data.view(unit)

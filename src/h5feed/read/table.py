@@ -244,10 +244,12 @@ class LayoutTableBuilder:
 
 def table_of(layout: Layout, key: str, shared: FileSet) -> LayoutTable:
     """A table of one array. It uses the descriptor of `shared`, a set of one, where it can."""
-    if layout.encoding.storage == Storage.CONTIGUOUS and layout.file == shared.first:
+    plain = layout.encoding.storage in (Storage.CONTIGUOUS, Storage.CHUNKED)
+    if plain and layout.file == shared.first:
         # A program may open a million small arrays, and a builder takes longer than their reads.
-        row = np.array([(0, 0, layout.offset, 0, *layout.shape)], np.int64)
-        return LayoutTable(shared, (key,), (layout.encoding,), row, _NO_CHUNKS, _NO_BYTES)
+        chunks = _NO_CHUNKS if layout.chunks is None else layout.chunks
+        row = np.array([(0, 0, layout.offset, len(chunks), *layout.shape)], np.int64)
+        return LayoutTable(shared, (key,), (layout.encoding,), row, chunks, _NO_BYTES)
     numbers = {shared.first: 0}
     builder = LayoutTableBuilder(numbers)
     builder.add(layout)

@@ -10,7 +10,8 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from ...layout.dtypes import HEAP_ELEMENT, same_values, stored_size
+from ...files.fork import lazy
+from ...layout.dtypes import HEAP_ELEMENT, same_values
 from ...layout.layout import Filters
 from ..codecs import load_codec
 from ..members import DecodeError, read_exactly
@@ -40,11 +41,13 @@ def _has_old_index(dataset: h5py.Dataset) -> bool:
 class ChunkIndex:
     """`rows` is the chunk table of a `Layout`. Raises `NotNative` if there can be none."""
 
-    def __init__(self, dataset: h5py.Dataset, filters: Filters, descriptor: int) -> None:
-        self._dataset = dataset
-        self._shape, self._chunks = dataset.shape, dataset.chunks
-        self._grid = [-(-n // size) for n, size in zip(self._shape, self._chunks, strict=True)]
-        self._raw_size = math.prod(self._chunks) * stored_size(dataset.dtype)
+    def __init__(
+        self, opened: Any, chunks: tuple[int, ...], filters: Filters, itemsize: int, user_block: int
+    ) -> None:
+        self._opened, space = opened, opened.get_space()
+        self._shape, self._chunks = space.get_simple_extent_dims(), chunks
+        self._grid = [-(-n // size) for n, size in zip(self._shape, chunks, strict=True)]
+        self._raw_size = math.prod(chunks) * itemsize
         for number, parameters in filters:
             if problem := load_codec(number):
                 raise NotNative(problem)
@@ -52,10 +55,11 @@ class ChunkIndex:
                 raise NotNative("its bitshuffle filter has an unknown compression")
         if self._raw_size > _MOST_CHUNK_BYTES:
             raise NotNative("its chunks are larger than 4 GiB")
-        if not hasattr(dataset.id, "chunk_iter"):
+        if not hasattr(opened, "chunk_iter"):
             raise NotNative("this build of HDF5 cannot list chunks")
-        unlimited = [axis for axis, most in enumerate(dataset.maxshape) if most is None]
-        if len(unlimited) == 1 and unlimited != [0] and not _has_old_index(dataset):
+        limits = space.get_simple_extent_dims(True)
+        unlimited = [axis for axis, most in enumerate(limits) if most == h5py.h5s.UNLIMITED]
+        if len(unlimited) == 1 and unlimited != [0] and not _has_old_index(self._dataset):
             raise NotNative("HDF5 misplaces the chunks when only a later axis is unlimited")
 
         corners, self.rows = self._list()
@@ -64,12 +68,18 @@ class ChunkIndex:
             # That is so for variable-length data, and then every chunk skips the filter.
             if sizeless and not (self.rows[:, 3] >> position & 1).all():
                 raise NotNative("its shuffle filter gives no element size")
-        if filters:
+        raw_sized = np.count_nonzero(self.rows[:, 2] == self._raw_size)
+        if filters and raw_sized:
             self._check_edges(corners, len(filters))
-        elif (self.rows[:, 2] != self._raw_size).any():
+        elif not filters and raw_sized < len(self.rows):
             raise NotNative("an unfiltered chunk has an unexpected size")
-        if len(self.rows) and (user_block := dataset.file.userblock_size):
-            self._find_base(corners[0], user_block, descriptor)
+        if len(self.rows) and user_block:
+            self._find_base(corners[0], user_block)
+
+    @lazy
+    def _dataset(self) -> h5py.Dataset:
+        """It takes a while to make, and most datasets can do without."""
+        return h5py.Dataset(self._opened)
 
     def _list(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         flat = array("q")
@@ -77,17 +87,18 @@ class ChunkIndex:
         def collect(chunk: Any) -> None:
             flat.extend((*chunk.chunk_offset, chunk.byte_offset, chunk.size, chunk.filter_mask))
 
-        self._dataset.id.chunk_iter(collect)
-        listed = np.array(flat, np.int64).reshape(-1, len(self._shape) + 3)
+        self._opened.chunk_iter(collect)
+        listed = np.frombuffer(flat, np.int64).reshape(-1, len(self._shape) + 3)
         listed = listed[(listed[:, :-3] < self._shape).all(axis=1)]
-        corners = listed[:, :-3]
-        pitches = [math.prod(self._grid[axis + 1 :]) for axis in range(len(self._grid))]
-        numbers = corners // self._chunks @ np.array(pitches, np.int64)
-        order = np.argsort(numbers, kind="stable")
-        rows = np.column_stack([numbers, listed[:, -3:]])[order]
-        if (corners % self._chunks).any() or (np.diff(rows[:, 0]) == 0).any():
+        places, misplaced = np.divmod(listed[:, :-3], self._chunks)
+        numbers = places @ [math.prod(self._grid[axis + 1 :]) for axis in range(len(self._grid))]
+        order = numbers.argsort(kind="stable")
+        listed, numbers = listed.take(order, 0), numbers[order]
+        if np.count_nonzero(misplaced) or np.count_nonzero(numbers[1:] == numbers[:-1]):
             raise NotNative("its chunk index is irregular")
-        return corners[order], rows
+        rows = listed[:, -4:].copy()
+        rows[:, 0] = numbers
+        return listed[:, :-3], rows
 
     def _check_edges(self, corners: NDArray[np.int64], count: int) -> None:
         """A dataset can store its partial edge chunks raw, with nothing in their masks to say so.
@@ -115,10 +126,11 @@ class ChunkIndex:
         if len(doubtful):
             raise NotNative("its edge chunks may be stored without their filters")
 
-    def _find_base(self, corner: NDArray[np.int64], user_block: int, descriptor: int) -> None:
+    def _find_base(self, corner: NDArray[np.int64], user_block: int) -> None:
         """Some versions of HDF5 leave the user block out of chunk addresses."""
         expected = self._dataset.id.read_direct_chunk(tuple(corner.tolist()))[1]
-        address = int(self.rows[0, 1])
+        address, file = int(self.rows[0, 1]), h5py.h5i.get_file_id(self._opened)
+        descriptor = file.get_vfd_handle()
         fitting = [base for base in (0, user_block) if _holds(descriptor, address + base, expected)]
         if len(fitting) == 2 and h5py.version.hdf5_version_tuple >= (1, 14, 4):
             fitting = [0]  # a chunk of one repeated byte fits both

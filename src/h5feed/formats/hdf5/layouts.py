@@ -95,7 +95,7 @@ class Admission:
         try:
             if reason:
                 raise NotNative(reason)
-            return self._other_native(h5py.Dataset(dataset), shape, home, known.meaning)
+            return self._other_native(dataset, shape, home, known.meaning)
         except virtual.Unreadable as refusal:
             meaning = known.meaning._replace(problem=str(refusal))
             return self._fallback(dataset, shape, home, meaning, "a source cannot be read")
@@ -103,36 +103,36 @@ class Admission:
             return self._fallback(dataset, shape, home, known.meaning, str(refusal))
 
     def _other_native(
-        self, dataset: h5py.Dataset, shape: tuple[int, ...], home: _Home, meaning: Meaning
+        self, opened: Any, shape: tuple[int, ...], home: _Home, meaning: Meaning
     ) -> Layout:
-        creation = dataset.id.get_create_plist()
+        creation = opened.get_create_plist()
         kind, dtype = creation.get_layout(), meaning.dtype
         if kind == h5d.COMPACT or not all(shape):
-            data = _compact(dataset, dtype) if all(shape) else b""
+            data = _compact(h5py.Dataset(opened), dtype) if all(shape) else b""
             return Layout(Encoding(Storage.MEMORY, dtype, len(shape)), shape, home.file, data=data)
         if kind == h5d.VIRTUAL:
-            return virtual.resolve(dataset, shape, home.file, meaning, _admit_sources)
+            return virtual.resolve(h5py.Dataset(opened), shape, home.file, meaning, _admit_sources)
         if kind != h5d.CHUNKED:
             external = creation.get_external_count()
             raise NotNative("it is in external storage" if external else "it was never written")
-        filters = filters_of(creation)
-        holder = h5i.get_file_id(dataset.id)
-        index = ChunkIndex(dataset, filters, holder.get_vfd_handle())
+        filters, chunks = filters_of(creation), creation.get_chunk()
+        itemsize = dtypes.stored_size(dtype) * math.prod(meaning.axes)
+        index = ChunkIndex(opened, chunks, filters, itemsize, home.user_block)
         addresses, sizes = index.rows[:, 1], index.rows[:, 2]
-        if ((addresses < 0) | (sizes < 0) | (sizes > home.file.size - addresses)).any():
-            raise damaged(where(home.file.path, dataset.name), "a chunk lies outside the file")
-        chunks = dataset.chunks + meaning.axes
+        if np.count_nonzero(((addresses | sizes) < 0) | (sizes > home.file.size - addresses)):
+            key = h5py.Dataset(opened).name
+            raise damaged(where(home.file.path, key), "a chunk lies outside the file")
         encoding = Encoding(
             Storage.CHUNKED,
             dtype,
             len(shape),
             False,
-            chunks,
+            chunks + meaning.axes,
             filters,
             index.fill(),
             heap_base=home.user_block * dtype.hasobject,
         )
-        return Layout(encoding, shape, home.file, chunks=np.ascontiguousarray(index.rows))
+        return Layout(encoding, shape, home.file, chunks=index.rows)
 
     def _fallback(
         self, opened: Any, shape: tuple[int, ...], home: _Home, meaning: Meaning, reason: str
