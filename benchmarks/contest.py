@@ -65,7 +65,8 @@ def _warm_up(name: str, loader: Any, oracle: Any, work: Workload) -> int:
         for i, label in enumerate(y[:16].tolist()):
             if not all(map(work.matches, (field[i] for field in fields), oracle[label])):
                 raise AssertionError(f"{name} gave wrong values for sample {label}")
-    return sum(np.asarray(field[0]).nbytes for field in (*fields, y))
+    samples = [field[0] for field in (*fields, y)]
+    return sum(len(each) if isinstance(each, str) else each.nbytes for each in samples)
 
 
 def _drop_pages(path: Path) -> None:
