@@ -87,4 +87,18 @@ inline std::byte* Range::target() const { return box->casts_[0].out + dst * box-
 
 inline int64_t Range::cost() const { return 512 + (box->direct_ ? size : box->cost_); }
 
+// Moves `part` by `src`, `dst` and `scale`, and adds it to the last range or after it.
+inline void append(std::vector<Range>& ranges, const Range& part, int64_t src, int64_t dst,
+                   int64_t scale, int32_t file, int32_t array) {
+  src += part.offset, dst += part.dst;
+  Range* last = ranges.empty() ? nullptr : &ranges.back();
+  if (last && last->offset + last->size == src && last->array == array && last->box->direct() &&
+      part.box->direct() && last->size + part.size <= kMaxRange &&
+      (dst - last->dst) * part.box->itemsize() == last->size) {
+    last->size += part.size;
+  } else {
+    ranges.emplace_back(src, part.size, dst, scale + part.scale, part.box, file, array);
+  }
+}
+
 }  // namespace h5feed

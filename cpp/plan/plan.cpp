@@ -65,6 +65,16 @@ void pool(const std::vector<std::vector<Range>*>& lists) {
 
 }  // namespace
 
+std::vector<Range> Plan::Rows::ranges(size_t begin, size_t end) const {
+  std::vector<Range> result;
+  result.reserve(end - begin);
+  for (size_t i = begin; i < end; ++i) {
+    append(result, first, (starts[i] - starts[0]) * stride, int64_t(i) * size, 0, first.file,
+           first.array);
+  }
+  return result;
+}
+
 Plan::PlannedRead& Plan::new_read(const LayoutTable& table, const std::vector<Cast>& casts) {
   return reads_.emplace_back(PlannedRead{&table, int64_t(reads_.size()), casts});
 }
@@ -76,12 +86,20 @@ void Plan::locate(const LayoutTable& table, HeapObject* objects, int64_t count) 
 
 std::vector<Task> Plan::tasks() {
   if (reads_.size() > 1) {
-    std::unordered_map<const LayoutTable*, std::vector<std::vector<Range>*>> by_table;
+    std::unordered_map<const LayoutTable*, std::vector<PlannedRead*>> by_table;
     for (PlannedRead& read : reads_) {
-      if (!read.from_file.empty()) by_table[read.table].push_back(&read.from_file);
+      if (!read.from_file.empty() || !read.rows.starts.empty())
+        by_table[read.table].push_back(&read);
     }
-    for (const auto& each : by_table) {
-      if (each.second.size() > 1) pool(each.second);
+    for (const auto& [table, reads] : by_table) {
+      if (reads.size() == 1) continue;
+      std::vector<std::vector<Range>*> lists;
+      for (PlannedRead* read : reads) {
+        const Rows rows = std::exchange(read->rows, {});
+        if (!rows.starts.empty()) read->from_file = rows.ranges(0, rows.starts.size());
+        lists.push_back(&read->from_file);
+      }
+      pool(lists);
     }
   }
   // Each file is opened and checked once for a run of its chunks or ranges. Only the samples of
@@ -101,6 +119,18 @@ std::vector<Task> Plan::tasks() {
     cost_ += add_tasks(read.from_file, limit, tasks, [&](Range* begin, Range* end) {
       read_ranges(*table.files, begin, end, table.warmth, read.number);
     });
+    if (const size_t count = read.rows.starts.size()) {
+      const int64_t each = read.rows.first.cost();
+      const auto step = size_t((limit + each - 1) / each);
+      cost_ += each * int64_t(count);
+      for (size_t begin = 0; begin < count; begin += step) {
+        tasks.push_back([&, begin, end = std::min(begin + step, count)] {
+          std::vector<Range> ranges = read.rows.ranges(begin, end);
+          read_ranges(*table.files, ranges.data(), ranges.data() + ranges.size(), table.warmth,
+                      read.number);
+        });
+      }
+    }
     cost_ += add_tasks(read.from_memory, kTaskCost, tasks, [&](Range* range, Range* end) {
       for (; range < end; ++range) range->deliver(table.memory.data + range->offset);
     });

@@ -41,6 +41,15 @@ class Plan {
   int64_t cost() const { return cost_; }
 
  private:
+  // The ranges of samples that differ only in the row at which they start.
+  struct Rows {
+    Range first{};
+    std::vector<int64_t> starts{};
+    int64_t stride = 0;  // the bytes from one row to the next
+    int64_t size = 0;    // the elements in a sample
+
+    std::vector<Range> ranges(size_t begin, size_t end) const;
+  };
   struct PlannedRead {
     const LayoutTable* table;
     int64_t number;
@@ -48,6 +57,7 @@ class Plan {
     std::list<Box> boxes{};
     Lists lists{};
     std::vector<Range> from_file{}, from_memory{};
+    Rows rows{};
     std::vector<int32_t> unread{};  // arrays whose files no task would otherwise check for changes
     HeapObject* objects = nullptr;
     int64_t object_count = 0;

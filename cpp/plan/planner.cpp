@@ -13,20 +13,6 @@ namespace {
 
 constexpr int64_t kDecodeCost = 16;  // for each decoded byte, counted in bytes copied
 
-// Moves `part` by `src`, `dst` and `scale`, and adds it to the last range or after it.
-inline void append(std::vector<Range>& ranges, const Range& part, int64_t src, int64_t dst,
-                   int64_t scale, int32_t file, int32_t array) {
-  src += part.offset, dst += part.dst;
-  Range* last = ranges.empty() ? nullptr : &ranges.back();
-  if (last && last->offset + last->size == src && last->array == array && last->box->direct() &&
-      part.box->direct() && last->size + part.size <= kMaxRange &&
-      (dst - last->dst) * part.box->itemsize() == last->size) {
-    last->size += part.size;
-  } else {
-    ranges.emplace_back(src, part.size, dst, scale + part.scale, part.box, file, array);
-  }
-}
-
 struct BoxKey {
   std::vector<Loop> loops;
   Box::Source source;
@@ -72,7 +58,7 @@ class Plan::Planner {
       const int64_t sample = order.empty() ? i : order[size_t(i)];
       if (i == 0 || read_.arrays[sample] != number_) enter_array(read_.arrays[sample]);
       if (!last_.box || !add_shifted(sample)) add_sample(sample);
-      if (order.empty() && last_.box) i = add_rows(i + 1) - 1;
+      if (i == 0 && add_rows()) break;
     }
     leave_array();
   }
@@ -168,30 +154,27 @@ class Plan::Planner {
     return true;
   }
 
-  // Does what `add_shifted` would for the samples from `sample` on, as long as they are rows of one
-  // array in a file. Returns the first that it left. Small rows are bound by this loop.
-  int64_t add_rows(int64_t sample) {
-    if (given_ != 1) return sample;
+  // Called after the first sample. If all the others are its box at other rows of the same array,
+  // this leaves it to the tasks to list their ranges, because small rows are bound by planning.
+  bool add_rows() {
+    if (given_ != 1 || read_.arrays.each || !last_.box) return false;
     const AxisSelection& rows = read_.selection[0];
     if (rows.axes.size() != 1 || !rows.start.each || read_.places[0] >= 0 ||
         encoding_->storage != Storage::contiguous || table_.resident ||
-        last_.box->ranges().size() != 1) {
-      return sample;
+        planned_.from_file.size() != 1 || last_.box->ranges().size() != 1) {
+      return false;
     }
     place_of(read_.count - 1);
-    const Range part = last_.box->ranges()[0], last = last_;
-    const GridAxis axis = grid_[size_t(rows.axes[0])];
-    const int64_t *starts = rows.start.each, origin = starts[last_sample_];
-    const int64_t least = -splits_[0].lowest, most = axis.extent - 1 - splits_[0].highest;
-    const int64_t src = array_[kOffset] + last.offset, count = read_.count, size = size_;
-    const auto file = int32_t(array_[kFile]), array = int32_t(number_);
-    for (; sample < count; ++sample) {
-      const int64_t shift = starts[sample] - origin;
-      if (shift < least || shift > most) break;
-      append(planned_.from_file, part, src + shift * axis.stride, sample * size + last.dst,
-             last.scale, file, array);
+    const GridAxis& axis = grid_[size_t(rows.axes[0])];
+    std::vector<int64_t> starts(rows.start.each, rows.start.each + read_.count);
+    const uint64_t least = uint64_t(starts[0] - splits_[0].lowest);
+    const uint64_t spare = uint64_t(axis.extent - 1 - splits_[0].highest + splits_[0].lowest);
+    for (const int64_t start : starts) {
+      if (uint64_t(start) - least > spare) return false;
     }
-    return sample;
+    planned_.rows = {planned_.from_file[0], std::move(starts), axis.stride, size_};
+    planned_.from_file.clear();
+    return true;
   }
 
   void add_sample(int64_t sample) {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,13 +16,13 @@ from ..files.fork import lazy
 from ..index.samples import ItemIndex, RowIndex, Samples
 from ..layout.selection import AxisSelection, Integers, PerSample, Selection, groups
 from ..read.preload import Decoded
-from ..read.read import Output, Read
+from ..read.read import Cast, Output, Read
 from ..read.reads import Reads
 from ..read.table import ENCODING, SHAPE, LayoutTable, RowReader
 from .bound_fields import BoundField
 from .field_types import Numbers, Target
 from .fields import Field
-from .memory import NUMPY_DTYPES, TORCH_DTYPES, Allocate, private
+from .memory import NUMPY_DTYPES, TORCH_DTYPES, Allocate, private, tensor_of
 from .readers import FieldReader, make_readers
 from .stacks import Assemble, Ragged, Stack, interleave, merge, unstack
 
@@ -121,8 +122,28 @@ class ArrayField(BoundField):
         return FieldSelection(table, reader, samples, slots, selection, shapes)
 
     def read(self, samples: Samples, reads: Reads, allocate: Allocate) -> Assemble:
-        selections = self.select(samples, None)
-        return read_selections(selections, samples.size, self.shape is None, reads, allocate)
+        if self._uniform is None:
+            selections = self.select(samples, None)
+            return read_selections(selections, samples.size, self.shape is None, reads, allocate)
+        reader, shape, dtype, cast = self._uniform
+        selection = reader.selection
+        if self.by_row:
+            rows = self._rows
+            start = samples.rows + rows.start if rows.start else samples.rows
+            selection = (AxisSelection(rows.axes, rows.length, start, *rows[3:]), *selection)
+        buffer = allocate((samples.size, *shape), dtype)
+        outputs = ((buffer.ravel(), cast),)
+        reads.add(Read(self.table, reader.dtype, samples.size, samples.entries, selection, outputs))
+        return functools.partial(tensor_of, buffer)
+
+    @lazy
+    def _uniform(self) -> tuple[FieldReader, tuple[int, ...], np.dtype[Any], Cast] | None:
+        """Where every batch is one plain tensor, this is what `read_selections` would work out."""
+        reader, (target, *_) = self._readers[0], self._readers[0].targets
+        plain = reader.type == Numbers(TORCH_DTYPES.get(target.dtype, torch.qint8))
+        if plain and self.shape is not None and self._reader_of is None:
+            return reader, self.shape, target.dtype, target.casts[0]
+        return None
 
     @lazy
     def row_reader(self) -> RowReader | None:

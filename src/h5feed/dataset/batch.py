@@ -120,7 +120,7 @@ class FlatDataset:
     @property
     def untouched(self) -> bool:
         """Whether no dataset has a `transform` of whole samples."""
-        return all(dataset.transform is None for dataset in self.datasets)
+        return [dataset.transform for dataset in self.datasets].count(None) == len(self.datasets)
 
     @lazy
     def sample_bytes(self) -> int:
@@ -144,12 +144,16 @@ class Batch:
     def __init__(self, flat: FlatDataset, indices: Any, allocate: memory.Allocate) -> None:
         self.reads = Reads()
         self._flat, self._parts, self._allocate = flat, flat.split(indices), allocate
-        self.size = sum([part.samples.size for part in self._parts])
+        self.size = 0
+        for part in self._parts:
+            self.size += part.samples.size
         self.field_seconds = self.sample_seconds = 0.0  # in the two kinds of transform
         self._stacks: list[list[Stack]] | None = None
         draws = NO_DRAWS if flat.draws is None else Draws.make(self.size, flat.draws)
         # There is one list of fields for the whole batch or, if they differ, one for each part.
-        if len(flat.datasets) > 1 and flat.alike:
+        if len(flat.datasets) == 1:
+            self._assemble = [self._read(self._parts[0], draws)]
+        elif flat.alike:
             self._assemble = [[self._join(n, draws) for n in range(len(flat.varies))]]
         else:
             self._assemble = [self._read(part, draws.take(part.slots)) for part in self._parts]
@@ -179,7 +183,7 @@ class Batch:
 
     def stacked(self) -> Any:
         """What `default_collate` would make of the samples, if there were no `transform`."""
-        return batch_of(self._flat.contents[0].structure, self.finish()[0])
+        return batch_of(self._flat.contents[0].structure, (self._stacks or self.finish())[0])
 
     def _samples(self, handover: Handover | None) -> Iterable[Any]:
         """The dataset's `transform` runs as the result is iterated."""

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
 
+from torch import Tensor
+
 from .stacks import Split, Stack, collated, unstack
 
 
@@ -66,7 +68,12 @@ def batch_of(structure: Structure, stacks: Sequence[Stack], in_tuple: bool = Fal
     """What `default_collate` would make of the samples."""
     if isinstance(structure, int):
         return collated(stacks[structure], in_tuple)
-    children = [batch_of(child, stacks, structure.kind is not dict) for child in structure.children]
+    children = [
+        stacks[child]
+        if type(child) is int and type(stacks[child]) is Tensor
+        else batch_of(child, stacks, structure.kind is not dict)
+        for child in structure.children
+    ]
     if structure.kind is dict:
         return dict(zip(structure.names, children, strict=True))
     return children if structure.kind is tuple else structure.kind(*children)

@@ -16,6 +16,7 @@ from .rng import DrawingFrom, draw_seed
 from .sampler import BlockShuffleSampler
 
 _RUN = 1 << 16
+_COPIED = 1 << 12  # indices that are copied at a time
 
 
 def _in_order(sampler: SequentialSampler) -> Iterator[Integers]:
@@ -68,7 +69,9 @@ def _cut(runs: Iterator[Integers], size: int, drop_last: bool) -> Iterator[Integ
         run = np.concatenate([rest, run]) if len(rest) else run
         whole = len(run) - len(run) % size
         # Copies, because a run's memory may be written to again.
-        yield from (run[start : start + size].astype(np.int64) for start in range(0, whole, size))
+        step = max(_COPIED // size, 1) * size
+        for start in range(0, whole, step):
+            yield from run[start : min(start + step, whole)].astype(np.int64).reshape(-1, size)
         rest = run[whole:].astype(np.int64)
     if len(rest) and not drop_last:
         yield rest

@@ -103,20 +103,26 @@ class Stages:
     def plan(self, job: Job, allocate: Allocate) -> Planned:
         assert self.flat is not None
         start = perf_counter()
-        generator = None if self.flat.draws is None else job.generator("fields")
-        batch = with_generator(generator, Batch, self.flat, job.indices, allocate)
+        if self.flat.draws is None:
+            generator, batch = None, Batch(self.flat, job.indices, allocate)
+        else:
+            generator = job.generator("fields")
+            batch = with_generator(generator, Batch, self.flat, job.indices, allocate)
         return Planned(job, batch, generator, perf_counter() - start)
 
     def read(self, planned: Planned) -> None:
         """Waits for the reads, and runs the fields' transforms."""
-        with_generator(planned.generator, planned.batch.finish)
+        finish = planned.batch.finish
+        finish() if planned.generator is None else with_generator(planned.generator, finish)
 
     def finish(self, planned: Planned) -> tuple[Any, Cost]:
         self.read(planned)
         batch, start = planned.batch, perf_counter()
         result = batch.collated(self.collate)
         collating = perf_counter() - start - batch.sample_seconds
-        result, last = self._transform(planned.job, result, batch.call)
+        last = 0.0
+        if self.last:
+            result, last = self._transform(planned.job, result, batch.call)
         bytes_read, reading = batch.reads.cost()
         transforming = batch.field_seconds + batch.sample_seconds
         seconds = (planned.seconds, reading, transforming, collating, last)

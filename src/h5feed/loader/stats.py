@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
 from collections.abc import Iterator, Mapping
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from torch import Tensor, strided
 
 from ..errors import amount
 
+_MOST_COSTS = 256
 _LITTLE_WAITING = 0.05
 _WASTEFUL = 4  # bytes read for each byte delivered
 _SLOW_READING = 300e6  # bytes a second on one thread, which cached plain data far exceeds
@@ -42,10 +42,10 @@ def count_samples(batch: Any) -> int:
 
 def size_of(value: Any) -> int:
     """The bytes in the tensors, arrays and text of a batch."""
-    if isinstance(value, Tensor):
-        return value.nbytes if value.layout is strided and not value.is_nested else 0
     if isinstance(value, (list, tuple)):
         return sum(map(size_of, value))
+    if isinstance(value, Tensor):
+        return value.nbytes if value.layout is strided and not value.is_nested else 0
     if isinstance(value, Mapping):
         return sum(map(size_of, value.values()))
     if isinstance(value, str | bytes):
@@ -132,19 +132,24 @@ class Meter:
     """The running totals of one iterator. Its clock runs until the latest `next` returned."""
 
     def __init__(self, workers: int, fallback: bool) -> None:
-        self._totals: Any = NO_COST
+        self._costs: list[Any] = [NO_COST]  # they are added up now and then, which is faster
         self._began = self._ended = perf_counter()
         self._waited = self._ordering = 0.0
         self._setting = (workers, fallback)
 
     def add(self, start: float, ordering: float, cost: Cost) -> None:
         """Records a `next` that began at `start`. `ordering` is the sampler's time so far."""
-        self._totals = [*map(operator.add, self._totals, cost)]
+        self._costs.append(cost)
+        if len(self._costs) > _MOST_COSTS:
+            self._costs = [self._totals()]
         self._ended, self._ordering = perf_counter(), ordering
         self._waited += self._ended - start
+
+    def _totals(self) -> list[Any]:
+        return [*map(sum, zip(*self._costs, strict=True))]
 
     def stats(self) -> LoaderStats:
         seconds = self._ended - self._began
         waiting = seconds and self._waited / seconds
-        figures: Any = (*self._totals, self._ordering, seconds, waiting, *self._setting)
+        figures: Any = (*self._totals(), self._ordering, seconds, waiting, *self._setting)
         return LoaderStats(*figures)
