@@ -4,6 +4,8 @@
 #include <pybind11/stl.h>
 #include <sys/mman.h>
 
+#include <cstring>
+
 #include "codecs/lookup3.h"
 #include "io/gather.h"
 #include "io/ranges.h"
@@ -362,6 +364,16 @@ py::array map_shared(int descriptor, size_t size) {
   return py::array_t<uint8_t>(py::ssize_t(size), static_cast<uint8_t*>(data), owner);
 }
 
+void copy_to_row(py::array rows, int64_t row, const py::array& values) {
+  plain_array(rows), plain_array(values);
+  const int64_t size = values.nbytes();
+  require(times(row, size) <= rows.nbytes() - size, "the values lie outside the rows");
+  std::byte* const out = static_cast<std::byte*>(rows.mutable_data()) + row * size;
+  if (rows.nbytes() < kStreamedOutput) return void(std::memcpy(out, values.data(), size_t(size)));
+  stream(out, bytes_of(values), size_t(size));
+  publish_streamed();
+}
+
 std::shared_ptr<Files> make_files(std::vector<std::string> paths, const py::array& identities) {
   const View<int64_t> numbers = integers(identities);
   std::vector<Identity> list;
@@ -420,6 +432,7 @@ PYBIND11_MODULE(_core, module) {
 
   module.def("release_abandoned", [](const py::args&) { release_abandoned(); });
   module.def("take_buffer", &take_buffer);
+  module.def("copy_to_row", &copy_to_row);
   module.def("row_reader", &row_reader);
   module.def("map_shared", &map_shared);
   module.def("generation", &generation);

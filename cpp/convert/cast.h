@@ -40,6 +40,10 @@ struct Type {
   bool operator==(const Type& other) const { return kind == other.kind && size == other.size; }
 };
 
+// A few outputs of this size, read ahead, overflow the CPU's cache before they are used. They are
+// written past the cache, which spares it reading them first.
+constexpr int64_t kStreamedOutput = 8 << 20;
+
 struct Cast {
   int64_t member = 0;  // where the value starts within an element, in bytes
   Type from{}, to{};
@@ -63,9 +67,7 @@ struct Cast {
   // Set when a float was too large, or not a number, in a cast to an integer.
   std::atomic<bool>* invalid = nullptr;
 
-  // A few outputs of this size, read ahead, overflow the CPU's cache before they are used. They are
-  // written past the cache, which spares it reading them first.
-  bool streams() const { return length * pitch >= 8 << 20; }
+  bool streams() const { return length * pitch >= kStreamedOutput; }
 };
 
 }  // namespace h5feed

@@ -16,9 +16,7 @@ bool Tasks::work() {
   } catch (const std::exception&) {
     error = std::current_exception();
   }
-#ifdef __x86_64__
-  __builtin_ia32_sfence();  // other threads must see the stores that went past the cache
-#endif
+  publish_streamed();
   const auto ended = std::chrono::steady_clock::now();
   lock.lock();
   bytes_ += bytes_read - read_before;

@@ -15,6 +15,13 @@ using Task = std::function<void()>;
 // The bytes that this thread has taken from files, by system calls or from a mapping.
 inline thread_local int64_t bytes_read = 0;
 
+// Lets other threads and processes see this thread's stores that went past the CPU's cache.
+inline void publish_streamed() {
+#ifdef __x86_64__
+  __builtin_ia32_sfence();
+#endif
+}
+
 class Tasks {
  public:
   explicit Tasks(std::vector<Task> tasks) : tasks_(std::move(tasks)) {}

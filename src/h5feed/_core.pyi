@@ -87,6 +87,9 @@ def take_buffer(size: int, /) -> NDArray[np.uint8]:
 def map_shared(descriptor: int, size: int, /) -> NDArray[np.uint8]:
     """A writable mapping of a file, which lasts until the last view of it dies."""
 
+def copy_to_row(rows: NDArray[Any], row: int, values: NDArray[Any], /) -> None:
+    """Copies the bytes of `values`. If `rows` is large, they are written past the CPU's cache."""
+
 def row_reader(
     table: Table, dtype: np.dtype[Any], shape: Sequence[int], /
 ) -> Callable[..., NDArray[Any]]:

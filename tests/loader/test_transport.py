@@ -185,3 +185,10 @@ def test_a_lack_of_shared_memory_is_a_clear_error(path):
             print(error)
     """
     assert "bytes of shared memory: File too large. Lower `batch_size`" in run_python(script, path)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_large_transformed_samples_of_an_odd_size_arrive_whole(tmp_path, workers):
+    x = numbers((24, 700_001), "u1")
+    ds = RowDataset(write_h5(tmp_path / "large.h5", {"x": x}), "x", transform=torch.bitwise_not)
+    assert np.array_equal(torch.cat(list(Loader(ds, 12, num_workers=workers))), ~x)

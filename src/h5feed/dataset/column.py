@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import _core
 from ..read.buffers import keep_temporaries
 from .collate import stacks_as_usual
 from .memory import NUMPY_DTYPES, TORCH_DTYPES, Allocate, empty_tensor, is_plain
@@ -22,8 +23,6 @@ from .memory import NUMPY_DTYPES, TORCH_DTYPES, Allocate, empty_tensor, is_plain
 _LEAST_COPIED_BYTES = 4096
 _GROUP_BYTES = 256 << 10  # of values that are copied in one call, and fit in the CPU's cache
 _MOST_GROUPED = 32
-
-_SHAPE_AND_TYPE = operator.attrgetter("shape", "dtype", "is_cpu", "layout", "requires_grad")
 
 
 def _kind(value: Any) -> Any:
@@ -38,12 +37,24 @@ def _kind(value: Any) -> Any:
     return None
 
 
+# For each type, what its values must share to be of one kind. It is quicker to ask than `_kind`.
+_TRAITS: dict[type, Callable[[Any], Any]] = {
+    Tensor: operator.attrgetter("shape", "dtype", "is_cpu", "layout", "requires_grad"),
+    np.ndarray: operator.attrgetter("shape", "dtype"),
+    dict: tuple,
+    tuple: len,
+    list: len,
+}
+
+
+def _are_like(values: Sequence[Any], kind: type, traits: Any) -> bool:
+    describe = _TRAITS[kind]
+    return all(type(value) is kind and describe(value) == traits for value in values)
+
+
 def _shared_kind(values: Sequence[Any]) -> Any:
     kind = _kind(values[0])
-    if kind is None or len(set(map(type, values))) > 1:
-        return None
-    describe = _SHAPE_AND_TYPE if kind[0] is Tensor else _kind
-    return kind if len(set(map(describe, values))) == 1 else None
+    return kind if kind and _are_like(values, kind[0], _TRAITS[kind[0]](values[0])) else None
 
 
 def _as_array(value: Any) -> Any:
@@ -69,7 +80,8 @@ class Column:
         remaining, size = iter(values), 1
         while group := list(itertools.islice(remaining, size)):
             self._extend(group)
-            size = min(max(_GROUP_BYTES // max(self._copied_bytes(), 1), 1), _MOST_GROUPED)
+            if self._size == 1:
+                size = min(max(_GROUP_BYTES // max(self._copied_bytes(), 1), 1), _MOST_GROUPED)
             del group  # so that the next results can have its memory
 
     def _copied_bytes(self) -> int:
@@ -85,14 +97,15 @@ class Column:
             self._buffer = empty_tensor((self._count, *value.shape), dtype, self._allocate)
             self._array = _as_array(self._buffer)
         self._kind = kind if self._members or self._buffer is not None else None
+        self._traits = self._kind and _TRAITS[type(value)](value)
 
     def _extend(self, values: Sequence[Any]) -> None:
         if not self._size:
             self._begin(values[0])
-        if self._kind and _shared_kind(values) != self._kind:
+        if self._kind and not _are_like(values, self._kind[0], self._traits):
             self._list = list(self.values(Tensor.unbind))
             self._kind, self._members, self._buffer = None, [], None
-        rows = slice(self._size, self._size + len(values))
+        stop = self._size + len(values)
         if not self._kind:
             self._list += values
         elif self._members:
@@ -100,12 +113,12 @@ class Column:
             for column, each in zip(self._members, zip(*members, strict=True), strict=True):
                 column._extend(each)
         elif len(values) == 1 and (array := _as_array(values[0])).flags.c_contiguous:
-            self._array[self._size] = array  # a plain memcpy, which is faster than torch's copy
+            _core.copy_to_row(self._array, self._size, array)
         elif self._kind[0] is Tensor:
-            torch.stack(list(values), out=self._buffer[rows])
+            torch.stack(list(values), out=self._buffer[self._size : stop])
         else:
-            np.stack(values, out=self._array[rows])
-        self._size = rows.stop
+            np.stack(values, out=self._array[self._size : stop])
+        self._size = stop
 
     def values(self, split: Callable[[Tensor], Sequence[Tensor]]) -> Sequence[Any]:
         """The values as they were returned, or copies of them."""
