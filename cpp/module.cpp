@@ -135,11 +135,13 @@ struct BoundTable : LayoutTable {
     require(all_files && array_rows.ndim() == 2, "expected files, and a row for each array");
     files = std::move(all_files);
     for (const py::handle item : all_encodings) {
-      auto [storage, itemsize, ndim, fortran, chunk_shape, filters, fill, skip] = item.cast<
-          std::tuple<int, int64_t, int64_t, bool, std::vector<int64_t>,
-                     std::vector<std::pair<int, std::vector<int64_t>>>, std::string, int64_t>>();
+      auto [storage, itemsize, ndim, fortran, chunk_shape, filters, fill, skip, bytewise] =
+          item.cast<std::tuple<int, int64_t, int64_t, bool, std::vector<int64_t>,
+                               std::vector<std::pair<int, std::vector<int64_t>>>, std::string,
+                               int64_t, bool>>();
       require(storage >= 0 && storage <= int(Storage::fallback), "unknown storage");
-      encodings.push_back({Storage(storage), itemsize, ndim, fortran, chunk_shape, {}, fill, skip});
+      encodings.push_back(
+          {Storage(storage), itemsize, ndim, fortran, chunk_shape, {}, fill, skip, bytewise});
       for (const auto& [id, value] : filters) encodings.back().filters.push_back({id, value});
     }
     arrays = integers(array_rows);
@@ -158,6 +160,19 @@ struct BoundTable : LayoutTable {
     encodings.push_back({Storage::memory, values.itemsize(), values.ndim(), false, {}, {}, {}, 0});
     arrays = {row.data(), width = int64_t(row.size())};
     memory = {bytes_of(values), values.nbytes()};
+  }
+
+  // A table of one sparse matrix, from the three arrays of the CSR format.
+  BoundTable(const py::array& offsets, const py::array& columns, const py::array& values,
+             int64_t matrix_width)
+      : owners{offsets, plain_array(columns), plain_array(values)} {
+    sparse = {integers(offsets),  bytes_of(columns),       bytes_of(values),
+              columns.itemsize(), type_of(values.dtype()), matrix_width};
+    sparse.validate(std::min(columns.size(), values.size()));
+    row.insert(row.end(), {offsets.size() - 1, matrix_width});
+    encodings.push_back(
+        {Storage::sparse, values.itemsize(), 2, false, {1, matrix_width}, {}, {}, 0});
+    arrays = {row.data(), width = int64_t(row.size())};
   }
 
   std::vector<py::object> owners;
@@ -417,7 +432,8 @@ PYBIND11_MODULE(_core, module) {
   py::class_<BoundTable>(module, "Table")
       .def(py::init<std::shared_ptr<Files>, py::list, py::array, py::array, py::array, py::array,
                     py::object, bool>())
-      .def(py::init<py::array>());
+      .def(py::init<py::array>())
+      .def(py::init<py::array, py::array, py::array, int64_t>());
 
   py::class_<Pool, std::shared_ptr<Pool>>(module, "Pool").def(py::init<>());
 

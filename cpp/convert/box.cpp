@@ -12,6 +12,8 @@ constexpr int64_t kMaxGap = 256;
 constexpr int64_t kLongRun = 4096;
 // Fewer listed steps than this are not worth a box of their own.
 constexpr int64_t kFewSteps = 8;
+// A line is arranged as if it had this many elements, which is too many to be treated as short.
+constexpr int64_t kLongLine = 64;
 constexpr int64_t kStreamedRange = 16 << 10;
 
 // How many steps of a loop, from `first` on, go into one range. Each step wants `bytes` bytes,
@@ -36,7 +38,7 @@ int64_t steps_in_range(const Loop& loop, int64_t first, int64_t bytes, int64_t s
 }  // namespace
 
 void Range::deliver(const std::byte* bytes) const {
-  if (!box->direct_) return box->copy(bytes, dst, scale);
+  if (!box->direct_) return box->copy(bytes, dst, scale, size);
   if (size >= kStreamedRange && box->casts_[0].streams()) {
     return stream(target(), bytes, size_t(size));
   }
@@ -71,6 +73,11 @@ Box::Box(const std::vector<Cast>& casts, int64_t itemsize, std::vector<Loop> loo
     copies_.emplace_back(cast, loops_, source == Source::padding);
     cost_ += elements * cast.to.size / 2;
   }
+}
+
+Box::Box(const std::vector<Cast>& casts, int64_t itemsize, Source source)
+    : Box(casts, itemsize, {{kLongLine, source == Source::block ? itemsize : 0, 1}}, source) {
+  line_ = true, span_ = itemsize;
 }
 
 const std::vector<Range>& Box::ranges() const {

@@ -43,17 +43,28 @@ constexpr int64_t kMaxRange = int64_t{1} << 20;
 class Box {
  public:
   enum class Source { block, fill_value, padding };
+  static constexpr int64_t kShortestLine = 8;  // the vector loops take this many elements at a time
 
   // The casts must outlive the box. `fill_value` is the one element of an unwritten chunk.
   Box(const std::vector<Cast>& casts, int64_t itemsize, std::vector<Loop> loops,
       Source source = Source::block, const std::byte* fill_value = nullptr);
 
-  void copy(const std::byte* first, int64_t dst, int64_t scale) const {
-    for (const Copy& each : copies_) each.run(fill_value_ ? fill_value_ : first, dst, scale);
+  // A line: consecutive elements that go to consecutive places, as many as each range holds. Ragged
+  // rows and their padding would otherwise need a box for each length.
+  Box(const std::vector<Cast>& casts, int64_t itemsize, Source source);
+
+  // `size` is that of the range.
+  void copy(const std::byte* first, int64_t dst, int64_t scale, int64_t size) const {
+    for (const Copy& each : copies_) {
+      line_ ? each.run_line(first, dst, scale, size / itemsize_)
+            : each.run(fill_value_ ? fill_value_ : first, dst, scale);
+    }
   }
 
   // Whether its source bytes are consecutive, and go unchanged to consecutive bytes of the output.
   bool direct() const { return direct_; }
+  // Whether all the bytes of each of its ranges are wanted, however many those are.
+  bool stretches() const { return direct_ || line_; }
   // Whether it skips gaps that are too long to read, as between the rows of a narrow crop.
   bool sparse() const { return reads_ > 1 || span_ > kMaxRange; }
   int64_t reads() const { return reads_; }
@@ -77,7 +88,7 @@ class Box {
   const std::byte* const fill_value_;
   std::vector<Copy> copies_;
   int64_t span_, touched_, reads_ = 1, cost_ = 0;
-  bool direct_;
+  bool direct_, line_ = false;
   mutable std::vector<Range> ranges_, dense_ranges_;
   mutable std::once_flag cut_densely_;
   mutable std::list<Box> parts_;  // the boxes of those ranges
@@ -85,7 +96,7 @@ class Box {
 
 inline std::byte* Range::target() const { return box->casts_[0].out + dst * box->itemsize_; }
 
-inline int64_t Range::cost() const { return 512 + (box->direct_ ? size : box->cost_); }
+inline int64_t Range::cost() const { return 512 + (box->stretches() ? size : box->cost_); }
 
 // Moves `part` by `src`, `dst` and `scale`, and adds it to the last range or after it.
 inline void append(std::vector<Range>& ranges, const Range& part, int64_t src, int64_t dst,

@@ -93,25 +93,37 @@ void Copy::walk(size_t level, const std::byte* from, std::byte* to, int64_t scal
     }
     return;
   }
+  copy_lines(from, to, scale, line_, group_);
+}
+
+void Copy::run_line(const std::byte* from, int64_t dst, int64_t scale, int64_t count) const {
+  Loop line = line_;
+  if (group_ == 1) line.count = count;
+  copy_lines(padding_ ? nullptr : from + cast_.member, cast_.out + dst * cast_.pitch, scale, line,
+             group_ == 1 ? 1 : count);
+}
+
+void Copy::copy_lines(const std::byte* from, std::byte* to, int64_t scale, const Loop& line,
+                      int64_t group) const {
   to += start_.dst;
   scale += start_.scale;
   from = padding_ ? cast_.fill + (cast_.fill_count > 1 ? scale * cast_.to.size : 0)
                   : from + start_.src;
-  if (fused_) return fused_(cast_, rows_, line_, from, to, scale);
+  if (fused_) return fused_(cast_, rows_, line, from, to, scale);
   for (int64_t row = 0; row < rows_.count; ++row) {
     const std::byte* in = from + row * rows_.src;
     std::byte* out = to + row * rows_.dst;
-    raw_ ? gather_(in, line_.src, out, line_.dst, line_.count, group_ * cast_.to.size)
-         : convert_line(in, out, scale + row * rows_.scale);
+    raw_ ? gather_(in, line.src, out, line.dst, line.count, group * cast_.to.size)
+         : convert_line(in, out, scale + row * rows_.scale, line.count);
   }
 }
 
-void Copy::convert_line(const std::byte* from, std::byte* to, int64_t scale) const {
+void Copy::convert_line(const std::byte* from, std::byte* to, int64_t scale, int64_t length) const {
   alignas(32) std::byte loaded[kBlock * kWidestValue], results[kBlock * kWidestValue];
   const int64_t in_size = group_ * cast_.from.size, out_size = group_ * cast_.to.size;
   const int64_t most = group_ == 1 ? kBlock : kBlock / kShortLine;
-  for (int64_t done = 0; done < line_.count; done += most) {
-    const int64_t steps = std::min(most, line_.count - done), count = steps * group_;
+  for (int64_t done = 0; done < length; done += most) {
+    const int64_t steps = std::min(most, length - done), count = steps * group_;
     const std::byte* in = from + done * line_.src;
     std::byte* const out = to + done * line_.dst;
     if (gather_) gather_(in, line_.src, loaded, in_size, steps, in_size), in = loaded;

@@ -16,10 +16,15 @@ class Copy {
     walk(0, padding_ ? nullptr : from + cast_.member, cast_.out + dst * cast_.pitch, scale);
   }
 
+  // For a copy of one long, packed loop: runs `count` steps of it, however many it was made with.
+  void run_line(const std::byte* from, int64_t dst, int64_t scale, int64_t count) const;
+
  private:
   void arrange();
   void walk(size_t level, const std::byte* from, std::byte* to, int64_t scale) const;
-  void convert_line(const std::byte* from, std::byte* to, int64_t scale) const;
+  void copy_lines(const std::byte* from, std::byte* to, int64_t scale, const Loop& line,
+                  int64_t group) const;
+  void convert_line(const std::byte* from, std::byte* to, int64_t scale, int64_t length) const;
 
   const Cast& cast_;
   const bool padding_, raw_;

@@ -42,6 +42,12 @@ void move(const std::byte* __restrict from, int64_t from_step, std::byte* __rest
   }
 }
 
+template <class Word>
+void repeat(const std::byte* from, int64_t, std::byte* to, int64_t, int64_t count, int64_t) {
+  const Word word = load<Word>(from);
+  for (size_t i = 0; i < size_t(count); ++i) std::memcpy(to + i * sizeof word, &word, sizeof word);
+}
+
 template <class To, class From>
 bool convert_all(const std::byte* __restrict from, std::byte* __restrict to, int64_t count) {
   int invalid = 0;
@@ -114,6 +120,12 @@ Convert with_type(Type type, Visit visit) {
 }  // namespace
 
 Move move_kernel(int64_t size, int64_t from_step, int64_t to_step) {
+  if (to_step == size && from_step == 0) {  // padding
+    if (size == 1) return best<repeat<uint8_t>>();
+    if (size == 2) return best<repeat<uint16_t>>();
+    if (size == 4) return best<repeat<uint32_t>>();
+    if (size == 8) return best<repeat<uint64_t>>();
+  }
   if (to_step == size) {  // flips, and one channel of an RGB image
     if (size == 1 && from_step == -1) return best<move<1, -1>>();
     if (size == 2 && from_step == -2) return best<move<2, -1>>();

@@ -45,7 +45,7 @@ void read_chunks(const ChunkRead* begin, const ChunkRead* end) {
           for (; ahead < last && ahead - &use < kUsesAhead; ++ahead) {
             __builtin_prefetch(decoded->data() + ahead->offset);
           }
-          use.box->copy(decoded->data() + use.offset, use.dst, use.scale);
+          use.box->copy(decoded->data() + use.offset, use.dst, use.scale, use.size);
         }
       }
       file->check();

@@ -121,7 +121,7 @@ int64_t gather(Descriptor& file, const Range* const first, const Range* end, War
     for (const Range* range = begin; range < stop; ++range) {
       if (range->offset + range->size > file.size()) return begin - first;
       cached_ns += range->cost();
-      int64_t size = range->box->direct() ? range->size : range->box->touched();
+      int64_t size = range->box->stretches() ? range->size : range->box->touched();
       if (range > begin && size == range->size && !range[-1].box->sparse()) {
         // Fields on one array follow each other, and the bytes that they share count once.
         const int64_t from = std::max(range->offset, range[-1].offset);

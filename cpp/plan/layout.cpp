@@ -19,6 +19,8 @@ void validate_encoding(const Encoding& encoding, int64_t most_axes) {
           "an encoding has a negative size");
   require(encoding.fill.empty() || int64_t(encoding.fill.size()) == encoding.itemsize,
           "bad fill value");
+  require(!encoding.bytewise || (encoding.ndim == 1 && encoding.storage < Storage::chunked),
+          "only a plain array of one axis can be bytewise");
   if (encoding.chunks.empty()) return;
   require(int64_t(encoding.chunks.size()) == encoding.ndim,
           "chunks and array differ in their axes");
@@ -79,6 +81,7 @@ VirtualArray::VirtualArray(View<int64_t> numbers, int64_t ndim) {
 }
 
 int64_t block_size(const Encoding& encoding, const int64_t* shape) {
+  if (encoding.bytewise) return shape[0] ? times(shape[0], 1) + encoding.itemsize - 1 : 0;
   // Empty axes are left out of the overflow check, so that it covers the strides too.
   int64_t size = std::max<int64_t>(encoding.itemsize, 1);
   bool empty = encoding.itemsize == 0;

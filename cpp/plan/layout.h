@@ -6,12 +6,13 @@
 #include <vector>
 
 #include "codecs/registry.h"
+#include "convert/sparse.h"
 #include "io/files.h"
 #include "io/warmth.h"
 
 namespace h5feed {
 
-enum class Storage { contiguous, memory, chunked, virtual_array, fallback };
+enum class Storage { contiguous, memory, chunked, virtual_array, fallback, sparse };
 
 // What many arrays have in common.
 struct Encoding {
@@ -23,6 +24,8 @@ struct Encoding {
   std::vector<Filter> filters;
   std::string fill;  // one element, for chunks that were never written
   int64_t skip;      // bytes in a decoded chunk before its first element
+  // Whether it has one axis, with an element at every byte. Variable-length values are unaligned.
+  bool bytewise = false;
 };
 
 // The columns of `LayoutTable::arrays`. The shape follows them.
@@ -67,6 +70,7 @@ struct LayoutTable {
   View<std::byte> memory;
   View<int64_t> virtuals;
   const LayoutTable* sources = nullptr;  // of the virtual arrays; none of them is itself virtual
+  SparseRows sparse;  // for a table whose only array is sparse, which has a chunk for each row
   // Whether contiguous arrays are small enough to keep whole in the chunk cache.
   bool resident = false;
   mutable Warmth warmth;

@@ -132,6 +132,7 @@ std::vector<Task> Plan::tasks() {
       }
     }
     cost_ += add_tasks(read.from_memory, kTaskCost, tasks, [&](Range* range, Range* end) {
+      if (table.sparse.offsets.size) return table.sparse.deliver(range, end);
       for (; range < end; ++range) range->deliver(table.memory.data + range->offset);
     });
     if (read.unread.empty()) continue;

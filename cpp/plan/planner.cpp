@@ -44,7 +44,13 @@ class Plan::Planner {
     const auto reshapes = [](const AxisSelection& axis) { return axis.reshapes(); };
     rigid_ = !read.scale_start.each &&
              std::none_of(read.selection.begin(), read.selection.end(), reshapes);
-    for (const Cast& cast : planned.casts) room_ = std::min(room_, cast.length);
+    for (const AxisSelection& axis : read.selection) {
+      has_lines_ |= axis.length.each || axis.low.each || axis.high.each;
+    }
+    for (const Cast& cast : planned.casts) {
+      room_ = std::min(room_, cast.length);
+      has_lines_ &= cast.inner.empty();
+    }
   }
 
   void run() {
@@ -95,7 +101,7 @@ class Plan::Planner {
     const int64_t* shape = array_ + kShape;
     const size_t ndim = size_t(encoding_->ndim);
     grid_.resize(ndim);
-    int64_t pitch = 1, stride = encoding_->itemsize;
+    int64_t pitch = 1, stride = encoding_->bytewise ? 1 : encoding_->itemsize;
     virtual_.reset();
     if (encoding_->storage == Storage::virtual_array) {
       virtual_ = table_.virtual_array(array_);
@@ -312,13 +318,39 @@ class Plan::Planner {
       key_.source = Box::Source::fill_value;
       key_.fill_value = reinterpret_cast<const std::byte*>(encoding_->fill.data());
     }
-    if (key_.source == Box::Source::block) {
-      range.box = recent = recent ? recent : find_box(sample);
-      place_box(*range.box, chunk, number, range.offset, place + range.dst, range.scale);
+    const bool reads = key_.source == Box::Source::block;
+    if ((range.size = line_size(sample))) {
+      const Box*& line = lines_[reads];
+      if (!line) line = &planned_.boxes.emplace_back(planned_.casts, read_.itemsize, key_.source);
+      range.box = line;
     } else {
-      planned_.from_memory.emplace_back(0, 0, place + range.dst, range.scale, find_box(sample));
+      range.box = reads ? recent = recent ? recent : find_box(sample) : find_box(sample);
+    }
+    if (reads) {
+      place_box(*range.box, chunk, number, range.offset, place + range.dst, range.scale,
+                range.size);
+    } else {
+      planned_.from_memory.emplace_back(0, range.size, place + range.dst, range.scale, range.box, 0,
+                                        -1);
     }
     return range;
+  }
+
+  // If samples differ in length and the chosen segments make one line, its bytes. Otherwise zero.
+  int64_t line_size(int64_t sample) const {
+    if (!has_lines_ || key_.source == Box::Source::fill_value) return 0;
+    int64_t count = 1;
+    for (size_t i = splits_.size(); i-- > 0;) {
+      const Loop& loop = splits_[i].segments[chosen_[i]].loop;
+      if (loop.count == 1) continue;
+      const bool packed = key_.source == Box::Source::padding || loop.src == count * read_.itemsize;
+      const bool scaled = read_.selection[i].scale_step[sample] != 0;
+      if (!packed || scaled || loop.list || loop.dst * strides_[i] != count) return 0;
+      count *= loop.count;
+    }
+    return count >= Box::kShortestLine && count <= kMaxRange / read_.itemsize
+               ? count * read_.itemsize
+               : 0;
   }
 
   // The box of the chosen segments, from the source in `key_`.
@@ -339,21 +371,23 @@ class Plan::Planner {
     return box;
   }
 
-  // `chunk` is its row in the chunk table, or null for an array without chunks.
+  // `chunk` is its row in the chunk table, or null for an array without chunks. A line has a
+  // `size`.
   void place_box(const Box& box, const int64_t* chunk, int64_t number, int64_t src, int64_t dst,
-                 int64_t scale) {
-    const bool in_memory = encoding_->storage == Storage::memory;
+                 int64_t scale, int64_t size = 0) {
+    const bool sparse = encoding_->storage == Storage::sparse;
+    const bool in_memory = sparse || encoding_->storage == Storage::memory;
     reads_file_ |= !in_memory;
     if (chunk ? !encoding_->filters.empty() : table_.resident && !in_memory) {
-      cached_chunk(chunk, number).uses.emplace_back(encoding_->skip + src, 0, dst, scale, &box);
+      cached_chunk(chunk, number).uses.emplace_back(encoding_->skip + src, size, dst, scale, &box);
       return;
     }
     std::vector<Range>& ranges = in_memory ? planned_.from_memory : planned_.from_file;
     if (ranges.empty()) ranges.reserve(size_t(read_.count));
     src += chunk ? chunk[kAddress] : array_[kOffset];
-    for (const Range& part : box.ranges()) {
-      append(ranges, part, src, dst, scale, int32_t(array_[kFile]), int32_t(number_));
-    }
+    const auto file = int32_t(array_[kFile]), array = int32_t(sparse ? number : number_);
+    if (size) return append(ranges, {0, size, 0, 0, &box}, src, dst, scale, file, array);
+    for (const Range& part : box.ranges()) append(ranges, part, src, dst, scale, file, array);
   }
 
   // A filtered chunk, or a whole small array, which is read through the chunk cache.
@@ -386,6 +420,8 @@ class Plan::Planner {
   Planner* const sources_;  // plans the reads from the sources of virtual arrays
   const size_t given_;      // how many axes the selection came with
   bool rigid_;              // whether samples differ only in where they start
+  bool has_lines_ = false;
+  const Box* lines_[2] = {};  // of padding, and of stored elements
   int64_t room_ = INT64_MAX;
   std::unordered_map<BoxKey, const Box*, BoxKey> boxes_;
 

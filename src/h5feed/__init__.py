@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from . import transforms as transforms
     from .arrays.array import Array
     from .arrays.group import Group, open
-    from .dataset.datasets import ItemDataset, RowDataset
+    from .dataset.datasets import ItemDataset, PatchDataset, RowDataset
     from .dataset.fields import Attr, Field, Mask, Origin
     from .loader.loader import Loader
     from .loader.sampler import BlockShuffleSampler
@@ -28,6 +28,7 @@ __all__ = [
     "Loader",
     "Mask",
     "Origin",
+    "PatchDataset",
     "RowDataset",
     "open",
 ]
@@ -36,7 +37,7 @@ __all__ = [
 _MODULES = {
     ".arrays.array": ("Array",),
     ".arrays.group": ("Group", "open"),
-    ".dataset.datasets": ("ItemDataset", "RowDataset"),
+    ".dataset.datasets": ("ItemDataset", "PatchDataset", "RowDataset"),
     ".dataset.fields": ("Attr", "Field", "Mask", "Origin"),
     ".loader.loader": ("Loader",),
     ".loader.sampler": ("BlockShuffleSampler",),

@@ -33,12 +33,18 @@ class Files:
 class Table:
     """Layouts, as read/table.py describes them, or one array in memory. It borrows the arrays.
 
-    An encoding is (storage, itemsize, ndim, fortran, chunk shape, filters, fill, skip). With
-    `resident`, contiguous arrays are kept whole in the chunk cache.
+    An encoding is (storage, itemsize, ndim, fortran, chunk shape, filters, fill, skip, bytewise).
+    With `resident`, contiguous arrays are kept whole in the chunk cache.
     """
 
     @overload
     def __init__(self, values: NDArray[Any], /) -> None: ...
+    @overload
+    def __init__(
+        self, offsets: _Integers, columns: NDArray[Any], values: NDArray[Any], width: int, /
+    ) -> None:
+        """One CSR matrix. A read of it raises IndexError if a column is out of range."""
+
     @overload
     def __init__(
         self,

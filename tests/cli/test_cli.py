@@ -14,7 +14,8 @@ import pytest
 import h5feed
 from builders import npy, write_zip
 from h5feed.cli import main
-from h5feed.index.samples import RowIndex, Samples
+from h5feed.index.rows import RowIndex
+from h5feed.index.samples import Samples
 from oracle import assert_same, numbers, patch, run_python, write_h5
 
 X = numbers((40, 6, 5), ">i4")
@@ -195,7 +196,7 @@ def test_bench_times_every_reader(cli, slow, tmp_path, monkeypatch, source):
 
 
 def test_bench_stops_at_a_wrong_value(cli, train, monkeypatch):
-    monkeypatch.setattr(RowIndex, "samples", lambda self, i: Samples(len(i), 0, i * 0))
+    monkeypatch.setattr(RowIndex, "samples", lambda self, i: Samples(len(i), 0, i * 0, i))
     result = cli("bench", train.path, "x")
     assert result.code == 1
     assert "wrong values" in result.err

@@ -162,7 +162,7 @@ class Batch:
         samples, reads, allocate = part.samples, self.reads, self._allocate
         return [
             read_jointly([(field, samples, None)], draws, field.shape is None, reads, allocate)
-            if type(field) is TransformedField
+            if field.reads_first or type(field) is TransformedField
             else field.read(samples, reads, allocate)
             for field in part.dataset._contents.fields
         ]
@@ -231,8 +231,7 @@ class Batch:
         """Where each sample comes from, for a message."""
         pieces = []
         for dataset, samples, slots in self._parts:
-            rows = [None] * samples.size if samples.rows is None else samples.rows.tolist()
-            spots = zip(samples.each_entry().tolist(), rows, strict=True)
+            spots = zip(samples.each_entry().tolist(), samples.positions(), strict=True)
             pieces.append((slots, [dataset._contents.describe(*spot) for spot in spots]))
         return interleave(pieces)
 

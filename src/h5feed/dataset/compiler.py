@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..layout.selection import PerSample
+from .cuts import Cut
 from .draws import DrawColumns
 from .field_types import FieldType, Members, Numbers, Sequences, Target
 from .memory import NUMPY_DTYPES
@@ -113,8 +114,8 @@ def _keeps_values(stored: np.dtype[Any], dtype: torch.dtype, scales: NDArray[Any
     return bool(np.can_cast(stored, cast)) and stored.kind != "m"
 
 
-def trace(steps: Sequence[Step], reader: FieldReader, shape: list[PerSample], pad: Any) -> Trace:
-    """`shape` has the lengths for each of the reader's entries, and `pad` is the field's option."""
+def trace(steps: Sequence[Step], reader: FieldReader, shape: list[PerSample], cut: Cut) -> Trace:
+    """`shape` has the lengths for each of the reader's entries, and -1 for a ragged row's."""
     transforms: list[Any] = [*itertools.takewhile(is_built_in, (step.function for step in steps))]
     numbers, sequences = numbers_of(reader.type)
     inner = reader.targets[0].shape  # the axes of a member, which the selection does not cover
@@ -128,8 +129,8 @@ def trace(steps: Sequence[Step], reader: FieldReader, shape: list[PerSample], pa
         is_dict = isinstance(reader.type, Members) and not reader.type.single
         return Trace([Stage([*shape], torch.uint8)], 0, {}, bool(shape) and not is_dict)
     view = View([*shape, *inner])
-    if sequences:  # any two lengths that differ stand for theirs
-        view.axes = [ViewAxis(0, np.arange(1, 3), known=False)]
+    if sequences or -1 in cut.window:  # any two lengths that differ stand for theirs
+        view.axes[:1] = [ViewAxis(0, np.arange(1, 3), known=False)]
     fixed = view.axes[len(shape) :]
     stored = np.dtype(reader.targets[0].casts[0].dtype)
 
@@ -139,8 +140,8 @@ def trace(steps: Sequence[Step], reader: FieldReader, shape: list[PerSample], pa
         return stage._replace(shape=lengths, tiles=_tiles(view, stage.scales), varies=varies)
 
     stage = with_shape(Stage([], numbers.dtype))
-    if pad not in (None, "edge"):
-        stage = stage._replace(fill=_fill(pad, stage.dtype))
+    if cut.pad not in (None, "edge"):
+        stage = stage._replace(fill=_fill(cut.pad, stage.dtype))
     stages, compilable, drawn = [stage], 0 if sequences else len(transforms), {}
     for number, (step, transform) in enumerate(zip(steps, transforms, strict=False)):
         axes = [view.axes[axis] for axis in transform._on(view.shape)]
@@ -164,6 +165,8 @@ def trace(steps: Sequence[Step], reader: FieldReader, shape: list[PerSample], pa
             fill = _fill(transform._fill, stage.dtype)
             fits = fits and (stage.fill is None or _same_fill(stage.fill, fill))
             stage = stage._replace(fill=fill)
+        if cut.across and cut.window:  # see across.py
+            fits = fits and view.axes[0].source == 0
         stages.append(stage := with_shape(stage))
         compilable = compilable if fits else min(compilable, number)
     return Trace(stages, compilable, drawn, bool(shape))

@@ -6,19 +6,26 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ..errors import FallbackWarning, unreadable, where
 from ..index import patterns
+from ..index.axes import SampleAxes
 from ..index.cache import load_or_scan, without_cache
 from ..index.index import EVERY_ARRAY, FileIndex, IndexEntries, IndexField, IndexQuery
-from ..index.samples import ItemIndex, RowIndex
-from ..read import preload
-from ..read.preload import Decoded
+from ..index.patches import PatchOptions
+from ..index.rows import RowIndex
+from ..index.samples import Index, Position, describe_position
+from ..read.preload import KeptTable, members_to_keep
 from ..read.table import LayoutTable
 from .array_field import ArrayField
-from .bound_fields import BoundField, MaskField, OriginField, column_field, is_column
+from .bound_fields import BoundField, MaskField, OriginField
+from .cuts import make_cut
 from .draws import DrawColumns
 from .field_types import common_dtype
 from .fields import Attr, Field, Mask, Origin
+from .own_values import column_field, is_column, numbering_for
+from .sampling import Sampling, build_index, position_shape, unpadded_rows
 from .structure import Branch, Structure, parse
 from .transformed_field import TransformedField
 
@@ -30,32 +37,45 @@ class Contents:
     """All that a dataset knows about its files and its samples."""
 
     entries: IndexEntries
-    index: ItemIndex | RowIndex
+    index: Index
     structure: Structure
     fields: list[BoundField]
     place: str  # the files, for a message
     draws: int | None  # the random numbers that a sample needs; None if no field has transforms
 
-    def describe(self, entry: int, row: int | None) -> str:
+    def describe(self, entry: int, position: Position) -> str:
         """A sample's file and position, for a message."""
-        return f"{self.entries.place(entry)}, " + (f"item {entry}" if row is None else f"row {row}")
+        return f"{self.entries.place(entry)}, {describe_position(entry, position)}"
 
 
-def _tidy(leaf: Any, by_row: bool) -> Any:
+def _misplaced(leaf: Any, sampling: Sampling) -> str:
+    """What is wrong with a field in this kind of dataset, if anything."""
+    field, kind = leaf if isinstance(leaf, Field) else Field(None), getattr(leaf, "kind", None)
+    windows = isinstance(leaf, Mask) or field.window is not None or field.shift
+    if isinstance(sampling, PatchOptions):
+        if windows or kind == "row":
+            return 'concerns rows, and a `PatchDataset` has none. A patch starts at `Origin("corner")`.'
+        if field.axis is not None and len(field.axis) != len(sampling.size):  # type: ignore[arg-type]
+            return f"must name an `axis` for each length in the patches' size, {sampling.size}."
+    elif kind == "corner":
+        return "concerns patches. Use `PatchDataset`."
+    elif sampling is None and (windows or field.moves or field.axis is not None or kind == "row"):
+        return "concerns rows, and an `ItemDataset` has none. Use `RowDataset`."
+    return ""
+
+
+def _tidy(leaf: Any, sampling: Sampling) -> Any:
     if leaf is None or isinstance(leaf, str):
         return Field(leaf)
-    if not isinstance(leaf, Field | Attr | Origin | Mask) and not is_column(leaf):
+    if is_column(leaf):
+        return leaf
+    if not isinstance(leaf, Field | Attr | Origin | Mask):
         raise TypeError(
             f"{leaf!r} is not a field. Use a key, `Field`, `Attr`, `Origin` or `Mask`, a column "
             "of your own, or a tuple or dict of these."
         )
-    of_rows = (
-        isinstance(leaf, Mask)
-        or (isinstance(leaf, Field) and leaf.moves)
-        or (isinstance(leaf, Origin) and leaf.kind == "row")
-    )
-    if of_rows and not by_row:
-        raise ValueError(f"{leaf} concerns rows, and an `ItemDataset` has none. Use `RowDataset`.")
+    if problem := _misplaced(leaf, sampling):
+        raise ValueError(f"{leaf} {problem}")
     return leaf
 
 
@@ -81,7 +101,8 @@ class _IndexFields:
         if isinstance(leaf, Attr):
             needed = IndexField(leaf.of, leaf.name)
         elif isinstance(leaf, Field):
-            needed = IndexField(leaf.key, None, 0 if leaf.file is None else self._others(leaf.file))
+            files = 0 if leaf.file is None else self._others(leaf.file)
+            needed = IndexField(leaf.key, None, files, leaf.offsets)
         else:
             return None
         return self.fields.setdefault(needed, len(self.fields))
@@ -119,27 +140,25 @@ def _bind(
     return parse(fields, bind), leaves
 
 
-def _decode(arrays: list[tuple[Field, LayoutTable]], by_row: bool) -> dict[LayoutTable, Decoded]:
+def _keep(arrays: list[tuple[Field, LayoutTable]], by_row: bool) -> dict[LayoutTable, KeptTable]:
     cached = {table for field, table in arrays if field.cache}
     others = [each for each in dict.fromkeys(table for _, table in arrays) if each not in cached]
-    chosen = {table: preload.can_be_kept(table) for _, table in arrays if table in cached}
+    chosen = {table: np.arange(len(table)) for _, table in arrays if table in cached}
     if by_row:
-        chosen.update(zip(others, preload.members_to_keep(others), strict=True))
-    return {table: Decoded(table, numbers) for table, numbers in chosen.items() if len(numbers)}
+        chosen.update(zip(others, members_to_keep(others), strict=True))
+    return {table: KeptTable(table, numbers) for table, numbers in chosen.items() if len(numbers)}
 
 
-def _column(values: Any, entries: IndexEntries, index: ItemIndex | RowIndex) -> BoundField:
-    by_row = isinstance(index, RowIndex)
-    needed = int(index.lengths.sum()) if isinstance(index, RowIndex) else index.length
-    place = _describe_files(entries)
-    if len(values) != needed:
-        raise ValueError(
-            f"{place}: a column of your own has {len(values)} entries, but there are {needed} "
-            f"{'source rows' if by_row else 'items'}. Give one for each. (To name several arrays, "
-            "use a tuple, not a list.)"
-        )
+def _column(values: Any, place: str, index: Index, axes: list[SampleAxes]) -> BoundField:
     try:
-        return column_field(values, index)
+        numbering = numbering_for(len(values), index, axes)
+    except ValueError as error:
+        raise ValueError(
+            f"{place}: a column of your own has {len(values)} entries, but {error}. Give one for "
+            "each. (To name several arrays, use a tuple, not a list.)"
+        ) from None
+    try:
+        return column_field(values, numbering)
     except TypeError as error:
         raise TypeError(f"{place}: convert your own column to numbers or text: {error}.") from None
 
@@ -151,14 +170,13 @@ def _describe_files(entries: IndexEntries) -> str:
 
 def _warn(bound: list[BoundField], native: bool) -> None:
     notes: dict[str, None] = {}
-    for field in bound:
-        if not isinstance(field, ArrayField):
-            continue
-        for number, encoding in enumerate(field.stored.encodings):
-            if not encoding.native:
-                entry = field.stored.first_with(number)
-                if encoding.caveat or (native and not field.table.encoding(entry).native):
-                    notes[f"{field.stored.place(entry)}: {field.stored.describe(entry)}"] = None
+    for field in (each for each in bound if isinstance(each, ArrayField)):
+        for table, number in field.stored.stored_encodings():
+            if table.encoding(number).caveat:
+                notes[f"{table.place(number)}: {table.describe(number)}"] = None
+        for table, number in field.table.stored_encodings() if native else ():
+            if not table.encoding(number).native:
+                notes[f"{table.place(number)}: {table.describe(number)}"] = None
     if notes:
         more = " See `explain()` for the rest." if len(notes) > _MOST_WARNED else ""
         warnings.warn(" ".join([*notes][:_MOST_WARNED]) + more, FallbackWarning, stacklevel=5)
@@ -168,22 +186,20 @@ def build_contents(
     files: patterns.Files,
     fields: Any,
     keys: str | list[str] | None,
-    stride: int | None,
+    sampling: Sampling,
     index_cache: patterns.Path | None,
     native: bool,
 ) -> Contents:
-    """Without a stride, the samples are items."""
     if is_column(fields):
         raise TypeError(
             f"`fields` is a {type(fields).__name__}, which would be a column of your own values. "
             'To name several arrays, use a tuple such as ("x", "y"), or a dict.'
         )
-    by_row = stride is not None
     wanted = _IndexFields(without_cache(patterns.find_files(files), index_cache))
     found: list[tuple[Any, int | None]] = []
 
     def find(leaf: Any) -> int:
-        leaf = _tidy(leaf, by_row)
+        leaf = _tidy(leaf, sampling)
         found.append((leaf, wanted.add(leaf)))
         return 0
 
@@ -195,37 +211,32 @@ def build_contents(
     structure, leaves = _bind(fields, found, scanned)
     arrays = [(field, table) for field, table in leaves if table]
     for _, table in arrays:
-        for number, encoding in enumerate(table.encodings):
-            if encoding.problem:
-                raise unreadable(table.place(table.first_with(number)), encoding.problem)
+        for holder, number in table.stored_encodings():
+            if problem := holder.encoding(number).problem:
+                raise unreadable(holder.place(number), problem)
 
-    index: ItemIndex | RowIndex = ItemIndex(scanned.entries)
-    if stride is not None:
-        steps = [0]
-        for field in (field for field, _ in arrays if field.pad is None):
-            steps += [field.shift + pick(field.window or [0]) for pick in (min, max)]
-        tables = [table for field, table in arrays if not field.whole]
-        index = RowIndex(scanned.entries, tables, steps, stride)
+    place = _describe_files(scanned.entries)
+    index, axes = build_index(scanned.entries, arrays, sampling)
 
     def bind(leaf: Any, table: LayoutTable | None) -> BoundField:
-        if table and leaf._transforms:
-            return TransformedField(leaf, table, index, columns)
         if table:
-            return ArrayField(leaf, table, index)
+            cut = make_cut(leaf, axes.get((leaf, table)), index)
+            if leaf._transforms:
+                return TransformedField(leaf, table, cut, index, columns)
+            return ArrayField(leaf, table, cut, index)
         if isinstance(leaf, Origin):
-            return OriginField(leaf.kind, scanned.entries)
+            return OriginField(leaf.kind, scanned.entries, position_shape(index))
         if isinstance(leaf, Mask) and isinstance(index, RowIndex):
-            return MaskField(leaf.window, index)
-        return _column(leaf, scanned.entries, index)
+            return MaskField(leaf.window, *unpadded_rows(leaf, axes, index))
+        return _column(leaf, place, index, list(axes.values()))
 
     columns = DrawColumns()
     bound = [bind(leaf, table) for leaf, table in leaves]
-    decoded = _decode(arrays, by_row)  # last, because it can take long
+    kept = _keep(arrays, sampling is not None)  # last, because it can take long
     for each in bound:
-        if isinstance(each, ArrayField):
-            each.decoded = decoded.get(each.stored)
+        if isinstance(each, ArrayField) and each.stored in kept:
+            each.keep(kept[each.stored])
     _warn(bound, native)
     columns.forget_lengths()
     draws = columns.width if any(isinstance(each, TransformedField) for each in bound) else None
-    place = _describe_files(scanned.entries)
     return Contents(scanned.entries, index, structure, bound, place, draws)

@@ -1,11 +1,11 @@
-"""The two map-style datasets."""
+"""The map-style datasets."""
 
 from __future__ import annotations
 
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -14,21 +14,33 @@ from torch.utils.data import Dataset, default_collate, get_worker_info
 
 from .. import _core
 from ..errors import add_note, call_user
+from ..index.patches import PatchOptions
 from ..index.patterns import Files, Keys, Path, tidy_keys
-from ..index.samples import as_indices, out_of_range
+from ..index.rows import RowOptions
+from ..index.samples import Position, as_indices, out_of_range
 from ..read.reads import explain
 from . import memory
 from .array_field import ArrayField
 from .batch import Batch, FlatDataset, transform_note
 from .collate import Handover, collate_ragged
 from .contents import build_contents
+from .fields import tidy_axes
+from .sampling import Sampling
 from .structure import labels, sample_of
+from .transforms import whole_numbers
 
 Transform = Callable[[Any], Any]
+Lengths = Literal["equal", "shortest"]
 
 
 def _is_batch(index: Any) -> bool:
     return isinstance(index, list | slice | range) or getattr(index, "ndim", 0) > 0
+
+
+def _is_shortest(lengths: Lengths) -> bool:
+    if not isinstance(lengths, str) or lengths not in ("equal", "shortest"):
+        raise ValueError(f'`lengths` is "equal" or "shortest", not {lengths!r}.')
+    return lengths == "shortest"
 
 
 class FileDataset(Dataset[Any]):
@@ -39,7 +51,7 @@ class FileDataset(Dataset[Any]):
         files: Files,
         fields: Any,
         keys: str | list[str] | None,
-        stride: int | None,
+        sampling: Sampling,
         transform: Transform | None,
         index_cache: Path | None,
         native: bool,
@@ -47,7 +59,7 @@ class FileDataset(Dataset[Any]):
         if transform is not None and not callable(transform):
             raise TypeError(f"`transform` must be a function of one sample, not {transform!r}.")
         self.transform = transform
-        self._contents = build_contents(files, fields, keys, stride, index_cache, native)
+        self._contents = build_contents(files, fields, keys, sampling, index_cache, native)
         self._handover = Handover()
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -86,8 +98,8 @@ class FileDataset(Dataset[Any]):
         """The first sample of each file or group, and then the length."""
         return self._contents.index.offsets
 
-    def locate(self, index: int) -> tuple[str, str | None, int | None]:
-        """A sample's file, key and unshifted source row. What does not apply is None."""
+    def locate(self, index: int) -> tuple[str, str | None, Position]:
+        """A sample's file, key, and unshifted row or corner. What does not apply is None."""
         entry, row = self._contents.index.locate(self._checked(index))
         return self._contents.entries.file(entry), self._contents.entries.key(entry), row
 
@@ -137,12 +149,15 @@ class FileDataset(Dataset[Any]):
         """For small contiguous rows, a bare pread for each field beats a batch of one sample."""
         entry, row = self._contents.index.locate(index)
         fields: list[Any] = self._contents.fields
-        if not all(type(field) is ArrayField and field.row_reader for field in fields):
+        plain = (type(field) is ArrayField and field.row_reader for field in fields)
+        if type(row) is tuple or not all(plain):
             return Batch(FlatDataset([self]), np.array([index]), memory.private).samples()[0]
         values = []
         for field in fields:
             try:
-                values.append(torch.from_numpy(field.row_reader(entry, row if field.by_row else 0)))
+                values.append(
+                    torch.from_numpy(field.row_reader(entry, row if field.cut.axes else 0))
+                )
             except _core.Fault as fault:
                 raise explain(fault, field.table) from None
         sample = sample_of(self._contents.structure, values)
@@ -169,6 +184,11 @@ class RowDataset(FileDataset):
         transform: Called on each sample; its result is the sample.
         index_cache: A path at which to keep the index, so that the next start skips the scan.
         native: False sends every read through h5py or NumPy.
+        axis: The axis along which samples lie, or several, such as (0, 1) for trajectory and time.
+            Windows, shifts and `stride` follow the last one.
+        across_files: Lets windows and shifts continue into the next file or group.
+        lengths: "shortest" allows fields of different lengths. A position is then a sample where
+            every unpadded field fits in its own array.
     """
 
     def __init__(
@@ -181,13 +201,81 @@ class RowDataset(FileDataset):
         transform: Transform | None = None,
         index_cache: Path | None = None,
         native: bool = True,
+        axis: int | Sequence[int] = 0,
+        across_files: bool = False,
+        lengths: Lengths = "equal",
     ) -> None:
         if not hasattr(stride, "__index__"):
             raise TypeError(f"`stride` is a whole number of rows, not {stride!r}.")
         if not 1 <= stride <= 2**60:
             raise ValueError(f"`stride` must be from 1 to 2**60, not {stride}.")
         keys = tidy_keys(groups, "groups")
-        super().__init__(files, fields, keys, int(stride), transform, index_cache, native)
+        options = RowOptions(
+            tidy_axes(axis, "axis"), int(stride), bool(across_files), _is_shortest(lengths)
+        )
+        if options.across_files and options.shortest:
+            raise ValueError(
+                'With `lengths="shortest"`, the fields would drift apart at the end of each file, '
+                "so `across_files` cannot join them. Drop one of the two options."
+            )
+        super().__init__(files, fields, keys, options, transform, index_cache, native)
+
+
+def _patch_lengths(value: Any, argument: str, rank: int | None) -> tuple[int, ...]:
+    """A single number stands for each of `rank` axes."""
+    lengths = whole_numbers(value, argument)
+    if rank and not np.ndim(value):
+        lengths *= rank
+    if not lengths or not all(1 <= each <= 2**40 for each in lengths):
+        raise ValueError(f"`{argument}` must hold numbers from 1 to 2**40, and is {value!r}.")
+    if len(lengths) != (rank or len(lengths)):
+        raise ValueError(f"`{argument}` is {value!r}, but needs a number for each of {rank} axes.")
+    return lengths
+
+
+class PatchDataset(FileDataset):
+    """Each sample is a box of the fields. They come in C order, file by file and group by group.
+
+    The last box on an axis is moved back, so that it ends where the axis does. An axis that is
+    shorter than the box is filled at its end, with the field's `pad` or else 0. The arguments that
+    are not listed here are as in `RowDataset`.
+
+    Args:
+        size: The box's length on each axis. An int is for one axis, or for each of `axes`.
+        stride: The distance between boxes, as an int or for each axis. By default it is `size`.
+        axes: The axes that the box lies on. By default they are the last ones of each field.
+        centers: In place of a grid, an array of shape (n, len(size)) for each file or group. A box
+            starts at `center - size // 2`, and is moved to lie inside the array.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        fields: Any,
+        size: int | Sequence[int],
+        *,
+        stride: int | Sequence[int] | None = None,
+        axes: int | Sequence[int] | None = None,
+        centers: Any = None,
+        groups: Keys | None = None,
+        transform: Transform | None = None,
+        index_cache: Path | None = None,
+        native: bool = True,
+        lengths: Lengths = "equal",
+    ) -> None:
+        if centers is not None and stride is not None:
+            raise ValueError(
+                "`centers` replaces the grid, so there is no `stride`. Drop one of them."
+            )
+        on = None if axes is None else tidy_axes(axes, "axes")
+        box = _patch_lengths(size, "size", len(on) if on else None)
+        steps = box if stride is None else _patch_lengths(stride, "stride", len(box))
+        options = PatchOptions(
+            on or tuple(range(-len(box), 0)), box, steps, centers, _is_shortest(lengths)
+        )
+        super().__init__(
+            files, fields, tidy_keys(groups, "groups"), options, transform, index_cache, native
+        )
 
 
 class ItemDataset(FileDataset):

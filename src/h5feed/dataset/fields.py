@@ -12,7 +12,7 @@ import numpy as np
 from torch.nn import ModuleList
 
 from ..index.patterns import Files
-from .transforms import Transform
+from .transforms import Transform, whole_numbers
 
 _MOST_OFFSET = 1 << 60  # so that sums of positions and offsets cannot overflow
 
@@ -29,6 +29,13 @@ def _ordered(values: Any, argument: str) -> tuple[Any, ...]:
     if isinstance(values, set | frozenset):
         raise TypeError(f"`{argument}` is a set, which has no order. Use a list.")
     return tuple(values)
+
+
+def tidy_axes(axes: Any, argument: str) -> tuple[int, ...]:
+    tidy = whole_numbers(axes, argument)
+    if not tidy or len(set(tidy)) < len(tidy):
+        raise ValueError(f"`{argument}` must name one axis or more, each only once, not {axes!r}.")
+    return tidy
 
 
 def _offsets(window: Any) -> tuple[int, ...]:
@@ -60,6 +67,9 @@ class Field:
         cache: Reads the array once, into memory that all workers share.
         transform: A callable or a list of them, applied in order to this field of each sample.
             Those of `h5feed.transforms` are compiled into the read, up to the first other one.
+        axis: The axis or axes along which its samples or patches lie, in place of the dataset's.
+        offsets: The key of an array that cuts this one into ragged rows. Row `i` is the part from
+            `offsets[i]` up to `offsets[i + 1]`.
     """
 
     key: str | None
@@ -74,6 +84,8 @@ class Field:
     columns: Sequence[str] | None = None
     cache: bool = False
     transform: Callable[[Any], Any] | Sequence[Callable[[Any], Any]] | None = None
+    axis: int | Sequence[int] | None = None
+    offsets: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.key, str | None):
@@ -87,6 +99,15 @@ class Field:
             raise ValueError(f'`pad` is "edge" or a number, not {self.pad!r}.')
         if self.whole and self.moves:
             raise ValueError("A `whole` field has no rows, so takes no `window`, `shift` or `pad`.")
+        if self.axis is not None:
+            object.__setattr__(self, "axis", tidy_axes(self.axis, "axis"))
+            if self.whole:
+                raise ValueError("A `whole` field has no rows, so it takes no `axis`.")
+        if not isinstance(self.offsets, str | None):
+            raise TypeError(
+                f"`offsets` is the key of an array in the file, not a "
+                f"{type(self.offsets).__name__}."
+            )
         if self.columns is not None:
             if isinstance(self.columns, str):
                 raise TypeError(f"`columns` is a list of names, such as [{self.columns!r}].")
@@ -128,13 +149,13 @@ class Attr:
 
 @dataclass(frozen=True)
 class Origin:
-    """Where the sample came from: its file's path, its key, or its row in the array."""
+    """Where the sample came from: its file's path, its key, its row, or the corner of its patch."""
 
-    kind: Literal["file", "key", "row"]
+    kind: Literal["file", "key", "row", "corner"]
 
     def __post_init__(self) -> None:
-        if self.kind not in ("file", "key", "row"):
-            raise ValueError(f'`Origin` takes "file", "key" or "row", not {self.kind!r}.')
+        if self.kind not in ("file", "key", "row", "corner"):
+            raise ValueError(f'`Origin` takes "file", "key", "row" or "corner", not {self.kind!r}.')
 
 
 @dataclass(frozen=True)

@@ -6,28 +6,37 @@ import contextlib
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
+import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from ..layout.selection import Integers, Selected, Selection, select
+from ..layout.selection import AxisSelection, Integers, Selected, Selection, distinct, select
 from ..read.table import ENCODING, SHAPE, LayoutTable
-from .field_types import FieldType, Target, chosen_members, stacked_columns, type_for
+from .cuts import ArrayAxes, Cut
+from .field_types import FieldType, Sequences, Target, chosen_members, stacked_columns, type_for
 from .fields import Field
+
+_ANY_LENGTH = 1 << 60  # stands for the length of a ragged row
 
 
 class FieldReader(NamedTuple):
     """How a field reads a row or an item, from those of its arrays that are alike."""
 
     dtype: np.dtype[Any]  # as stored
-    ndim: int
+    axes: ArrayAxes
     type: FieldType
     targets: list[Target]
     selection: Selection  # what `Field.select` picks, on the array's axes
     shape: tuple[int, ...] | None  # None where each array's own shape applies
 
-    def identity(self) -> Hashable:
+    def geometry(self) -> Hashable:
+        """Equal for readers that take the same elements, whatever their types."""
         axes = [(*a[:4], None if a.points is None else a.points.tobytes()) for a in self.selection]
-        return self.dtype, self.ndim, self.type, tuple(axes), self.shape
+        return self.axes, tuple(axes), self.shape
+
+    def identity(self) -> Hashable:
+        # NumPy compares dtypes without their metadata, which says what a sequence is made of.
+        return self.dtype, h5py.check_vlen_dtype(self.dtype), self.type, self.geometry()
 
 
 @contextlib.contextmanager
@@ -47,77 +56,106 @@ def _names_members(index: Any) -> bool:
 
 
 def _type(field: Field, stored: np.dtype[Any]) -> FieldType:
+    element = h5py.check_vlen_dtype(stored)
+    if isinstance(element, np.dtype) and element.names:
+        return Sequences(_type(field, element))
     if field.columns:
-        kind = stacked_columns(stored, field.columns, field.dtype)
-    elif _names_members(field.select):
-        kind = chosen_members(stored, field.select, field.dtype)
-    else:
-        kind = type_for(stored, field.dtype)
-    if field.pad not in (None, "edge") and not kind.holds(field.pad):
-        raise ValueError(
-            f"{stored if field.dtype is None else field.dtype} cannot hold `pad={field.pad}`. "
-            'Choose another number or `dtype`, or "edge"'
-        )
-    return kind
+        return stacked_columns(stored, field.columns, field.dtype)
+    if _names_members(field.select):
+        return chosen_members(stored, field.select, field.dtype)
+    return type_for(stored, field.dtype)
 
 
-def _types(field: Field, table: LayoutTable, entries: Integers) -> dict[int, FieldType]:
-    """The type for each encoding that the entries have."""
-    firsts = np.unique(table.arrays[entries, ENCODING], return_index=True)[1]
+def _types(field: Field, pad: Any, table: LayoutTable, examples: list[int]) -> dict[int, FieldType]:
+    """The type for each encoding. `examples` has an entry with each."""
     types: dict[int, FieldType] = {}
-    for entry in np.sort(entries[firsts]).tolist():
+    for entry in examples:
+        stored = table.encoding(entry).dtype
         with error_context(table, entry):
-            kind = _type(field, table.encoding(entry).dtype)
+            kind = _type(field, stored)
+            if pad not in (None, "edge") and not kind.holds(pad):
+                raise ValueError(
+                    f"{stored if field.dtype is None else field.dtype} cannot hold `pad={pad}`. "
+                    'Choose another number or `dtype`, or "edge"'
+                )
         if kind.outcome != next(iter(types.values()), kind).outcome:
             raise ValueError(
-                f"{table.place(entry)} has dtype {table.encoding(entry).dtype}, but "
-                f"{table.place(entries[0])} has {table.encoding(entries[0]).dtype}. Cast them to "
-                "one, as in `Field(key, dtype='f4')`."
+                f"{table.place(entry)} has dtype {stored}, but {table.place(examples[0])} has "
+                f"{table.encoding(examples[0]).dtype}. Cast them to one, as in "
+                "`Field(key, dtype='f4')`."
             )
         types[int(table.arrays[entry, ENCODING])] = kind
     return types
 
 
-def _distinct(rows: Integers) -> tuple[Integers, Integers]:
-    """The first of each kind of row, and each row's kind."""
-    if (rows == rows[0]).all():
-        return np.zeros(1, np.int64), np.zeros(len(rows), np.int64)
-    packed = np.ascontiguousarray(rows).view(f"V{rows[0].nbytes}").ravel()
-    return np.unique(packed, return_index=True, return_inverse=True)[1:]
+def _select(field: Field, cut: Cut, axes: ArrayAxes, shape: tuple[int, ...]) -> Selected:
+    """What `Field.select` picks from a row, item or patch of this shape, on the array's axes."""
+    index = ... if field.select is None or _names_members(field.select) else field.select
+    stored = axes.rest
+    if cut.window == (-1,):
+        whole = AxisSelection((0,), _ANY_LENGTH)
+        selected = select(index, (_ANY_LENGTH, *shape))
+        first = selected.selection[0]
+        if first.points is not None or first != whole or selected.shape[0] != _ANY_LENGTH:
+            raise IndexError(
+                "the rows differ in length, so `select` must take the whole of their first axis, "
+                "as `np.s_[:, 0]` does. To shorten them, use `Pad` or a crop"
+            )
+        selected, stored = Selected(selected.selection[1:], selected.shape[1:]), (0, *stored)
+    else:
+        selected = select(index, shape)
+    selection = tuple(a._replace(axes=tuple(stored[n] for n in a.axes)) for a in selected.selection)
+    if any(len(a.axes) > 1 and set(a.axes) & set(axes.along) for a in selection):
+        raise IndexError("`select` cannot pair index lists on an axis of the patch. Use slices")
+    return selected._replace(selection=selection)
+
+
+def _sample_shapes(
+    table: LayoutTable, entries: Integers, cut: Cut, roles: dict[int, ArrayAxes]
+) -> Integers:
+    """The arrays' shapes, with the patch's size or else 0 on the axes that samples lie along."""
+    fixed = np.full((len(table.encodings), table.arrays.shape[1] - SHAPE), -1)
+    for number, axes in roles.items():
+        fixed[number, list(axes.along)] = cut.size or 0
+    fixed = fixed[table.arrays[entries, ENCODING]]
+    return np.where(fixed < 0, table.arrays[entries, SHAPE:], fixed)
 
 
 def make_readers(
-    field: Field, table: LayoutTable, entries: Integers, by_row: bool
+    field: Field, table: LayoutTable, entries: Integers, cut: Cut
 ) -> tuple[list[FieldReader], NDArray[np.int32] | None]:
     """The readers that `entries` need and, if there are several, the number of each one's."""
-    types = _types(field, table, entries)
     encodings = table.arrays[entries, ENCODING]
-    shapes = table.arrays[entries, SHAPE + by_row :]
-    selects = field.select is not None and not _names_members(field.select)
-    ranks = {table.encodings[encoding].ndim for encoding in types}
-    differ = not selects and (len(ranks) > 1 or bool((shapes != shapes[0]).any()))
-    firsts, kinds = _distinct(
-        encodings[:, None] if differ else np.column_stack([encodings, shapes])
-    )
+    examples = np.sort(entries[np.unique(encodings, return_index=True)[1]]).tolist()
+    types = _types(field, cut.pad, table, examples)
+    roles = {
+        n: cut.roles(table.encodings[n], entry) for n, entry in zip(types, examples, strict=True)
+    }
+    shapes = _sample_shapes(table, entries, cut, roles)
+    # Otherwise the selection is left empty, which takes the other axes whole and as they are
+    # stored.
+    selects = bool(cut.size) or (field.select is not None and not _names_members(field.select))
+    selects |= any(list(axes.rest) != sorted(axes.rest) for axes in roles.values())
+    differ = not selects and (len(set(roles.values())) > 1 or bool((shapes != shapes[0]).any()))
+    firsts, kinds = distinct(encodings[:, None] if differ else np.column_stack([encodings, shapes]))
 
     readers: dict[Hashable, tuple[int, FieldReader]] = {}
-    numbers, fill = [], None if field.pad == "edge" else field.pad
+    numbers, fill = [], None if cut.pad == "edge" else cut.pad
     targets = {n: kind.targets(table.encodings[n].dtype, fill) for n, kind in types.items()}
-    for entry in entries[firsts].tolist():
-        number = int(table.arrays[entry, ENCODING])
-        selected = Selected((), table.shape(entry)[by_row:])
+    for first in firsts.tolist():
+        number = int(encodings[first])
+        selected = Selected((), tuple(shapes[first, list(roles[number].rest)].tolist()))
         if selects:
-            with error_context(table, entry):
-                selected = select(field.select, selected.shape)
-        selection = [a._replace(axes=tuple(n + by_row for n in a.axes)) for a in selected.selection]
-        encoding, shape = table.encodings[number], None if differ else selected.shape
+            with error_context(table, entries[first]):
+                selected = _select(field, cut, roles[number], selected.shape)
+        dtype, shape = table.encodings[number].dtype, None if differ else selected.shape
         reader = FieldReader(
-            encoding.dtype, encoding.ndim, types[number], targets[number], (*selection,), shape
+            dtype, roles[number], types[number], targets[number], selected.selection, shape
         )
         numbers.append(readers.setdefault(reader.identity(), (len(readers), reader))[0])
-    distinct = [reader for _, reader in readers.values()]
-    if len(distinct) == 1:
-        return distinct, None
+    different = [reader for _, reader in readers.values()]
+    if len(different) == 1:
+        return different, None
     of_entry = np.zeros(len(table), np.int32)
     of_entry[entries] = np.array(numbers)[kinds]
-    return distinct, of_entry
+    return different, of_entry

@@ -10,14 +10,16 @@ import numpy as np
 import torch
 
 from ..errors import add_note, call_user, name_of, quoted
-from ..index.samples import ItemIndex, RowIndex, Samples
+from ..index.samples import Index, Samples, describe_position
 from ..layout.selection import AxisSelection, Integers, PerSample, Selection, groups
 from ..read.table import LayoutTable
-from .array_field import ArrayField, FieldSelection
+from .array_field import ArrayField
 from .compiler import Step, Trace, compiled_reader, is_built_in, make_steps, trace
+from .cuts import Cut
 from .draws import DrawColumns, Draws, disagreement
 from .fields import Field
 from .readers import FieldReader, error_context
+from .selections import FieldSelection
 from .stacks import Stack, unstack
 from .transforms import Normalize
 from .view import View
@@ -57,38 +59,39 @@ class _Compiled(NamedTuple):
 
 class TransformedField(ArrayField):
     def __init__(
-        self, field: Field, stored: LayoutTable, index: ItemIndex | RowIndex, columns: DrawColumns
+        self, field: Field, stored: LayoutTable, cut: Cut, index: Index, columns: DrawColumns
     ) -> None:
-        super().__init__(field, stored, index)
+        super().__init__(field, stored, cut, index)
         self._columns = columns
         steps = make_steps(field._transforms, columns)
         entries = self._entries_of_readers(index)
-        traces, cut = [], len(steps)
+        traces, count = [], len(steps)
         for reader, these in zip(self._readers, entries, strict=True):
-            selected = self._select(reader, Samples(len(these), these, these), None)
+            shape = _lengths(self._shape(reader, these, len(these), cut.window))
             with error_context(stored, int(these[0])):
-                traces.append(trace(steps, reader, _lengths(selected.shape), field.pad))
-            cut = min(cut, traces[-1].compilable if _can_compile(reader) else 0)
+                traces.append(trace(steps, reader, shape, cut))
+            count = min(count, traces[-1].compilable if _can_compile(reader) else 0)
         self._check_shared(steps, traces, entries)
 
-        self._in_read, self._after = steps[:cut], steps[cut:]
+        self._in_read, self._after = steps[:count], steps[count:]
         self._compiled = [
             _Compiled(
-                compiled_reader(reader, each.stages[cut]),
-                _match_axes(reader) if reader.selection or reader.ndim == self.by_row else None,
-                each.stages[cut].tiles,
+                compiled_reader(reader, each.stages[count]),
+                _match_axes(reader) if reader.selection or not reader.axes.rest else None,
+                each.stages[count].tiles,
             )
             for reader, each in zip(self._readers, traces, strict=True)
-            if cut
+            if count
         ]
+        self._compiled_readers = [each.reader for each in self._compiled]
         indexed = all(each.indexed for each in traces)
         self.measures = bool(self._after) and self._after[0].function is len and indexed
         self._after = self._after[self.measures :]
         inner = len(self._readers[0].targets[0].shape)
-        if cut:
+        if count:
             self.outcome = self._compiled[0].reader.type.outcome
-            shape = _one_shape(traces, cut)
-            self.shape = None if shape is None else shape[: len(shape) - inner]
+            one = _one_shape(traces, count)
+            self.shape = None if one is None else one[: len(one) - inner]
             self.sample_bytes = self._bytes(self._compiled[0].reader, self.shape)
         if self.measures:
             self.sample_bytes = 0
@@ -107,8 +110,8 @@ class TransformedField(ArrayField):
     def runs_transforms(self) -> bool:
         return bool(self._after)
 
-    def _entries_of_readers(self, index: ItemIndex | RowIndex) -> list[Integers]:
-        used = self.used_entries(index)
+    def _entries_of_readers(self, index: Index) -> list[Integers]:
+        used = index.used_entries()
         if self._reader_of is None:
             return [used]
         return [used[these] for _, these in groups(self._reader_of[used])]
@@ -164,32 +167,42 @@ class TransformedField(ArrayField):
         if tiles:
             view.axes[-2].scale_step = view.axes[-1].length
 
-        fixed, sources = self._sources(selected.selection, shape, places)
+        fixed, sources = self._sources(selected, shape, places)
         lengths = view.shape
         result: Any = tuple(lengths)
         if not all(type(length) is int for length in lengths):
             result = np.column_stack(np.broadcast_arrays(*lengths))
         selection = (*fixed, *view.selection(sources))
+        split = self._split(self._compiled_readers)
         return FieldSelection(
-            selected.table, reader, samples, selected.slots, selection, result, view.scale_start
+            *selected[:2],
+            selection,
+            reader,
+            samples,
+            selected.slots,
+            result,
+            split,
+            view.scale_start,
         )
 
     def _sources(
-        self, selection: Selection, shape: list[PerSample], places: list[int | None] | None
+        self, selected: FieldSelection, shape: list[PerSample], places: list[int | None] | None
     ) -> tuple[Selection, list[AxisSelection | None]]:
         """Splits a selection into the axes that the sample does not show, and those it does."""
-        rows, rest = selection[: self.by_row], selection[self.by_row :]
-        fixed, window = ((), rows) if self._window else (rows, ())
+        selection, reader = selected.selection, selected.reader
+        stop = len(selection) - len(reader.selection)
+        start = stop - len(self.cut.window)
+        fixed, window, rest = selection[:start], selection[start:stop], selection[stop:]
         if places is None:
-            whole = enumerate(shape[len(window) :], self.by_row)
+            whole = zip(reader.axes.rest, shape[len(window) :], strict=True)
             return fixed, [*window, *(AxisSelection((axis,), length) for axis, length in whole)]
         fixed += tuple(axis for axis in rest if axis.length == 1)
         return fixed, [*window, *(None if place is None else rest[place] for place in places)]
 
     def _note(self, samples: Samples, position: int, function: object) -> str:
         entry = int(samples.each_entry()[position]) if samples.size else 0
-        at = f"row {samples.rows[position]}" if samples.rows is not None and samples.size else ""
-        place = f"{self.stored.place(entry)}, {at or f'item {entry}'}"
+        at = describe_position(entry, samples.positions()[position] if samples.size else None)
+        place = f"{self.stored.place(entry)}, {at}"
         return f"It happened in the field's transform {name_of(function)}, on {place}."
 
     def finish(self, stack: Stack, samples: Samples, draws: Draws) -> Padding[Iterator[Any]]:
@@ -232,7 +245,7 @@ class TransformedField(ArrayField):
             names = ", ".join(name_of(step.function) for step in self._in_read)
             lines.append(f"Compiled into the read: {names}.")
         if self.measures:
-            lines.append("`len` is answered from the index, without reading.")
+            lines.append("`len` is answered without reading the values.")
         if self._after:
             names = ", ".join(name_of(step.function) for step in self._after)
             lines.append(f"Applied to each sample after the read: {names}.")

@@ -34,7 +34,7 @@ _MOST_ROUNDING = 4e-6
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
-def _integers(value: Any, argument: str, lengths: bool = False) -> tuple[int, ...]:
+def whole_numbers(value: Any, argument: str, lengths: bool = False) -> tuple[int, ...]:
     several = isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0
     values = list(value) if several and not isinstance(value, set | frozenset) else [value]
     try:
@@ -49,7 +49,7 @@ def _integers(value: Any, argument: str, lengths: bool = False) -> tuple[int, ..
 
 
 def _single(value: Any, argument: str, length: bool = False) -> int:
-    values = _integers(value, argument, length)
+    values = whole_numbers(value, argument, length)
     if len(values) != 1:
         raise TypeError(f"`{argument}` takes one whole number, and not {value!r}.")
     return values[0]
@@ -105,8 +105,10 @@ class BoxTransform(Transform):
     _padding: tuple[int, ...]
 
     def __init__(self, size: Any, axes: Any, fill: Any) -> None:
-        self._size = _integers(size, "size", lengths=True)
-        self._axes = tuple(range(-len(self._size), 0)) if axes is None else _integers(axes, "axes")
+        self._size = whole_numbers(size, "size", lengths=True)
+        self._axes = (
+            tuple(range(-len(self._size), 0)) if axes is None else whole_numbers(axes, "axes")
+        )
         self._padding = (0,) * len(self._size)
         self._fill = fill.item() if getattr(fill, "ndim", None) == 0 else fill
         if not isinstance(self._fill, numbers.Number):
@@ -188,7 +190,7 @@ class RandomCrop(BoxTransform):
         fill: complex = 0,
     ) -> None:
         super().__init__(size, axes, fill)
-        self._draws, paddings = len(self._size), _integers(padding, "padding", lengths=True)
+        self._draws, paddings = len(self._size), whole_numbers(padding, "padding", lengths=True)
         self._padding = paddings * self._draws if len(paddings) == 1 else paddings
         if len(self._padding) != self._draws:
             raise ValueError(f"`padding` is one number, or one for each axis, and not {padding!r}.")
@@ -268,7 +270,7 @@ class Permute(Transform):
     """Reorders the axes, into a contiguous result. `Permute(2, 0, 1)` puts channels first."""
 
     def __init__(self, *axes: int) -> None:
-        self._axes = _integers(axes[0] if len(axes) == 1 else axes, "axes")
+        self._axes = whole_numbers(axes[0] if len(axes) == 1 else axes, "axes")
         self._order = [axis + len(self._axes) if axis < 0 else axis for axis in self._axes]
         if sorted(self._order) != list(range(len(self._order))):
             raise ValueError(f"{self!r} must name each axis once, as Permute(2, 0, 1) does.")

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+import io
 import struct
 import zipfile
 import zlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..errors import FormatError, damaged, unreadable, where
 from ..files.fork import lazy
@@ -151,6 +154,16 @@ class Npz(Source):
         except DecodeError as error:
             raise damaged(where(self.file.path, path), error) from None
         return layout
+
+    def values(self, path: str) -> Any:
+        entry = self.directory.find(path)
+        if entry is None:
+            raise KeyError(path)
+        try:
+            data = self._extent(entry, path).start(self._descriptor, entry.size)
+        except DecodeError as error:
+            raise damaged(where(self.file.path, path), error) from None
+        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
 
     def children(self, path: str) -> list[str]:
         return list(self.directory.groups.get("/".join(parts(path)), ()))

@@ -111,6 +111,11 @@ class Source(Hierarchy):
         """Raises KeyError if there is none."""
         raise KeyError(name)
 
+    def values(self, path: str) -> Any:
+        """A whole array, as h5py or NumPy reads it. It is for the small ones that describe
+        others."""
+        raise KeyError(path)
+
     def arrays(self, path: str) -> list[str]:
         """Every array below a group. Broken external links count, so that they get reported."""
         return [name for name, kind in self.walk(path) if kind is not Kind.GROUP]

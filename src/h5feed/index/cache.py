@@ -31,7 +31,7 @@ from ..formats.codecs import load_codec
 from ..formats.hdf5.outside import SEARCH_PATHS
 from ..layout import dtypes
 from ..layout.file import absolute
-from ..layout.layout import Encoding, Storage
+from ..layout.layout import Encoding, Recipe, Storage
 from ..read.table import LayoutTable
 from .index import FileIndex, IndexEntries, IndexQuery, Paths
 from .patterns import Path
@@ -39,7 +39,7 @@ from .scan import scan
 
 _SIGNATURE = b"\x89h5feed index\r\n\x1a"
 # Raise this whenever the format changes, or what a scan admits to the native path.
-_VERSION = 3
+_VERSION = 4
 
 
 def _fingerprint(query: IndexQuery) -> str:
@@ -63,13 +63,15 @@ def _encoding_from_json(data: dict[str, Any]) -> Encoding:
         "chunks": tuple(data["chunks"]),
         "filters": tuple((number, tuple(values)) for number, values in data["filters"]),
         "fill": bytes.fromhex(data["fill"]),
+        "recipe": Recipe(data["recipe"]),
     }
     return Encoding(**{**data, **rich})
 
 
 def _encodings(index: FileIndex) -> list[Encoding]:
     tables = [table for each in index.tables for table in each.values()]
-    tables += [table.sources for table in tables if table.sources]
+    for table in tables:  # which grows, so that the sources of sources are visited too
+        tables += [table.sources] if table.sources else []
     return [encoding for table in tables for encoding in table.encodings]
 
 

@@ -23,6 +23,7 @@ class IndexField(NamedTuple):
     key: str | None  # relative to the entry; None is its only array
     attribute: str | None = None
     files: int = 0  # which of the query's lists to look in
+    offsets: str | None = None  # the array that cuts it into ragged rows
 
 
 class IndexQuery(NamedTuple):

@@ -1,20 +1,21 @@
-"""Which entry and row each sample number means."""
+"""Which entry and position each sample number means. rows.py and patches.py build on this."""
 
 from __future__ import annotations
 
+import abc
 import operator
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import quoted
-from ..files.fork import lazy
-from ..layout.selection import Integers, PerSample, counting, of_samples
-from ..read.table import FILE, SHAPE, LayoutTable
+from ..files.fork import Lazy, lazy
+from ..layout.selection import Integers, PerSample, of_samples
 from .index import IndexEntries
 
 _INT64, _UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
+
+# A row, a position on each of several axes, or None for an item.
+Position = int | tuple[int, ...] | None
 
 
 class Samples(NamedTuple):
@@ -22,124 +23,100 @@ class Samples(NamedTuple):
 
     size: int
     entries: PerSample
-    rows: Integers | None  # None for items
+    # None for items. Patches, and rows on several axes, have a line of these for each axis.
+    rows: Any
+    numbers: Integers  # in the dataset
 
     def each_entry(self) -> Integers:
         return np.full(self.size, self.entries) if isinstance(self.entries, int) else self.entries
 
     def take(self, slots: Integers) -> Samples:
-        rows = None if self.rows is None else self.rows[slots]
-        return Samples(len(slots), of_samples(self.entries, slots), rows)
+        rows = None if self.rows is None else self.rows.take(slots, -1)
+        return Samples(len(slots), of_samples(self.entries, slots), rows, self.numbers[slots])
+
+    def positions(self) -> list[Position]:
+        if self.rows is None:
+            return [None] * self.size
+        return [*(self.rows.tolist() if self.rows.ndim == 1 else map(tuple, self.rows.T.tolist()))]
 
 
-def _frozen(values: Integers) -> Integers:
-    view = values.view()
-    view.flags.writeable = False
-    return view
+def describe_position(entry: int, position: Position) -> str:
+    if position is None:
+        return f"item {entry}"
+    return f"row {position}" if isinstance(position, int) else f"position {position}"
 
 
-class ItemIndex:
+class Index(Lazy, abc.ABC):
+    length: int
+    _offsets: Integers  # each entry's first sample, and then the length
+
+    @property
+    def offsets(self) -> Integers:
+        view = self._offsets.view()
+        view.flags.writeable = False
+        return view
+
+    def _count(self, counts: Integers, place: str) -> None:
+        """`counts` has the samples of each entry along each axis."""
+        if counts.prod(axis=1, dtype=float).sum() >= 2**62:
+            raise ValueError(f"{place}: the files claim more samples than can be counted.")
+        self._offsets = np.concatenate([[0], np.cumsum(counts.prod(axis=1))])
+        self.length = int(self._offsets[-1])
+
+    def _within_entries(self, indices: Integers) -> tuple[PerSample, Integers]:
+        """Each sample's entry, and its number within that."""
+        if len(self._offsets) == 2:
+            return 0, indices
+        entries = self._offsets.searchsorted(indices, "right") - 1
+        return entries, indices - self._offsets[entries]
+
+    def used_entries(self) -> Integers:
+        """The others are empty and are never read, so their dtypes and shapes do not matter."""
+        return np.arange(len(self._offsets) - 1)
+
+    @abc.abstractmethod
+    def samples(self, indices: Integers) -> Samples: ...
+
+    def locate(self, index: int) -> tuple[int, Position]:
+        samples = self.samples(np.array([index]))
+        return int(samples.each_entry()[0]), samples.positions()[0]
+
+
+class ItemIndex(Index):
     """Each entry is a sample."""
 
     def __init__(self, entries: IndexEntries) -> None:
         self.length = entries.total()
 
     @lazy
-    def offsets(self) -> Integers:
-        return _frozen(np.arange(self.length + 1))
+    def _offsets(self) -> Integers:
+        return np.arange(self.length + 1)
+
+    def used_entries(self) -> Integers:
+        return np.arange(self.length)
 
     def samples(self, indices: Integers) -> Samples:
-        return Samples(len(indices), indices, None)
+        return Samples(len(indices), indices, None, indices)
 
-    def locate(self, index: int) -> tuple[int, int | None]:
+    def locate(self, index: int) -> tuple[int, Position]:
         return index, None
 
 
-def _lengths(table: LayoutTable) -> Integers:
-    for number, encoding in enumerate(table.encodings):
-        if not encoding.ndim:
-            raise ValueError(
-                f"{table.place(table.first_with(number))} is a scalar, so it "
-                "has no rows. Give it to every sample with `Field(key, whole=True)`."
-            )
-    return table.arrays[:, SHAPE].copy()
+def unravel(numbers: Integers, counts: Integers) -> Integers:
+    """Like `np.unravel_index`, but `counts` may have a row for each number."""
+    cells = np.empty((counts.shape[-1], len(numbers)), np.int64)
+    for axis in range(len(cells) - 1, 0, -1):
+        numbers, cells[axis] = np.divmod(numbers, counts[..., axis])
+    cells[0] = numbers
+    return cells
 
 
-class RowIndex:
-    """In each entry, the samples are evenly spaced rows at which every unpadded field fits."""
-
-    def __init__(
-        self,
-        entries: IndexEntries,
-        tables: Sequence[LayoutTable],
-        steps: Sequence[int],
-        stride: int,
-    ) -> None:
-        """`steps` are the row offsets that must lie inside the array for a row to be a sample."""
-        if not tables:
-            raise ValueError(
-                f"{entries.place(0)}: no field has rows. Name an array that is not `whole`, or use "
-                "`ItemDataset`. (A list is a column of your own: put keys in a tuple.)"
-            )
-        leader = tables[0]
-        self.lengths = _lengths(leader)  # source rows in each entry
-        for table in tables[1:]:
-            for entry in np.flatnonzero(_lengths(table) != self.lengths)[:1].tolist():
-                same = table.files.paths[table.arrays[entry, FILE]] == entries.file(entry)
-                raise ValueError(
-                    f"{leader.place(entry)} has {self.lengths[entry]} rows, but "
-                    f"{quoted(table.keys[entry]) if same else table.place(entry)} has "
-                    f"{table.shape(entry)[0]}. Fields must be of equal length; for an array that "
-                    "every sample shares, use `Field(key, whole=True)`."
-                )
-        self._first, self.stride = -min(steps), stride
-        span = max(steps) - min(steps) + 1
-        counts = np.maximum((self.lengths - span) // stride + 1, 0)
-        if self.lengths.any() and not counts.any():
-            longest = int(self.lengths.argmax())
-            raise ValueError(
-                f"{leader.place(longest)} has {self.lengths[longest]} rows, none has more, and a "
-                f"sample spans {span}. Shorten `window` or `shift`, or give `pad`."
-            )
-        if self.lengths.sum(dtype=float) >= 2**62:
-            raise ValueError(f"{leader.place(0)}: the files claim more rows than can be counted.")
-        self._offsets = np.concatenate([[0], np.cumsum(counts)])
-        self.length = int(self._offsets[-1])
-
-    @property
-    def offsets(self) -> Integers:
-        return _frozen(self._offsets)
-
-    def samples(self, indices: Integers) -> Samples:
-        entries: PerSample = 0
-        if len(self.lengths) > 1:
-            entries = self._offsets.searchsorted(indices, "right") - 1
-            indices = indices - self._offsets[entries]
-        if self.stride != 1 or self._first:
-            indices = indices * self.stride + self._first
-        return Samples(len(indices), entries, indices)
-
-    def locate(self, index: int) -> tuple[int, int | None]:
-        entry = 0
-        if len(self.lengths) > 1:
-            entry = int(self._offsets.searchsorted(index, "right")) - 1
-            index -= int(self._offsets[entry])
-        return entry, index * self.stride + self._first
-
-    def _bounds(self, rows: Any, first: int) -> Integers:
-        counts = -(-self.lengths // rows)
-        entries = np.arange(len(counts)).repeat(counts)
-        starts = counting(counts) * np.broadcast_to(rows, counts.shape)[entries]
-        samples = np.clip(-((first - starts) // self.stride), 0, np.diff(self._offsets)[entries])
-        return np.union1d(self._offsets[entries] + samples, self._offsets)
-
-    def bounds_by_rows(self, rows: Integers) -> Integers:
-        """Cuts the samples at each entry, and wherever their row passes a multiple of `rows`."""
-        return self._bounds(rows, self._first)
-
-    def bounds_by_samples(self, samples: int) -> Integers:
-        """Cuts the samples at each entry, and then after every so many."""
-        return self._bounds(samples * self.stride, 0)
+def ravel(cells: Integers, counts: Integers) -> Integers:
+    """The inverse of `unravel`."""
+    numbers: Integers = cells[0]
+    for axis in range(1, len(cells)):
+        numbers = numbers * counts[..., axis] + cells[axis]
+    return numbers
 
 
 def out_of_range(index: int, length: int, place: str) -> IndexError:

@@ -13,6 +13,8 @@ import numpy as np
 from ..errors import quoted, some, where
 from ..files.fileset import FileSet
 from ..files.names import Names, NamesBuilder, encode
+from ..formats.conventions.common import ragged
+from ..formats.conventions.sparse import is_sparse, sparse_layout
 from ..formats.detect import Container
 from ..formats.source import Kind, Source, join, parts
 from ..layout.file import File
@@ -54,6 +56,13 @@ def _attribute_layout(source: Source, path: str, name: str) -> Layout:
     return Layout(encoding, array.shape, source.file, data=array.tobytes())
 
 
+def _layout(source: Source, path: str) -> Layout:
+    layout = source.layout(path) or sparse_layout(source, path)
+    if layout is None:
+        raise _Missing(source, path)
+    return layout
+
+
 class _Collector:
     """The layouts of one field."""
 
@@ -83,11 +92,12 @@ class _Collector:
                 self._only.add(name)
             path = join(entry, name)
             if self.field.attribute is not None:
-                layout: Layout | None = _attribute_layout(source, path, self.field.attribute)
+                layout = _attribute_layout(source, path, self.field.attribute)
             else:
-                layout = itself if itself and name == "." else source.layout(path)
-            if layout is None:
-                raise _Missing(source, path)
+                layout = itself if itself and name == "." else _layout(source, path)
+            if self.field.offsets is not None:
+                offsets = join(entry, self.field.offsets)
+                layout = ragged(source, (path, layout), (offsets, _layout(source, offsets)))
             builder.add(layout)
 
     def _arrays(self, source: Source, entry: str) -> list[str]:
@@ -103,6 +113,8 @@ class _Collector:
 
     def _only_array(self, source: Source, entry: str) -> str:
         names = self._arrays(source, entry)
+        if len(names) > 1 and is_sparse(source, entry):
+            return "."
         if len(names) > 1:
             raise ValueError(
                 f"{where(source.file.path, entry or None)} holds {len(names):,} arrays: "

@@ -18,6 +18,8 @@ def describe_storage(encoding: Encoding) -> str:
     order = ", Fortran order" if encoding.fortran else ""
     if encoding.zipped:
         return f"compressed with {filters}{order}"
+    if encoding.storage == Storage.DERIVED:
+        return encoding.recipe.value
     if encoding.storage == Storage.VIRTUAL:
         return "virtual"
     if encoding.storage == Storage.H5PY:
@@ -30,6 +32,8 @@ def describe_path(encoding: Encoding) -> str:
         return f"unreadable: {encoding.problem}"
     if encoding.native:
         return "native"
+    if encoding.storage == Storage.DERIVED:
+        return "put together from other arrays"
     return (
         f"fallback to {'h5py' if encoding.storage == Storage.H5PY else 'NumPy'}: {encoding.reason}"
     )

@@ -55,6 +55,17 @@ class Storage(enum.IntEnum):
     VIRTUAL = 3
     H5PY = 4
     NUMPY = 5
+    DERIVED = 6  # its rows are put together from other arrays, which are its sources
+
+
+class Recipe(str, enum.Enum):
+    """How the rows of a derived array are made. Each comment lists the sources, in order."""
+
+    NONE = ""
+    SPARSE = "sparse rows"  # values, the offsets of the rows, and each value's column
+    RAGGED = "ragged rows"  # values, and the offsets of the rows
+    RAGGED_BY_ENDS = "ragged rows, by their ends"  # values, and the end of each row
+    CONVERTED = "converted"  # text or compounds, which get the derived array's dtype
 
 
 @dataclass(frozen=True)
@@ -75,6 +86,8 @@ class Encoding:
     caveat: str = ""  # what its reader should be warned of
     problem: str = ""  # why it cannot be read at all, and the remedy
     folder: str = ""  # the working directory, if finding the array's other files depends on it
+    bytewise: bool = False  # whether its one axis has an element at every byte
+    recipe: Recipe = Recipe.NONE
     # NumPy compares dtypes without their metadata, so text would equal a sequence of numbers.
     meaning: str = field(init=False, repr=False)
 
@@ -122,11 +135,18 @@ class Layout(NamedTuple):
     data: bytes = b""  # for Storage.MEMORY
     others: tuple[OtherFile, ...] = ()
     null: bool = False  # HDF5's null dataspace: no shape, and no elements
-    # For Storage.VIRTUAL: the numbers that formats/hdf5/virtual.py describes, and each source's key
-    # and layout.
+    # For Storage.VIRTUAL: the numbers that formats/hdf5/virtual.py describes.
     virtual: NDArray[np.int64] | None = None
+    # For a virtual or derived array: each source's key and layout.
     sources: tuple[tuple[str, Any], ...] = ()
 
     @property
     def nbytes(self) -> int:
         return 0 if self.null else math.prod(self.shape) * self.encoding.dtype.itemsize
+
+
+def derived(
+    recipe: Recipe, dtype: np.dtype[Any], shape: tuple[int, ...], sources: list[tuple[str, Layout]]
+) -> Layout:
+    encoding = Encoding(Storage.DERIVED, dtype, len(shape), recipe=recipe)
+    return Layout(encoding, shape, sources[0][1].file, sources=tuple(sources))

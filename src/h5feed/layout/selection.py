@@ -23,10 +23,21 @@ def of_samples(numbers: PerSample, samples: int | Integers) -> Any:
 
 def groups(labels: NDArray[Any]) -> Iterator[tuple[int, Integers]]:
     """Each distinct label, with the positions at which it occurs."""
+    if len(labels) and (labels == labels[0]).all():
+        yield int(labels[0]), np.arange(len(labels))
+        return
     order = np.argsort(labels, kind="stable")
     for positions in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
         if len(positions):
             yield int(labels[positions[0]]), positions
+
+
+def distinct(rows: Integers) -> tuple[Integers, Integers]:
+    """The first of each kind of row, and each row's kind."""
+    if (rows == rows[:1]).all():
+        return np.zeros(min(len(rows), 1), np.int64), np.zeros(len(rows), np.int64)
+    packed = np.ascontiguousarray(rows).view(f"V{rows[0].nbytes}").ravel()
+    return np.unique(packed, return_index=True, return_inverse=True)[1:]
 
 
 def counting(counts: Integers) -> Integers:

@@ -158,7 +158,7 @@ class Loader(DataLoader[Any]):
             workers = self._workers or Workers(self, stages)
             self._workers = workers if self.persistent_workers else None
             executor = WorkerExecutor(workers, order, seeds)
-        meter = Meter(self.num_workers, any(f.needs_python for f in flat.fields) if flat else False)
+        meter = Meter(self.num_workers, any(f.falls_back for f in flat.fields) if flat else False)
         iterator = LoaderIterator(order, executor, sampler, meter)
         # This comes last, so that an interrupt in this method leaves a loaded position in place.
         self._order, self._loaded, self._meter = order, None, meter

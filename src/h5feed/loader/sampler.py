@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import math
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -13,94 +11,11 @@ from numpy.random import RandomState
 from torch import distributed
 from torch.utils.data import DistributedSampler
 
-from ..dataset.array_field import ArrayField
-from ..dataset.batch import FlatDataset
-from ..dataset.contents import Contents
-from ..dataset.datasets import FileDataset
-from ..dataset.flatten import flatten
-from ..index.samples import RowIndex
-from ..layout.layout import Encoding
 from ..layout.selection import Integers, counting
 from ..read import buffers
-from ..read.table import ENCODING, LayoutTable
+from .blocks import FEW_SAMPLES, find_blocks
 
-_BLOCK_BYTES = 1 << 20  # where there are no chunks: enough to make a seek worth while
-_BLOCK_SAMPLES = 64  # where nothing is known of the layout
 _FEW_BLOCKS = 16
-_FEW_SAMPLES = 1024
-_DECODING_COST = 16  # against copying
-
-
-def _row_bytes(table: LayoutTable, entry: int) -> int:
-    return math.prod(table.shape(entry)[1:]) * table.encoding(entry).dtype.itemsize
-
-
-def _cost_of_a_byte(encoding: Encoding) -> int:
-    return _DECODING_COST if encoding.filters and not encoding.zipped else 1
-
-
-def _even_bounds(length: int, size: int | None) -> Integers:
-    return np.append(np.arange(0, length, size or _BLOCK_SAMPLES), length)
-
-
-def _blocks(contents: Contents, size: int | None) -> tuple[Integers, int]:
-    """The samples at which blocks start and end, and the bytes that a block decodes to."""
-    index, fields = contents.index, contents.fields
-    if not isinstance(index, RowIndex):
-        return _even_bounds(index.length, size), 0
-    # A saved state continues this order, so what decides it can never change. That is why caching
-    # variable-length values makes no difference here, and nor does the compression of an npz.
-    tables = [
-        field.stored if field.stored.has_objects else field.table
-        for field in fields
-        if isinstance(field, ArrayField) and field.by_row
-    ]
-    longest = int(index.lengths.argmax())
-    row_bytes = max(sum(_row_bytes(table, longest) for table in set(tables)), 1)
-    # The field that costs most to read decides.
-    leader = max(
-        tables,
-        key=lambda t: _row_bytes(t, longest) * _cost_of_a_byte(t.encoding(longest)),
-    )
-    plain = min(max(_BLOCK_BYTES // row_bytes, 1), _FEW_SAMPLES)
-    chunks = np.array(
-        [encoding.chunks[0] if encoding.chunks else plain for encoding in leader.encodings]
-    )
-    rows = chunks[leader.arrays[:, ENCODING]]
-    decoded = int(min(max(rows.max(), (size or 0) * index.stride), index.lengths.max()))
-    bounds = index.bounds_by_samples(size) if size else index.bounds_by_rows(rows)
-    return bounds, decoded * row_bytes
-
-
-def _samples_before(flat: FlatDataset, length: int, positions: Integers) -> Integers:
-    """How many samples lie before each position. It bisects, so that no `range` is expanded."""
-    low, high = np.zeros_like(positions), np.full_like(positions, length)
-    for _ in range(length.bit_length()):
-        middle = (low + high) // 2
-        before = (middle < high) & (flat.positions(np.minimum(middle, length - 1)) < positions)
-        low, high = np.where(before, middle + 1, low), np.where(before, high, middle)
-    return low
-
-
-def _arrange(dataset: Any, size: int | None) -> tuple[Integers | None, Integers, int]:
-    """Returns the samples in the order in which they are stored, or None if they already are in
-    that order. The other two results are those of `_blocks`, for the samples in that order."""
-    flat, length = flatten(dataset, overridden_too=True), len(dataset)
-    if flat and isinstance(dataset, FileDataset):
-        if length == flat.contents[0].index.length:
-            return None, *_blocks(flat.contents[0], size)
-        flat = None
-    if flat is None or not length:
-        return None, _even_bounds(length, size), 0
-    order, samples_before = None, functools.partial(_samples_before, flat, length)
-    if not flat.in_order:
-        positions = flat.positions(np.arange(length))
-        order = np.argsort(positions, kind="stable")
-        samples_before = positions[order].searchsorted  # type: ignore[assignment]
-    used = np.flatnonzero(np.diff(samples_before(flat.firsts))).tolist()
-    blocks = [_blocks(flat.contents[number], size) for number in used]
-    bounds = [flat.firsts[number] + each for number, (each, _) in zip(used, blocks, strict=True)]
-    return order, np.unique(samples_before(np.concatenate(bounds))), max(n for _, n in blocks)
 
 
 def _positive(value: int | None, argument: str) -> int | None:
@@ -117,7 +32,8 @@ class BlockShuffleSampler(DistributedSampler[int]):
 
     Args:
         ds: The dataset, or a `Subset` or `ConcatDataset` of such.
-        block_size: The samples in a block. By default, a block is the rows of one chunk.
+        block_size: The samples in a block. By default, a block is the rows of one chunk, or
+            the patches that start in one.
         buffer_blocks: How many blocks are mixed. The default fills at most half the chunk cache.
         seed: Must be the same on every rank.
         num_replicas: By default, the size of the process group, or 1 without one.
@@ -139,11 +55,13 @@ class BlockShuffleSampler(DistributedSampler[int]):
                 raise ValueError("There is no process group, so `num_replicas` needs a `rank`.")
             num_replicas, rank = 1 if num_replicas is None else num_replicas, rank or 0
         super().__init__(ds, num_replicas, rank, shuffle=True, seed=operator.index(seed))
-        self._order, self._bounds, block_bytes = _arrange(ds, _positive(block_size, "block_size"))
+        self._order, self._bounds, block_bytes = find_blocks(
+            ds, _positive(block_size, "block_size")
+        )
         self.block_size = block_size or int(np.diff(self._bounds).max(initial=1))
         # Half, because batches that are read ahead straddle two buffers.
         fitting = buffers.cache_budget() // 2 // max(block_bytes, 1)
-        default = max(min(fitting, max(_FEW_BLOCKS, _FEW_SAMPLES // self.block_size)), 1)
+        default = max(min(fitting, max(_FEW_BLOCKS, FEW_SAMPLES // self.block_size)), 1)
         self.buffer_blocks = _positive(buffer_blocks, "buffer_blocks") or default
         self._advances = True
 
@@ -174,4 +92,4 @@ class BlockShuffleSampler(DistributedSampler[int]):
         for i in range(0, len(starts), self.buffer_blocks):
             these = slice(i, i + self.buffer_blocks)
             buffer = random.permutation(starts[these].repeat(sizes[these]) + counting(sizes[these]))
-            yield buffer if self._order is None else self._order[buffer]
+            yield buffer if self._order is None else self._order(buffer)

@@ -13,15 +13,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .. import _core
 from ..layout.selection import AxisSelection, Integers, counting, groups
+from .blocks import deliver
 from .fallback_index import Points, Wanted, chunks_in
 from .fallback_source import fetch, leading_axes
 from .read import Read
 
-_NO_THREADS = _core.Pool()
 # One block may hold this many times what is wanted, and this many more bytes for each sample.
 _MOST_WASTE, _SPARE_BYTES = 2, 32 << 10
 
@@ -108,35 +106,6 @@ def _is_wasteful(reads: list[Read], array: int, wanted: list[Wanted]) -> bool:
     return math.prod(covered) > _MOST_WASTE * needed + spare
 
 
-def _copy(block: NDArray[Any], read: Read) -> bool:
-    copy = _core.Reads()
-    copy.add(_core.Table(block), block.dtype, read.size, 0, *read[4:])
-    return copy.run(_NO_THREADS, 0)
-
-
-def _deliver(block: NDArray[Any], read: Read, selection: tuple[AxisSelection, ...]) -> bool:
-    moved = read._replace(selection=selection)
-    if not block.dtype.hasobject:
-        return _copy(block, moved)
-    # The core cannot copy Python objects, so it copies their positions in the block.
-    sizes, places = read.elements()
-    positions = np.empty(len(places), np.int64)
-    _copy(np.arange(block.size).reshape(block.shape), moved.into(positions, sizes))
-    for buffer, cast in read.outputs:
-        if buffer.dtype.hasobject:
-            values = block.reshape(-1)[positions]
-            for name in cast.names:
-                values = values[name]
-            buffer[places] = values
-    others = tuple(output for output in read.outputs if not output[0].dtype.hasobject)
-    if not others:
-        return False
-    return _copy(
-        np.ndarray(block.shape, f"V{block.itemsize}", block.tobytes()),
-        moved._replace(outputs=others),
-    )
-
-
 def _points_of(read: Read) -> AxisSelection | None:
     """A selection has at most one axis whose points lie on several axes of the array."""
     return next((axis for axis in read.selection if len(axis.axes) > 1), None)
@@ -147,7 +116,7 @@ def _run_together(reads: list[Read], array: int) -> Iterator[_Outcome]:
     shape = table.shape(array)
     if not all(shape):  # there is nothing to fetch, but there may be padding
         yield from (
-            (_deliver(np.empty(shape, each.dtype), each, each.selection), 0) for each in reads
+            (deliver(np.empty(shape, each.dtype), each, each.selection), 0) for each in reads
         )
         return
     wanted: list[Wanted] = [slice(0, extent, 1) for extent in shape]
@@ -178,7 +147,7 @@ def _run_together(reads: list[Read], array: int) -> Iterator[_Outcome]:
         return _moved(axis, wanted[axis.axes[0]], shape[axis.axes[0]])
 
     block = np.asarray(fetch(table, array, wanted, points), reads[0].dtype, "C")
-    invalid = [_deliver(block, read, tuple(map(moved, read.selection))) for read in reads]
+    invalid = [deliver(block, read, tuple(map(moved, read.selection))) for read in reads]
     if block.dtype.kind == "O":
         yield any(invalid), sum(getattr(x, "nbytes", operator.length_hint(x)) for x in block.flat)
     else:

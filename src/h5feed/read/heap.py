@@ -46,9 +46,14 @@ class HeapRead:
         columns = [files, self._arrays, self._addresses, elements["number"], self._sizes]
         return np.column_stack(columns)[self._listed]
 
+    def spans(self, located: Integers) -> tuple[Integers, Integers]:
+        """Each value's address in the table's `heap`, and its number of elements."""
+        self._addresses[self._listed] = located[:, 2]
+        return self._addresses, self._sizes // self._unit.itemsize
+
     def read_values(self, located: Integers) -> Read:
         """Nothing is allocated until now, when the heap has confirmed every size."""
-        self._addresses[self._listed] = located[:, 2]
+        self.spans(located)
         self._stops = np.cumsum(self._sizes)
         self._bytes = buffers.empty((int(self._sizes.sum()),), np.dtype(np.uint8))
         some = np.flatnonzero(self._sizes)

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from .. import _core
 from ..errors import amount, unreadable
 from ..files import handles, limits
+from ..files.fork import Lazy, lazy
 from ..layout import dtypes
 from ..layout.layout import Encoding, Storage
 from ..layout.selection import AxisSelection, Integers
@@ -40,22 +41,31 @@ def fits_in_cache(size: Any) -> Any:
     return size <= budget - min(_HEADER_BYTES, budget // 8)
 
 
+def _member_sizes(table: LayoutTable) -> Integers:
+    """For each array, the bytes of the compressed npz members that reading a row of it decodes."""
+    kinds = [(each.all_or_nothing * each.itemsize, each.ndim) for each in table.encodings]
+    itemsizes, ranks = np.array(kinds)[table.arrays[:, ENCODING]].T
+    extents = table.arrays[:, SHAPE:]
+    sizes: Integers = itemsizes * extents.prod(
+        axis=1, where=np.arange(extents.shape[1]) < ranks[:, None]
+    )
+    derived = np.flatnonzero(table.derived_encodings[table.arrays[:, ENCODING]])
+    if table.sources and len(derived):
+        owners = derived.repeat(table.arrays[derived, COUNT])
+        np.add.at(sizes, owners, _member_sizes(table.sources)[table.sources_of(derived)])
+    return sizes
+
+
 def members_to_keep(tables: list[LayoutTable]) -> list[Integers]:
     """Which compressed npz members to keep whole, for a dataset that reads rows of these tables.
 
     All are kept while they fit in the cache's budget, because workers then share them. Otherwise
     they pass through each process's cache, except those of a file that are too large for it.
     """
-    if not any(encoding.all_or_nothing for table in tables for encoding in table.encodings):
+    stored = (t.encoding(n) for table in tables for t, n in table.stored_encodings())
+    if not any(encoding.all_or_nothing for encoding in stored):
         return [np.zeros(0, np.int64) for _ in tables]
-    sizes = []
-    for table in tables:
-        kinds = [(each.all_or_nothing * each.itemsize, each.ndim) for each in table.encodings]
-        itemsizes, ranks = np.array(kinds)[table.arrays[:, ENCODING]].T
-        extents = table.arrays[:, SHAPE:]
-        sizes.append(
-            itemsizes * extents.prod(axis=1, where=np.arange(extents.shape[1]) < ranks[:, None])
-        )
+    sizes = list(map(_member_sizes, tables))
     totals = np.sum(sizes, axis=0, dtype=float)
     kept = sum(max(each.size, _HEADER_BYTES) for each in list(_LIVE))
     chosen = fits_in_cache(kept + totals.sum()) | ~fits_in_cache(totals)
@@ -176,8 +186,21 @@ class Decoded:
         return self
 
 
-def can_be_kept(table: LayoutTable) -> Integers:
-    """The arrays that `Decoded` can hold: all but those of references, or of nested sequences."""
-    kinds = [each.dtype for each in table.encodings]
-    plain = [not each.hasobject or dtypes.sequence_dtype(each) is not None for each in kinds]
-    return np.flatnonzero(np.array(plain)[table.arrays[:, ENCODING]])
+class KeptTable(Lazy):
+    """A table with some arrays decoded into shared memory. For a derived array, its sources are."""
+
+    def __init__(self, stored: LayoutTable, numbers: Integers) -> None:
+        # References and nested sequences cannot be kept.
+        kinds = [each.dtype for each in stored.encodings]
+        plain = [not each.hasobject or dtypes.sequence_dtype(each) is not None for each in kinds]
+        own = numbers[(plain & ~stored.derived_encodings)[stored.arrays[numbers, ENCODING]]]
+        sources = stored.sources_of(numbers)
+        self._stored, self._own = stored, Decoded(stored, own) if len(own) else None
+        self._sources = (
+            KeptTable(stored.sources, sources) if stored.sources and len(sources) else None
+        )
+
+    @lazy
+    def table(self) -> LayoutTable:
+        table = self._own.table if self._own else self._stored
+        return dataclasses.replace(table, sources=self._sources.table) if self._sources else table

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import h5py
@@ -13,18 +14,16 @@ from numpy.typing import NDArray
 from .. import _core
 from ..files import limits
 from ..files.fileset import explain_fault
-from ..files.fork import PerProcess
 from ..layout import dtypes
 from ..layout.layout import MOST_BYTES, Storage
-from ..layout.selection import AxisSelection, Integers, Selection
-from . import fallback
+from ..layout.selection import AxisSelection, Integers, Selection, groups
+from . import derived, fallback
+from .blocks import POOL
 from .heap import HeapRead
 from .read import Cast, Read
 from .table import ENCODING, FILE, LayoutTable
 
 Pool = _core.Pool
-
-_POOL = PerProcess(lambda _: Pool())
 
 
 def explain(fault: _core.Fault, table: LayoutTable) -> OSError:
@@ -49,7 +48,9 @@ class Reads:
         self._tables: list[LayoutTable] = []
         self._fallbacks: dict[LayoutTable, list[Read]] = {}
         self._from_heaps: list[HeapRead] = []
+        self._later: list[Callable[[Reads], object]] = []
         self._started = self._finished = False
+        self._invalid = False  # whether a cast met a value that its target type does not have
         self._other_bytes, self._other_seconds = 0, 0.0  # besides those of the first native reads
 
     def add(self, read: Read) -> None:
@@ -57,19 +58,44 @@ class Reads:
         if not read.size:
             return
         if not table.native:
-            native = table.native_encodings[table.arrays[read.arrays, ENCODING]]
-            if not native.any():
+            encodings = np.atleast_1d(table.arrays[read.arrays, ENCODING])
+            paths = table.native_encodings[encodings] + 2 * table.derived_encodings[encodings]
+            if (paths != paths[0]).any():
+                for _, these in groups(paths):
+                    self.add(read.take(these))
+                return
+            if table.derived_encodings[encodings[0]]:
+                return self.later(lambda more: more._derive(read))
+            if not table.native_encodings[encodings[0]]:
                 return self._fallbacks.setdefault(table, []).append(read)
-            if not native.all():
-                self._fallbacks.setdefault(table, []).append(read.take(np.flatnonzero(~native)))
-                read = read.take(np.flatnonzero(native))
         if read.dtype.hasobject:
             self._from_heaps.append(HeapRead(read))
             read = self._from_heaps[-1].read_elements()
         self._core.add(table.core, *read[1:])
         self._tables.append(table)
-        if table.sources is not None:
+        if table.sources is not None and len(table.virtuals):
             self._tables.append(table.sources)
+
+    def later(self, plan: Callable[[Reads], object]) -> None:
+        """Has `finish` call `plan` with new `Reads`, and then finish those too. It is for reads
+        that cannot be planned without reading something first. After an interrupt, it is called
+        again."""
+        self._later.append(plan)
+
+    def run(self, reads: list[Read]) -> None:
+        """Does some other reads at once, and counts their bytes among its own."""
+        others = Reads()
+        for read in reads:
+            others.add(read)
+        self.count_in(others)
+
+    def count_in(self, others: Reads) -> None:
+        """Finishes other reads, and counts their bytes among its own."""
+        others.finish()
+        self._other_bytes += others.cost()[0]
+
+    def _derive(self, read: Read) -> None:
+        self._invalid |= derived.run(read, self.run)
 
     def locate(self, heap: LayoutTable, objects: Integers) -> None:
         """Adds the finding of objects in a heap, which puts their addresses into `objects`."""
@@ -86,7 +112,13 @@ class Reads:
         were not started have stopped writing by the time that any exception is raised."""
         if self._finished:
             return
-        invalid = False
+        while self._later:
+            start, more = time.perf_counter(), Reads()
+            self._later[0](more)
+            self.count_in(more)
+            self._other_seconds += time.perf_counter() - start
+            del self._later[0]
+        invalid = self._invalid
         for table in list(self._fallbacks):
             start = time.perf_counter()
             for bad_value, size in fallback.run(self._fallbacks[table]):
@@ -98,7 +130,7 @@ class Reads:
             if self._started:
                 invalid |= self._core.wait()
             else:
-                invalid |= self._core.run(_POOL.get(), limits.helper_threads())
+                invalid |= self._core.run(POOL.get(), limits.helper_threads())
                 self._started = True
         except _core.Fault as fault:
             raise explain(fault, self._tables[fault.args[5]]) from None
@@ -119,14 +151,13 @@ class Reads:
         objects = [each.objects() for each in self._from_heaps]
         for each, listed in zip(self._from_heaps, objects, strict=True):
             lookups.locate(each.table, listed)
-        lookups.finish()
+        self.count_in(lookups)
         for each, located in zip(self._from_heaps, objects, strict=True):
             values.add(each.read_values(located))
-        values.finish()
+        self.count_in(values)
         for each in self._from_heaps:
             each.deliver()
         self._from_heaps = []
-        self._other_bytes += lookups.cost()[0] + values.cost()[0]
         self._other_seconds += time.perf_counter() - start
 
     def cost(self) -> tuple[int, float]:

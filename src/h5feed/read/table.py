@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from array import array
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from ..formats.codecs import load_codec
 from ..layout import advice
 from ..layout.file import File
 from ..layout.layout import Encoding, Layout, Storage
+from ..layout.selection import counting
 from . import buffers
 
 # The columns of `LayoutTable.arrays`. The shape starts at SHAPE, and is padded with zeros.
@@ -43,15 +44,15 @@ class LayoutTable(Lazy):
     files: FileSet
     keys: Sequence[str]  # each array's path in its file
     encodings: tuple[Encoding, ...]
-    # OFFSET is into the file, into `memory`, or to the first of COUNT rows of `chunks` or
-    # numbers of `virtuals`.
+    # OFFSET is into the file, into `memory`, or to the first of COUNT rows of `chunks`, numbers
+    # of `virtuals` or, for a derived array, arrays of `sources`.
     arrays: NDArray[np.int64]
     # As in `Layout.chunks`. For an array that h5py reads, each row is an `OtherFile`, with -1 for
     # a missing one.
     chunks: NDArray[np.int64]
     memory: NDArray[np.uint8]
     virtuals: NDArray[np.int64] = field(default_factory=lambda: _NO_NUMBERS)
-    sources: LayoutTable | None = None  # of the virtual arrays
+    sources: LayoutTable | None = None  # of the virtual and the derived arrays
 
     def __len__(self) -> int:
         return len(self.arrays)
@@ -77,8 +78,10 @@ class LayoutTable(Lazy):
         """How an array is stored and read. With `rows`, also what reading a single row costs."""
         encoding = self.encoding(number)
         text = advice.describe(encoding, self.shape(number), rows)
-        if self.sources and encoding.storage == Storage.VIRTUAL:
-            first = int(self.virtuals[self.arrays[number, OFFSET]])
+        if self.sources and encoding.storage in (Storage.VIRTUAL, Storage.DERIVED):
+            first = int(self.arrays[number, OFFSET])
+            rows &= encoding.storage == Storage.VIRTUAL
+            first = int(self.virtuals[first]) if encoding.storage == Storage.VIRTUAL else first
             place = self.sources.place(first)
             text += f" Its first source is {place}: {self.sources.describe(first, rows)}"
         return text
@@ -93,6 +96,31 @@ class LayoutTable(Lazy):
     @lazy
     def native_encodings(self) -> NDArray[np.bool_]:
         return np.array([encoding.native for encoding in self.encodings])
+
+    @lazy
+    def derived_encodings(self) -> NDArray[np.bool_]:
+        return np.array([encoding.storage == Storage.DERIVED for encoding in self.encodings])
+
+    def sources_of(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The numbers in `sources` of what the derived arrays among these are made from."""
+        rows = self.arrays[numbers]
+        counts = rows[:, COUNT] * self.derived_encodings[rows[:, ENCODING]]
+        return rows[:, OFFSET].repeat(counts) + counting(counts)
+
+    def take(self, numbers: NDArray[np.int64], keys: Sequence[str]) -> LayoutTable:
+        """A table of some of the arrays."""
+        arrays = self.arrays[numbers]
+        used, arrays[:, ENCODING] = np.unique(arrays[:, ENCODING], return_inverse=True)
+        encodings = tuple(map(self.encodings.__getitem__, used))
+        return replace(self, keys=keys, encodings=encodings, arrays=arrays)
+
+    def stored_encodings(self) -> Iterator[tuple[LayoutTable, int]]:
+        """For each encoding, a table and the number of the first array that has it. In place of a
+        derived array's own, it gives those of its sources."""
+        firsts = np.unique(self.arrays[:, ENCODING], return_index=True)[1]
+        yield from ((self, int(n)) for n in np.sort(firsts[~self.derived_encodings]))
+        if self.sources and self.derived_encodings.any():
+            yield from self.sources.stored_encodings()
 
     @lazy
     def has_objects(self) -> bool:
@@ -130,6 +158,7 @@ class LayoutTable(Lazy):
                 encoding.filters,
                 encoding.fill,
                 encoding.skip,
+                encoding.bytewise,
             )
             for encoding in self.encodings
         ]
@@ -140,7 +169,7 @@ class LayoutTable(Lazy):
             self.chunks,
             self.memory,
             self.virtuals,
-            self.sources.core if self.sources else None,
+            self.sources.core if self.sources and len(self.virtuals) else None,
             resident,
         )
 
@@ -204,6 +233,8 @@ class LayoutTableBuilder:
             self._virtuals.frombytes(virtual.tobytes())
             for other in others:  # an index cache must notice a change to any of them
                 self._number(other.file or file)
+        elif encoding.storage == Storage.DERIVED:
+            offset, count = self._add_sources(sources), len(sources)
         elif encoding.storage != Storage.CONTIGUOUS:
             offset = len(self._chunks) // 4
             if chunks is not None:

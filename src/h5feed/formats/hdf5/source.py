@@ -149,6 +149,10 @@ class Hdf5(Source):
             home = None if descriptor is None else File.of("", descriptor)
             return home, h5g.get_objinfo(group).objno
 
+    def values(self, path: str) -> Any:
+        with self._explaining(path):
+            return self._root[_name(path)][()]
+
     def attribute_names(self, path: str) -> list[str]:
         with self._explaining(path):
             names = list(self._root[_name(path)].attrs)

@@ -1,0 +1,1 @@
+"""What other libraries mean by the groups and attributes that they write."""

@@ -1,0 +1,79 @@
+"""Sparse matrices, as AnnData and `scipy.sparse.save_npz` write them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ...layout.layout import MOST_BYTES, Layout, Recipe, derived
+from ..source import Kind, Source, join
+from .common import as_text, attribute, member, refusal, require_integers
+
+_FORMATS = ("csr", "csc", "coo", "bsr", "dia")
+_MOST_DESCRIBING_BYTES = 1024
+
+
+def _small_array(source: Source, path: str) -> Any:
+    layout = source.layout(path)
+    plain = layout and not layout.encoding.problem and not layout.encoding.dtype.hasobject
+    return (
+        source.values(path)
+        if layout and plain and layout.nbytes <= _MOST_DESCRIBING_BYTES
+        else None
+    )
+
+
+def _describe(source: Source, path: str) -> tuple[str, Any, str]:
+    """A group's sparse format, its shape, and the code that converts it to CSR."""
+    kind = as_text(attribute(source, path, "encoding-type")).removesuffix("_matrix")
+    shape = attribute(source, path, "shape")
+    if not kind:  # anndata before 0.7
+        kind = as_text(attribute(source, path, "h5sparse_format"))
+        shape = attribute(source, path, "h5sparse_shape")
+    if kind:
+        return kind, shape, "`adata.X = adata.X.tocsr()`, and then `adata.write_h5ad(path)`"
+    kind, shape = (_small_array(source, join(path, name)) for name in ("format", "shape"))
+    return (
+        as_text(kind),
+        shape,
+        "`scipy.sparse.save_npz(path, scipy.sparse.load_npz(path).tocsr())`",
+    )
+
+
+def is_sparse(source: Source, path: str) -> bool:
+    return source.kind(join(path, "data")) is Kind.ARRAY and _describe(source, path)[0] in _FORMATS
+
+
+def sparse_layout(source: Source, path: str) -> Layout | None:
+    """None unless the group is a sparse matrix."""
+    if not is_sparse(source, path):
+        return None
+    kind, shape, conversion = _describe(source, path)
+    if kind != "csr":
+        problem = (
+            f"it is a {kind.upper()} matrix, and only a CSR matrix stores each row in one piece"
+        )
+        raise refusal(source, path, f"{problem}. Convert it with {conversion}")
+    shape = np.asarray(shape)
+    if (
+        shape.shape != (2,)
+        or shape.dtype.kind not in "iu"
+        or not 0 <= shape.min() <= shape.max() < MOST_BYTES >> 5
+    ):
+        raise refusal(
+            source, path, f"its shape {shape} is not that of a matrix. Save it with two axes"
+        )
+    values, offsets, columns = (
+        member(source, join(path, name), path) for name in ("data", "indptr", "indices")
+    )
+    rows = require_integers(source, offsets, "the offsets of the rows") - 1
+    count, dtype = require_integers(source, columns, "columns"), values[1].encoding.dtype
+    if rows != shape[0] or values[1].shape != (count,) or dtype.kind not in "biufc":
+        raise refusal(
+            source,
+            path,
+            f"its parts do not agree: it has {shape[0]} rows, {rows + 1} offsets, {count} columns, "
+            f"and {dtype} values of shape {values[1].shape}. Write the file again",
+        )
+    return derived(Recipe.SPARSE, dtype, tuple(shape.tolist()), [values, offsets, columns])

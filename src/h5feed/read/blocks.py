@@ -1,0 +1,54 @@
+"""Does a read from a block of elements that is in memory, and not in a file.
+
+These functions return whether a cast met a value that its target type does not have.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import _core
+from ..files import limits
+from ..files.fork import PerProcess
+from ..layout.selection import Selection
+from .read import Read
+
+# Helps the calling thread with reads that were not started ahead of time.
+POOL = PerProcess(lambda _: _core.Pool())
+
+
+def copy_from(block: _core.Table, read: Read) -> bool:
+    copy = _core.Reads()
+    copy.add(block, read.dtype, read.size, 0, *read[4:])
+    return copy.run(POOL.get(), limits.helper_threads())
+
+
+def _copy(block: NDArray[Any], read: Read) -> bool:
+    return copy_from(_core.Table(block), read._replace(dtype=block.dtype))
+
+
+def deliver(block: NDArray[Any], read: Read, selection: Selection) -> bool:
+    """`selection` picks from the block what the read's own would from its arrays."""
+    moved = read._replace(selection=selection)
+    if not block.dtype.hasobject:
+        return _copy(block, moved)
+    # The core cannot copy Python objects, so it copies their positions in the block.
+    sizes, places = read.elements()
+    positions = np.empty(len(places), np.int64)
+    _copy(np.arange(block.size).reshape(block.shape), moved.into(positions, sizes))
+    for buffer, cast in read.outputs:
+        if buffer.dtype.hasobject:
+            values = block.reshape(-1)[positions]
+            for name in cast.names:
+                values = values[name]
+            buffer[places] = values
+    others = tuple(output for output in read.outputs if not output[0].dtype.hasobject)
+    if not others:
+        return False
+    return _copy(
+        np.ndarray(block.shape, f"V{block.itemsize}", block.tobytes()),
+        moved._replace(outputs=others),
+    )
