@@ -19,7 +19,7 @@ def once(path: Path, write: Callable[[Path], None]) -> Path:
     return path
 
 
-def _values(shape: tuple[int, ...], dtype: str, seed: int) -> np.ndarray:
+def noise(shape: tuple[int, ...], dtype: str, seed: int) -> np.ndarray:
     """Sixteen levels of noise, which gzip halves."""
     return np.random.default_rng(seed).integers(0, 16, shape, np.uint8).astype(dtype, copy=False)
 
@@ -30,7 +30,7 @@ def write_rows(path: Path, shape: tuple[int, ...], dtype: str, **layout: Any) ->
         chunk = x.chunks[0] if x.chunks else 1
         step = max(_BLOCK_BYTES // (math.prod(shape[1:]) * x.dtype.itemsize) // chunk, 1) * chunk
         for start in range(0, len(x), step):
-            x[start : start + step] = _values((min(step, len(x) - start), *shape[1:]), dtype, start)
+            x[start : start + step] = noise((min(step, len(x) - start), *shape[1:]), dtype, start)
         file["y"] = np.arange(len(x))
 
 
@@ -39,7 +39,7 @@ def key_names(count: int) -> list[str]:
 
 
 def write_keys(path: Path, count: int, size: int) -> None:
-    arrays = dict(zip(key_names(count), _values((count, size), "f4", 0), strict=True))
+    arrays = dict(zip(key_names(count), noise((count, size), "f4", 0), strict=True))
     if path.suffix == ".npz":
         return np.savez(path, **arrays)
     with h5py.File(path, "w") as file:
@@ -50,13 +50,13 @@ def write_folder(path: Path, count: int, shape: tuple[int, ...]) -> None:
     path.mkdir(exist_ok=True)
     for i in range(count):
         with h5py.File(path / f"{i}.h5", "w") as file:
-            file["x"] = _values(shape, "u1", i)
+            file["x"] = noise(shape, "u1", i)
 
 
 def write_episodes(path: Path, episodes: int, rows: int, positions: int) -> None:
     with h5py.File(path, "w") as file:
         for i in range(episodes):
-            file[f"ep_{i}/x"] = _values((rows, 256), "f4", i)
+            file[f"ep_{i}/x"] = noise((rows, 256), "f4", i)
             file[f"ep_{i}/y"] = np.arange(rows) + i * positions
 
 
@@ -77,13 +77,13 @@ def _write_parts(
 
 
 def write_virtual(folder: Path, count: int, shape: tuple[int, ...]) -> None:
-    _write_parts(folder, count, lambda i: _values(shape, "u1", i))
+    _write_parts(folder, count, lambda i: noise(shape, "u1", i))
 
 
 def write_jets(folder: Path, count: int, jets: int, **layout: Any) -> None:
     """Each jet has 40 tracks, and each track is a compound of 24 numbers."""
     dtype = np.dtype([(f"v{i}", "f4") for i in range(24)])
-    _write_parts(folder, count, lambda i: _values((jets, 40 * 24), "f4", i).view(dtype), **layout)
+    _write_parts(folder, count, lambda i: noise((jets, 40 * 24), "f4", i).view(dtype), **layout)
 
 
 def write_named(path: Path, count: int, shape: tuple[int, ...]) -> None:
@@ -92,5 +92,5 @@ def write_named(path: Path, count: int, shape: tuple[int, ...]) -> None:
     for i in range(count):
         rows = np.arange(shape[0]) + i * shape[0]
         with h5py.File(path / f"{i}.h5", "w") as file:
-            file["x"], file["y"] = _values(shape, "u1", i), rows
+            file["x"], file["y"] = noise(shape, "u1", i), rows
             file["name"] = [f"sample-{row}" for row in rows]

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -110,10 +110,10 @@ class AsFloat(Plain):
         return x[index].astype(np.float32), y[index]
 
 
-def mapped(path: Path) -> list[np.ndarray]:
+def mapped(path: Path, keys: Sequence[str] = "xy") -> list[np.ndarray]:
     """Plain arrays over a mapping, which spares each index the cost of `np.memmap`'s subclass."""
     with h5py.File(path) as file:
-        places = [(file[k].dtype, "r", file[k].id.get_offset(), file[k].shape) for k in "xy"]
+        places = [(file[k].dtype, "r", file[k].id.get_offset(), file[k].shape) for k in keys]
     return [np.asarray(np.memmap(path, *place)) for place in places]
 
 

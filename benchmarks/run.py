@@ -19,8 +19,9 @@ from augment import JOBS
 from contest import contest, in_child, kilobytes
 from costs import COSTS
 from layouts import LAYOUTS
+from shapes import SHAPES
 
-WORKLOADS = workloads.WORKLOADS | LAYOUTS | JOBS
+WORKLOADS = workloads.WORKLOADS | LAYOUTS | SHAPES | JOBS
 
 
 def machine() -> dict[str, Any]:

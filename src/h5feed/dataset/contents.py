@@ -54,7 +54,7 @@ def _misplaced(leaf: Any, sampling: Sampling) -> str:
     windows = isinstance(leaf, Mask) or field.window is not None or field.shift
     if isinstance(sampling, PatchOptions):
         if windows or kind == "row":
-            return 'concerns rows, and a `PatchDataset` has none. A patch starts at `Origin("corner")`.'
+            return 'concerns rows, but a `PatchDataset` has none. A patch has `Origin("corner")`.'
         if field.axis is not None and len(field.axis) != len(sampling.size):  # type: ignore[arg-type]
             return f"must name an `axis` for each length in the patches' size, {sampling.size}."
     elif kind == "corner":

@@ -44,15 +44,19 @@ def _rows_needed(read: Read) -> tuple[Integers, Integers, Selection]:
         rows = rows.clip(0, limits - 1)
     stored = (rows >= 0) & (rows < limits) & (steps >= spread(axis.low))
     stored &= steps < spread(axis.high)
+    # Padding is left out of the block.
     if len(axis.axes) == 1 and stored.all():
-        selection[number] = axis._replace(start=np.cumsum(counts) - counts, step=1, points=None)
-    else:  # padding is left out of the block, and gets a position outside it
-        shape = (read.size, axis.length, len(axis.axes))
-        points = np.array(
-            np.broadcast_to(0 if axis.points is None else axis.points, shape), order="C"
-        )
-        points[..., column] = np.where(stored, np.cumsum(stored) - 1, -1).reshape(shape[:2])
-        selection[number] = axis._replace(start=0, step=1, points=points, edge=False)
+        axis = axis._replace(start=np.cumsum(counts) - counts, step=1, points=None)
+    elif axis.points is None:  # each sample's stored rows follow one another
+        kept = np.bincount(spread(np.arange(read.size))[stored], minlength=read.size)
+        starts = np.cumsum(kept) - kept
+        low = np.append(steps[stored], 0)[starts]
+        axis = axis._replace(start=starts - low, step=1, low=low, high=low + kept)
+    else:
+        points = points.copy()
+        points[..., column] = np.where(stored, np.cumsum(stored) - 1, -1).reshape(read.size, -1)
+        axis = axis._replace(start=0, points=points, edge=False)
+    selection[number] = axis
     return spread(arrays)[stored], rows[stored], tuple(selection)
 
 
