@@ -135,13 +135,13 @@ struct BoundTable : LayoutTable {
     require(all_files && array_rows.ndim() == 2, "expected files, and a row for each array");
     files = std::move(all_files);
     for (const py::handle item : all_encodings) {
-      auto [storage, itemsize, ndim, fortran, chunk_shape, filters, fill, skip, bytewise] =
+      auto [storage, itemsize, ndim, fortran, chunk_shape, filters, fill, skip, bytewise, base] =
           item.cast<std::tuple<int, int64_t, int64_t, bool, std::vector<int64_t>,
                                std::vector<std::pair<int, std::vector<int64_t>>>, std::string,
-                               int64_t, bool>>();
+                               int64_t, bool, int64_t>>();
       require(storage >= 0 && storage <= int(Storage::fallback), "unknown storage");
       encodings.push_back(
-          {Storage(storage), itemsize, ndim, fortran, chunk_shape, {}, fill, skip, bytewise});
+          {Storage(storage), itemsize, ndim, fortran, chunk_shape, {}, fill, skip, bytewise, base});
       for (const auto& [id, value] : filters) encodings.back().filters.push_back({id, value});
     }
     arrays = integers(array_rows);
@@ -296,18 +296,22 @@ class Reads {
     state_->plan.add(std::move(read));
   }
 
-  void locate(const py::object& table, py::array objects) {
+  void locate(const py::object& table, const py::object& arrays, const py::array& elements,
+              int64_t unit, py::array runs) {
     require(!state_->tasks, "the reads have started");
-    state_->owners.insert(state_->owners.end(), {table, objects});
-    const int64_t count = integers(objects).size * 8 / int64_t(sizeof(HeapObject));
-    const LayoutTable& layouts = table.cast<const BoundTable&>();
-    require(layouts.files != nullptr, "the table has no files");
-    state_->plan.locate(layouts, static_cast<HeapObject*>(objects.mutable_data()), count);
+    state_->owners.insert(state_->owners.end(), {table, arrays, elements, runs});
+    const int64_t count = plain_array(elements).nbytes() / HeapObject::kStoredSize;
+    require(integers(runs).size == 2 * count, "expected two numbers for each element");
+    auto* out = static_cast<int64_t*>(runs.mutable_data());
+    state_->plan.add(HeapLookup{&table.cast<const BoundTable&>(), count, per_sample(arrays, count),
+                                bytes_of(elements), unit, out, out + count});
   }
+
+  bool done() const { return state_->tasks && state_->tasks->done(); }
 
   void start(const std::shared_ptr<Pool>& pool, size_t threads) {
     if (state_->tasks) return;
-    state_->tasks = std::make_shared<Tasks>(state_->plan.tasks());
+    state_->tasks = state_->plan.tasks();
     pool_ = pool;
     if (threads > 0) pool->submit(state_->tasks, threads);
   }
@@ -335,7 +339,7 @@ class Reads {
 
   bool run(Pool& pool, size_t threads) {
     require(!state_->tasks, "the reads have started");
-    state_->tasks = std::make_shared<Tasks>(state_->plan.tasks());
+    state_->tasks = state_->plan.tasks();
     if (threads > 0 && state_->plan.cost() >= kWorthSharing) pool.submit(state_->tasks, threads);
     try {
       return wait();
@@ -442,6 +446,7 @@ PYBIND11_MODULE(_core, module) {
       .def("add", &Reads::add)
       .def("locate", &Reads::locate)
       .def("start", &Reads::start)
+      .def("done", &Reads::done)
       .def("wait", &Reads::wait)
       .def("run", &Reads::run)
       .def("cost", &Reads::cost);

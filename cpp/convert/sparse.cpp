@@ -20,8 +20,14 @@ struct Flag {
   void operator+=(Flag other) { set = set || other.set; }
 };
 
+[[noreturn]] void bad_column(int64_t column, int64_t row, int64_t read) {
+  ReadError error(Fault::damaged, std::to_string(column));
+  error.site = {-1, row, read};
+  throw error;
+}
+
 template <class Value, class Column>
-void deliver_rows(const SparseRows& rows, const Range* range, const Range* end) {
+void deliver_rows(const SparseRows& rows, const Range* range, const Range* end, int64_t read) {
   // The system gives a very wide row only the pages that are touched.
   const std::unique_ptr<Value, decltype(&std::free)> memory(
       static_cast<Value*>(std::calloc(size_t(rows.width) + 1, sizeof(Value))), &std::free);
@@ -29,15 +35,24 @@ void deliver_rows(const SparseRows& rows, const Range* range, const Range* end) 
   if (!dense) throw std::bad_alloc();
   const auto column = [&](int64_t i) {
     const int64_t number = load<Column>(rows.columns + i * int64_t(sizeof(Column)));
-    if (uint64_t(number) >= uint64_t(rows.width)) throw std::out_of_range("column out of range");
+    if (uint64_t(number) >= uint64_t(rows.width)) bad_column(number, range->array, read);
     return number;
   };
   while (range < end) {
     const int32_t row = range->array;
     const int64_t first = row < 0 ? 0 : rows.offsets[row],
                   stop = row < 0 ? 0 : rows.offsets[row + 1];
+    // A whole row that needs no cast is made in its place in the output.
+    const bool in_place =
+        row >= 0 && range->box->direct() && range->size == rows.width * int64_t(sizeof(Value));
+    Value* const target = in_place ? reinterpret_cast<Value*>(range->target()) : dense;
+    if (in_place) std::fill_n(target, rows.width, Value{});
     for (int64_t i = first; i < stop; ++i) {
-      dense[column(i)] += load<Value>(rows.values + i * int64_t(sizeof(Value)));
+      target[column(i)] += load<Value>(rows.values + i * int64_t(sizeof(Value)));
+    }
+    if (in_place) {
+      ++range;
+      continue;
     }
     for (; range < end && (range->array == row || range->array < 0); ++range) {
       range->deliver(reinterpret_cast<std::byte*>(dense) + range->offset);
@@ -50,7 +65,7 @@ void deliver_rows(const SparseRows& rows, const Range* range, const Range* end) 
   }
 }
 
-using Deliver = void (*)(const SparseRows&, const Range*, const Range*);
+using Deliver = void (*)(const SparseRows&, const Range*, const Range*, int64_t);
 
 // Signed integers are added as unsigned ones, which wrap round as NumPy's do.
 template <class Column>
@@ -80,8 +95,8 @@ void SparseRows::validate(int64_t count) const {
   for_type<int32_t>(type);
 }
 
-void SparseRows::deliver(const Range* begin, const Range* end) const {
-  (column_size == 4 ? for_type<int32_t>(type) : for_type<int64_t>(type))(*this, begin, end);
+void SparseRows::deliver(const Range* begin, const Range* end, int64_t read) const {
+  (column_size == 4 ? for_type<int32_t>(type) : for_type<int64_t>(type))(*this, begin, end, read);
 }
 
 }  // namespace h5feed

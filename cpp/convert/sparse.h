@@ -16,8 +16,9 @@ struct SparseRows {
   // Throws unless the offsets rise within `count` values, and values of this type can be added.
   void validate(int64_t count) const;
 
-  // Each range's `array` is its row, or -1 if it needs none. Throws if a column is out of range.
-  void deliver(const Range* begin, const Range* end) const;
+  // Each range's `array` is its row, or -1 if it needs none. Throws `damaged` if a column is
+  // out of range, with the row as the site's array.
+  void deliver(const Range* begin, const Range* end, int64_t read) const;
 };
 
 }  // namespace h5feed

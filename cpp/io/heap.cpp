@@ -82,10 +82,24 @@ std::vector<Extent> walk(Descriptor& file, int64_t address, Warmth& warmth) {
   return directory;
 }
 
-void locate(Files& files, HeapObject& object, Warmth& warmth) {
-  const ChunkKey key{files.id(), object.file, object.address, 0};
+}  // namespace
+
+HeapObject HeapObject::parse(const std::byte* element) {
+  const auto address = int64_t(std::min<uint64_t>(little_endian(element + 4, 8), kMaxSize / 2));
+  // A value that is empty, or was never written, has no address.
+  return {address ? int64_t(little_endian(element, 4)) : 0, address,
+          int64_t(little_endian(element + 12, 4))};
+}
+
+void prefetch(Files& files, int64_t file, const HeapObject& object) {
+  if (ChunkCache::instance().contains({files.id(), file, object.address, 0})) return;
+  files.acquire(file)->prefetch(object.address, kFirstWindow);
+}
+
+void locate(Files& files, int64_t number, HeapObject& object, int64_t size, Warmth& warmth) {
+  const ChunkKey key{files.id(), number, object.address, 0};
   const auto directory = ChunkCache::instance().get(key, [&](Scratch& out) {
-    const auto file = files.acquire(object.file);
+    const auto file = files.acquire(number);
     std::vector<Extent> found;
     try {
       found = walk(*file, object.address, warmth);
@@ -94,35 +108,18 @@ void locate(Files& files, HeapObject& object, Warmth& warmth) {
       throw;
     }
     file->check();
-    const size_t size = found.size() * sizeof(Extent);
-    std::copy_n(reinterpret_cast<std::byte*>(found.data()), size, out.reserve(int64_t(size)));
+    const size_t bytes = found.size() * sizeof(Extent);
+    std::copy_n(reinterpret_cast<std::byte*>(found.data()), bytes, out.reserve(int64_t(bytes)));
   });
   Extent extent;
   if (uint64_t(object.number) < uint64_t(directory->capacity()) / sizeof extent) {
     std::memcpy(&extent, directory->data() + size_t(object.number) * sizeof extent, sizeof extent);
   }
-  if (extent.size < 0 || extent.size != object.size) {
+  if (extent.size < 0 || extent.size != size) {
     bad_heap(object.address, "has no object " + std::to_string(object.number) + " of " +
-                                 std::to_string(object.size) + " bytes");
+                                 std::to_string(size) + " bytes");
   }
   object.address = extent.address;
-}
-
-}  // namespace
-
-void locate_objects(Files& files, HeapObject* begin, HeapObject* end, Warmth& warmth,
-                    int64_t read) {
-  HeapObject* object = begin;
-  try {
-    for (; object < end && warmth.cold(); ++object) {
-      if (ChunkCache::instance().contains({files.id(), object->file, object->address, 0})) continue;
-      files.acquire(object->file)->prefetch(object->address, kFirstWindow);
-    }
-    for (object = begin; object < end; ++object) locate(files, *object, warmth);
-  } catch (ReadError& error) {
-    error.site = {object->file, object->array, read};
-    throw;
-  }
 }
 
 }  // namespace h5feed

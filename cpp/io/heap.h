@@ -9,16 +9,20 @@
 
 namespace h5feed {
 
+// A variable-length value. The elements of an array have these three fields, packed.
 struct HeapObject {
-  int64_t file, array;
+  int64_t length;
   int64_t address;  // of its collection, and of its own first byte once it is located
   int64_t number;
-  int64_t size;  // in bytes, as its element declares it
 
-  int64_t cost() const { return 4 << 10; }
+  static constexpr int64_t kStoredSize = 16;
+  static HeapObject parse(const std::byte* element);
 };
 
-// Throws `damaged` unless each object exists, has its declared size, and lies within its file.
-void locate_objects(Files& files, HeapObject* begin, HeapObject* end, Warmth& warmth, int64_t read);
+// Throws `damaged` unless the object exists, has `size` bytes, and lies within its file.
+void locate(Files& files, int64_t file, HeapObject& object, int64_t size, Warmth& warmth);
+
+// Starts the disk on the object's collection, unless that has been walked already.
+void prefetch(Files& files, int64_t file, const HeapObject& object);
 
 }  // namespace h5feed

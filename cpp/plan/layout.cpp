@@ -15,7 +15,7 @@ bool within(int64_t start, int64_t size, int64_t limit) {
 void validate_encoding(const Encoding& encoding, int64_t most_axes) {
   require(encoding.ndim >= 0 && encoding.ndim <= most_axes, "an encoding has too many axes");
   if (encoding.storage == Storage::fallback) return;
-  require(encoding.itemsize >= 0 && within(encoding.skip, 0, kMaxSize / 2),
+  require(encoding.itemsize >= 0 && within(encoding.skip, encoding.heap_base, kMaxSize / 2),
           "an encoding has a negative size");
   require(encoding.fill.empty() || int64_t(encoding.fill.size()) == encoding.itemsize,
           "bad fill value");

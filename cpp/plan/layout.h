@@ -26,6 +26,7 @@ struct Encoding {
   int64_t skip;      // bytes in a decoded chunk before its first element
   // Whether it has one axis, with an element at every byte. Variable-length values are unaligned.
   bool bytewise = false;
+  int64_t heap_base = 0;  // where the addresses of variable-length values count from
 };
 
 // The columns of `LayoutTable::arrays`. The shape follows them.

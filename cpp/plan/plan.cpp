@@ -12,13 +12,15 @@ namespace {
 
 // Costs are counted in bytes copied.
 constexpr int64_t kFileCost = 8 << 10;
+constexpr int64_t kLookupCost = 4 << 10;
 constexpr int64_t kTaskCost = 1 << 20;
 // A task prefetches its ranges together, so a longer one keeps the disk's queue deeper.
 constexpr int64_t kColdTaskCost = 8 << 20;
 
 // Makes a task of each stretch of items that costs about `limit`, and returns the total cost.
 template <class T, class Body>
-int64_t add_tasks(T* begin, T* const end, int64_t limit, std::vector<Task>& tasks, Body body) {
+int64_t add_tasks(std::vector<T>& items, int64_t limit, std::vector<Task>& tasks, Body body) {
+  T *begin = items.data(), *const end = begin + items.size();
   int64_t total = 0, sum = 0;
   for (T* item = begin; item < end; ++item) {
     sum += item->cost() + (item == begin || item->file != item[-1].file ? kFileCost : 0);
@@ -28,11 +30,6 @@ int64_t add_tasks(T* begin, T* const end, int64_t limit, std::vector<Task>& task
     total += std::exchange(sum, 0);
   }
   return total;
-}
-
-template <class T, class Body>
-int64_t add_tasks(std::vector<T>& items, int64_t limit, std::vector<Task>& tasks, Body body) {
-  return add_tasks(items.data(), items.data() + items.size(), limit, tasks, body);
 }
 
 template <class T, class Before>
@@ -79,12 +76,55 @@ Plan::PlannedRead& Plan::new_read(const LayoutTable& table, const std::vector<Ca
   return reads_.emplace_back(PlannedRead{&table, int64_t(reads_.size()), casts});
 }
 
-void Plan::locate(const LayoutTable& table, HeapObject* objects, int64_t count) {
-  PlannedRead& read = new_read(table, {});
-  read.objects = objects, read.object_count = count;
+void HeapLookup::run(int64_t begin, int64_t end, int64_t read) const {
+  // Calls `visit` on each value that lies in a file. Those in memory have their addresses already.
+  const auto for_each = [&](auto visit) {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t* array = table->array(arrays[i]);
+      const Encoding& encoding = table->encoding(array);
+      HeapObject object = HeapObject::parse(elements + i * HeapObject::kStoredSize);
+      object.address += encoding.heap_base;
+      try {
+        if (object.length && encoding.storage != Storage::memory) visit(array[kFile], object);
+      } catch (ReadError& error) {
+        error.site = {array[kFile], arrays[i], read};
+        throw;
+      }
+      addresses[i] = object.address, lengths[i] = object.length;
+    }
+  };
+  Files& files = *table->files;
+  if (table->warmth.cold()) {
+    for_each([&](int64_t file, HeapObject& object) { prefetch(files, file, object); });
+  }
+  for_each([&](int64_t file, HeapObject& object) {
+    locate(files, file, object, times(object.length, unit), table->warmth);
+  });
 }
 
-std::vector<Task> Plan::tasks() {
+void Plan::add(const HeapLookup& lookup) {
+  require(lookup.table->files != nullptr, "the table has no files");
+  for (int64_t i = 0; i < lookup.count; ++i) {
+    require(lookup.arrays[i] >= 0 && lookup.arrays[i] < lookup.table->count(), "no such array");
+  }
+  new_read(*lookup.table, {}).lookup = lookup;
+}
+
+void Plan::add_late_tasks(std::vector<Task>& tasks) {
+  for (PlannedRead& read : reads_) {
+    cost_ += read.lookup.count * kLookupCost;
+    for (int64_t begin = 0; begin < read.lookup.count; begin += kTaskCost / kLookupCost) {
+      const int64_t end = std::min(begin + kTaskCost / kLookupCost, read.lookup.count);
+      tasks.push_back([&read, begin, end] { read.lookup.run(begin, end, read.number); });
+    }
+    if (!read.table->sparse.offsets.size) continue;
+    cost_ += add_tasks(read.from_memory, kTaskCost, tasks, [&read](Range* begin, Range* end) {
+      read.table->sparse.deliver(begin, end, read.number);
+    });
+  }
+}
+
+std::shared_ptr<Tasks> Plan::tasks() {
   if (reads_.size() > 1) {
     std::unordered_map<const LayoutTable*, std::vector<PlannedRead*>> by_table;
     for (PlannedRead& read : reads_) {
@@ -110,12 +150,9 @@ std::vector<Task> Plan::tasks() {
   cost_ = add_tasks(chunks_, 4 * kTaskCost, tasks, read_chunks);
   for (PlannedRead& read : reads_) {
     const LayoutTable& table = *read.table;
+    if (table.sparse.offsets.size) continue;
     const int64_t limit = table.warmth.cold() ? kColdTaskCost : kTaskCost;
     if (table.files && table.files->count() > 1) sort(read.from_file, by_file);
-    cost_ += add_tasks(read.objects, read.objects + read.object_count, limit, tasks,
-                       [&](HeapObject* begin, HeapObject* end) {
-                         locate_objects(*table.files, begin, end, table.warmth, read.number);
-                       });
     cost_ += add_tasks(read.from_file, limit, tasks, [&](Range* begin, Range* end) {
       read_ranges(*table.files, begin, end, table.warmth, read.number);
     });
@@ -132,7 +169,6 @@ std::vector<Task> Plan::tasks() {
       }
     }
     cost_ += add_tasks(read.from_memory, kTaskCost, tasks, [&](Range* range, Range* end) {
-      if (table.sparse.offsets.size) return table.sparse.deliver(range, end);
       for (; range < end; ++range) range->deliver(table.memory.data + range->offset);
     });
     if (read.unread.empty()) continue;
@@ -145,7 +181,9 @@ std::vector<Task> Plan::tasks() {
       }
     });
   }
-  return tasks;
+  const size_t early = tasks.size();
+  add_late_tasks(tasks);
+  return std::make_shared<Tasks>(std::move(tasks), early);
 }
 
 }  // namespace h5feed

@@ -25,17 +25,29 @@ struct Read {
   PerSample scale_start;
 };
 
+// Finds variable-length values of a table's arrays, once a read has fetched their elements.
+struct HeapLookup {
+  const LayoutTable* table = nullptr;
+  int64_t count = 0;
+  PerSample arrays;
+  const std::byte* elements = nullptr;
+  int64_t unit = 0;  // the bytes for each step of a value's length
+  int64_t *addresses = nullptr, *lengths = nullptr;
+
+  void run(int64_t begin, int64_t end, int64_t read) const;
+};
+
 class Plan {
  public:
   // Throws if anything is out of bounds. The table and the casts' memory must outlive the tasks.
   // For its errors, each read has the next number, and so have the sources of its virtual arrays.
   void add(Read read);
 
-  // Adds the lookup of objects in the heaps of the table's files. It counts as a read.
-  void locate(const LayoutTable& table, HeapObject* objects, int64_t count);
+  // It counts as a read. It runs after all that read files, as do the reads of sparse rows.
+  void add(const HeapLookup& lookup);
 
   // Call once, after the last `add`. The plan must outlive the tasks.
-  std::vector<Task> tasks();
+  std::shared_ptr<Tasks> tasks();
 
   // Roughly the time that the tasks take, counted in bytes copied.
   int64_t cost() const { return cost_; }
@@ -59,12 +71,13 @@ class Plan {
     std::vector<Range> from_file{}, from_memory{};
     Rows rows{};
     std::vector<int32_t> unread{};  // arrays whose files no task would otherwise check for changes
-    HeapObject* objects = nullptr;
-    int64_t object_count = 0;
+    HeapLookup lookup{};
   };
   class Planner;
 
   PlannedRead& new_read(const LayoutTable& table, const std::vector<Cast>& casts);
+
+  void add_late_tasks(std::vector<Task>& tasks);
 
   std::list<PlannedRead> reads_;
   // One entry for each chunk, however many reads want it.

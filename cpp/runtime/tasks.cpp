@@ -7,12 +7,14 @@ bool Tasks::work() {
   if (next_ == tasks_.size()) return false;
   const size_t index = next_++;
   ++running_;
+  if (index >= late_) idle_.wait(lock, [&] { return ended_ >= late_; });
+  const bool useless = index >= late_ && error_;
   lock.unlock();
   std::exception_ptr error;
   const int64_t read_before = bytes_read;
   const auto started = std::chrono::steady_clock::now();
   try {
-    tasks_[index]();
+    if (!useless) tasks_[index]();
   } catch (const std::exception&) {
     error = std::current_exception();
   }
@@ -28,13 +30,19 @@ bool Tasks::work() {
       failed_ = index;
     }
   }
-  if (--running_ == 0) idle_.notify_all();
+  --running_;
+  if (++ended_ == late_ || running_ == 0) idle_.notify_all();
   return true;
 }
 
 void Tasks::cancel() {
   std::lock_guard<std::mutex> lock(mutex_);
   next_ = tasks_.size();
+}
+
+bool Tasks::done() {
+  std::lock_guard<std::mutex> lock(mutex_);
+  return running_ == 0 && next_ == tasks_.size();
 }
 
 bool Tasks::idle(std::chrono::milliseconds timeout) {

@@ -24,7 +24,8 @@ inline void publish_streamed() {
 
 class Tasks {
  public:
-  explicit Tasks(std::vector<Task> tasks) : tasks_(std::move(tasks)) {}
+  // The tasks from number `late` on use what the others read, and so wait for those to end.
+  Tasks(std::vector<Task> tasks, size_t late) : tasks_(std::move(tasks)), late_(late) {}
 
   size_t size() const { return tasks_.size(); }
 
@@ -37,6 +38,9 @@ class Tasks {
   // Waits until no task is in progress. Returns false if the time runs out first.
   bool idle(std::chrono::milliseconds timeout = {});
 
+  // Whether no task is in progress or left to start.
+  bool done();
+
   // Throws the error of the first task that failed, if any did. Call it once all have ended.
   void rethrow() const {
     if (error_) std::rethrow_exception(error_);
@@ -47,10 +51,11 @@ class Tasks {
 
  private:
   const std::vector<Task> tasks_;
+  const size_t late_;
   std::mutex mutex_;
   std::condition_variable idle_;
   size_t next_ = 0;
-  size_t running_ = 0;
+  size_t running_ = 0, ended_ = 0;
   size_t failed_ = 0;
   int64_t bytes_ = 0;
   std::chrono::duration<double> time_{};

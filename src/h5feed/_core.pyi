@@ -33,8 +33,8 @@ class Files:
 class Table:
     """Layouts, as read/table.py describes them, or one array in memory. It borrows the arrays.
 
-    An encoding is (storage, itemsize, ndim, fortran, chunk shape, filters, fill, skip, bytewise).
-    With `resident`, contiguous arrays are kept whole in the chunk cache.
+    An encoding is (storage, itemsize, ndim, fortran, chunk shape, filters, fill, skip, bytewise,
+    heap base). With `resident`, contiguous arrays are kept whole in the chunk cache.
     """
 
     @overload
@@ -43,7 +43,8 @@ class Table:
     def __init__(
         self, offsets: _Integers, columns: NDArray[Any], values: NDArray[Any], width: int, /
     ) -> None:
-        """One CSR matrix. A read of it raises IndexError if a column is out of range."""
+        """One CSR matrix. A read of it waits for the others, which may fill `columns` and
+        `values`."""
 
     @overload
     def __init__(
@@ -71,8 +72,22 @@ class Reads:
     def add(self, table: Table, /, *read: Any) -> None:
         """Plans a read. The arguments are the fields of `Read` in read/read.py."""
 
-    def locate(self, table: Table, objects: _Integers, /) -> None:
-        """Plans the lookup of heap objects. Each row has the fields of cpp/io/heap.h."""
+    def locate(
+        self,
+        table: Table,
+        arrays: int | _Integers,
+        elements: NDArray[Any],
+        unit: int,
+        runs: _Integers,
+        /,
+    ) -> None:
+        """Plans the lookup of variable-length values, whose elements other reads here will fetch.
+
+        The first row of `runs` gets their addresses, and the second their lengths in `unit` bytes.
+        """
+
+    def done(self) -> bool:
+        """Whether the reads were started and have ended, so that `wait` would return at once."""
 
     def start(self, pool: Pool, threads: int, /) -> None: ...
     def wait(self) -> bool:

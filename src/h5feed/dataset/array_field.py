@@ -13,12 +13,13 @@ from ..files.fork import lazy
 from ..index.samples import Index, Samples
 from ..layout.selection import Integers, groups
 from ..read.preload import KeptTable
+from ..read.ragged import Runs
 from ..read.read import Read
 from ..read.reads import Reads
 from ..read.table import ENCODING, SHAPE, LayoutTable, RowReader
 from .across import split_at_entries
 from .bound_fields import BoundField
-from .cuts import Cut, Tables
+from .cuts import Cut
 from .field_types import Numbers, Target
 from .fields import Field
 from .memory import NUMPY_DTYPES, TORCH_DTYPES, Allocate, tensor_of
@@ -31,7 +32,7 @@ _MOST_EXPLAINED = 4
 
 class ArrayField(BoundField):
     def __init__(self, field: Field, stored: LayoutTable, cut: Cut, index: Index) -> None:
-        self.stored, self.cut, self.reads_first = stored, cut, cut.reads_first
+        self.stored, self.cut, self.reads_first = stored, cut, -1 in cut.window
         self._kept: KeptTable | None = None  # if set, it is read instead
         self._moves, used = field.moves, index.used_entries()
         self._readers, self._reader_of = make_readers(field, self._tables[1], used, cut)
@@ -68,7 +69,8 @@ class ArrayField(BoundField):
         del self._tables
 
     @lazy
-    def _tables(self) -> Tables:
+    def _tables(self) -> tuple[LayoutTable, LayoutTable]:
+        """The field's own table, and the one that its cut makes of that."""
         table = self._kept.table if self._kept else self.stored
         return table, self.cut.table(table)
 
@@ -78,31 +80,35 @@ class ArrayField(BoundField):
 
     @property
     def needs_python(self) -> bool:
-        return any(not table.native or table.has_objects for table in self._tables)
+        return self.falls_back or self._tables[1].has_objects
+
+    @property
+    def takes_rounds(self) -> bool:
+        return self.reads_first or not self._tables[1].native
 
     @property
     def falls_back(self) -> bool:
         return not all(table.encoding(n).native for table, n in self.table.stored_encodings())
 
     def select(
-        self, samples: Samples, slots: Integers | None, reads: Reads
+        self, samples: Samples, slots: Integers | None, runs: Runs | None
     ) -> list[FieldSelection]:
         if self._reader_of is None or not samples.size:
-            return [self._select(self._readers[0], samples, slots, reads)]
+            return [self._select(self._readers[0], samples, slots, runs)]
         return [
             self._select(
                 self._readers[number],
                 samples.take(these),
                 these if slots is None else slots[these],
-                reads,
+                runs and runs.take(these),
             )
             for number, these in groups(self._reader_of[samples.each_entry()])
         ]
 
     def _select(
-        self, reader: FieldReader, samples: Samples, slots: Integers | None, reads: Reads
+        self, reader: FieldReader, samples: Samples, slots: Integers | None, runs: Runs | None
     ) -> FieldSelection:
-        placed = self.cut.place(self._tables, reader.axes.along, reader.selection, samples, reads)
+        placed = self.cut.place(self._tables[1], reader.axes.along, reader.selection, samples, runs)
         window = (placed[2][0].length,) if -1 in self.cut.window else self.cut.window
         shape = self._shape(reader, samples.entries, samples.size, window)
         return FieldSelection(*placed, reader, samples, slots, shape, self._split(self._readers))
@@ -141,11 +147,11 @@ class ArrayField(BoundField):
 
     def read(self, samples: Samples, reads: Reads, allocate: Allocate) -> Assemble:
         if self._only_target is None:
-            selections = self.select(samples, None, reads)
+            selections = self.select(samples, None, None)
             return read_selections(selections, samples.size, self.shape is None, reads, allocate)
         reader, (dtype, shape, (cast,), _) = self._readers[0], self._only_target
         table, arrays, selection = self.cut.place(
-            self._tables, reader.axes.along, reader.selection, samples, reads
+            self._tables[1], reader.axes.along, reader.selection, samples, None
         )
         buffer = allocate((samples.size, *shape), dtype)
         reads.add(

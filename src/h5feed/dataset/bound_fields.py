@@ -31,6 +31,11 @@ class BoundField(Lazy, abc.ABC):
         return False
 
     @property
+    def takes_rounds(self) -> bool:
+        """Whether some of its reads can begin only when others have ended."""
+        return False
+
+    @property
     def falls_back(self) -> bool:
         """Whether h5py or NumPy reads any of it."""
         return False

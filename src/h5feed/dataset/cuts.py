@@ -17,7 +17,7 @@ from ..index.samples import Samples
 from ..layout.layout import Encoding
 from ..layout.selection import AxisSelection, PerSample, Selection
 from ..read import ragged
-from ..read.reads import Reads
+from ..read.ragged import Runs
 from ..read.table import LayoutTable
 from .across import with_one_dtype
 from .fields import Field
@@ -30,8 +30,6 @@ class ArrayAxes(NamedTuple):
     rest: tuple[int, ...]  # those of a row, item or patch, in order; `Field.select` indexes them
 
 
-# A field's own table, and the one that its cut makes of that.
-Tables = tuple[LayoutTable, LayoutTable]
 # The table and arrays to read from, and the selection.
 Placed = tuple[LayoutTable, PerSample, Selection]
 
@@ -44,7 +42,6 @@ class Cut:
     size: tuple[int, ...] = ()  # of a patch
     pad: Any = None  # as in `Field`
     across: RowIndex | None = None  # it is set if a sample can reach into the next entry
-    reads_first = False  # whether it has to read something to find a sample
 
     def table(self, stored: LayoutTable) -> LayoutTable:
         """The table that its selections are on, which has an array for each entry too."""
@@ -58,14 +55,15 @@ class Cut:
 
     def place(
         self,
-        tables: Tables,
+        table: LayoutTable,
         along: tuple[int, ...],
         rest: Selection,
         samples: Samples,
-        reads: Reads,
+        runs: Runs | None,
     ) -> Placed:
-        """`rest` is what `Field.select` picks from a sample at the origin."""
-        return tables[1], samples.entries, rest
+        """`rest` is what `Field.select` picks from a sample at the origin. Ragged rows have
+        `runs`."""
+        return table, samples.entries, rest
 
 
 def _row_axis(field: Field) -> AxisSelection:
@@ -92,11 +90,11 @@ class Rows(Cut):
 
     def place(
         self,
-        tables: Tables,
+        table: LayoutTable,
         along: tuple[int, ...],
         rest: Selection,
         samples: Samples,
-        reads: Reads,
+        runs: Runs | None,
     ) -> Placed:
         rows, start = self._rows, samples.rows
         outer: Selection = ()
@@ -108,17 +106,17 @@ class Rows(Cut):
             start = start[-1]
         if self._constant:
             repeated = [AxisSelection((), length, 0, 0) for length in self.window]
-            return tables[1], samples.entries, (*outer, *repeated, *rest)
+            return table, samples.entries, (*outer, *repeated, *rest)
         last = AxisSelection(
             along[-1:], rows.length, start + rows.start if rows.start else start, *rows[3:]
         )
-        return tables[1], samples.entries, (*outer, last, *rest)
+        return table, samples.entries, (*outer, last, *rest)
 
 
 class RaggedRows(Cut):
     """A ragged row is a window on a flat array, with a start and a length of its own."""
 
-    window, reads_first = (-1,), True
+    window = (-1,)
 
     def __init__(self, axes: SampleAxes) -> None:
         self.axes = axes
@@ -128,13 +126,14 @@ class RaggedRows(Cut):
 
     def place(
         self,
-        tables: Tables,
+        table: LayoutTable,
         along: tuple[int, ...],
         rest: Selection,
         samples: Samples,
-        reads: Reads,
+        runs: Runs | None,
     ) -> Placed:
-        table, arrays, axis = ragged.find_runs(*tables, samples.each_entry(), samples.rows, reads)
+        assert runs is not None
+        table, arrays, axis = runs.place(table, samples.entries)
         return table, arrays, (axis, *rest)
 
 
@@ -146,11 +145,11 @@ class Patches(Cut):
 
     def place(
         self,
-        tables: Tables,
+        table: LayoutTable,
         along: tuple[int, ...],
         rest: Selection,
         samples: Samples,
-        reads: Reads,
+        runs: Runs | None,
     ) -> Placed:
         corners = {(axis,): corner for axis, corner in zip(along, samples.rows, strict=True)}
         selection = tuple(
@@ -159,7 +158,7 @@ class Patches(Cut):
             else axis
             for axis in rest
         )
-        return tables[1], samples.entries, selection
+        return table, samples.entries, selection
 
 
 def make_cut(field: Field, axes: SampleAxes | None, index: Any) -> Cut:

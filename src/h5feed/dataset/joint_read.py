@@ -7,7 +7,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from ..index.samples import Samples
+from ..read.ragged import Runs, find_runs
 from ..read.reads import Reads
+from ..read.rounds import Rounds
 from .array_field import ArrayField
 from .bound_fields import BoundField
 from .column import Column
@@ -43,9 +45,9 @@ def _at_once(result: T) -> Padding[T]:
 
 
 def _select(
-    field: BoundField, samples: Samples, slots: Any, draws: Draws, reads: Reads
+    field: BoundField, samples: Samples, slots: Any, draws: Draws, runs: Runs | None
 ) -> list[Padding[FieldSelection]]:
-    selections = field.select(samples, slots, reads) if isinstance(field, ArrayField) else []
+    selections = field.select(samples, slots, runs) if isinstance(field, ArrayField) else []
     if isinstance(field, TransformedField):
         return [field.compile(each, draws) for each in selections]
     return list(map(_at_once, selections))
@@ -75,29 +77,52 @@ def _finish(
 def read_jointly(
     parts: Sequence[Part], draws: Draws, ragged: bool, reads: Reads, allocate: Allocate
 ) -> Assemble:
-    """A field that must read to find its samples is planned later, off the thread that trains."""
+    """Ragged rows are planned in a second round, once the first has found where they lie."""
     if not any(field.reads_first for field, _, _ in parts):
-        return _read(parts, draws, ragged, reads, allocate)
+        return _read(parts, [None] * len(parts), draws, ragged, reads, allocate)
     planned: list[Assemble] = []
-    reads.later(lambda more: planned.append(_read(parts, draws, ragged, more, allocate)))
+
+    def rounds() -> Rounds[None]:
+        found: list[Runs | None] = []
+        for field, samples, _ in parts:
+            runs = None
+            if isinstance(field, ArrayField) and field.reads_first:
+                runs = yield from find_runs(field.table, samples.entries, samples.rows)
+            found.append(runs)
+        values = Reads()
+        planned.append(_read(parts, found, draws, ragged, values, allocate))
+        yield values
+
+    reads.add_rounds(rounds)
     return lambda: planned[-1]()
 
 
 def _read(
-    parts: Sequence[Part], draws: Draws, ragged: bool, reads: Reads, allocate: Allocate
+    parts: Sequence[Part],
+    found: Sequence[Runs | None],
+    draws: Draws,
+    ragged: bool,
+    reads: Reads,
+    allocate: Allocate,
 ) -> Assemble:
     """If the parts are arrays of one type that need no more than a read, they share a buffer."""
     count, fields = sum(samples.size for _, samples, _ in parts), [part[0] for part in parts]
     unfinished = any(isinstance(field, TransformedField) and field.has_more for field in fields)
     one_type = not unfinished and all(field.outcome == fields[0].outcome for field in fields)
     if one_type and all(isinstance(field, ArrayField) for field in fields):
-        selected = _together([each for part in parts for each in _select(*part, draws, reads)])
+        selected = _together(
+            [
+                each
+                for part, runs in zip(parts, found, strict=True)
+                for each in _select(*part, draws, runs)
+            ]
+        )
         # Lengths that `Pad` takes from the batch can end up on different axes in two datasets.
         ragged = ragged or any(each.shape != selected[0].shape for each in selected[1:])
         return read_selections(selected, count, ragged, reads, allocate)
 
     own = [draws.take(slots) for _, _, slots in parts]
-    work = [_select(*part[:2], None, each, reads) for part, each in zip(parts, own, strict=True)]
+    work = [_select(*part[:2], None, own[n], found[n]) for n, part in enumerate(parts)]
     compiled = iter(_together([each for several in work for each in several]))
     sources = [
         _read_alone(field, samples, [next(compiled) for _ in several], reads)

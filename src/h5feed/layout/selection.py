@@ -15,7 +15,7 @@ Integers = NDArray[np.int64]
 PerSample = int | Integers
 
 
-def of_samples(numbers: PerSample, samples: int | Integers) -> Any:
+def of_samples(numbers: PerSample, samples: Any) -> Any:
     if isinstance(numbers, int):
         return numbers
     return int(numbers[samples]) if isinstance(samples, int) else numbers[samples]

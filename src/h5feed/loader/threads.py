@@ -72,7 +72,9 @@ class ThreadExecutor:
         transforms = any(field.runs_transforms for field in self._flat.fields)
         if transforms or (stages.last and stages.run_anywhere):
             helpers = cores if threads is None else threads
-        self._depth = max(self._threads, helpers) * prefetch
+        # Without helpers, this thread begins each round of reads, so a batch needs one more turn.
+        self._advances = not helpers and any(field.takes_rounds for field in self._flat.fields)
+        self._depth = max(self._threads, helpers) * prefetch + (self._advances and prefetch > 0)
         self._budget = limits.prefetch_budget()
         self._made_bytes = 0  # what the helpers made of the latest batch, besides what was read
         self._pool = Pool()
@@ -106,6 +108,15 @@ class ThreadExecutor:
                     raise
                 self._ahead[later] = None  # planning it again will raise the error in its turn
 
+    def _advance(self) -> None:
+        for ahead in self._ahead.values():
+            try:
+                if ahead:
+                    ahead.planned.batch.reads.advance()
+            except Exception as error:  # finishing that batch will raise it again, in its turn
+                if is_interrupt(error):
+                    raise
+
     def take(self, number: int) -> tuple[Any, Cost]:
         self._ahead.pop(number - 1, None)
         ahead = self._ahead.get(number)
@@ -113,6 +124,8 @@ class ThreadExecutor:
             ahead = self._ahead[number] = self._start(number)
         planned, future, whole = ahead
         self._look_ahead(number, planned.batch.size)
+        if self._advances:
+            self._advance()
         wait: Callable[[], Any] = future.result if future else planned.batch.reads.finish
         result: tuple[Any, Cost] = wait()
         if not whole:

@@ -1,10 +1,8 @@
-"""Does a read from a block of elements that is in memory, and not in a file.
-
-These functions return whether a cast met a value that its target type does not have.
-"""
+"""Does a read from a block of elements that is in memory, and not in a file."""
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -20,18 +18,20 @@ from .read import Read
 POOL = PerProcess(lambda _: _core.Pool())
 
 
-def copy_from(block: _core.Table, read: Read) -> bool:
-    copy = _core.Reads()
-    copy.add(block, read.dtype, read.size, 0, *read[4:])
-    return copy.run(POOL.get(), limits.helper_threads())
+def warn_of_invalid_cast() -> None:
+    """These are NumPy's own words, so that filters for its warning apply."""
+    warnings.warn("invalid value encountered in cast", RuntimeWarning, stacklevel=3)
 
 
 def _copy(block: NDArray[Any], read: Read) -> bool:
-    return copy_from(_core.Table(block), read._replace(dtype=block.dtype))
+    copy = _core.Reads()
+    copy.add(_core.Table(block), block.dtype, read.size, 0, *read[4:])
+    return copy.run(POOL.get(), limits.helper_threads())
 
 
 def deliver(block: NDArray[Any], read: Read, selection: Selection) -> bool:
-    """`selection` picks from the block what the read's own would from its arrays."""
+    """`selection` picks from the block what the read's own would from its arrays. Returns
+    whether a cast met a value that its target type does not have."""
     moved = read._replace(selection=selection)
     if not block.dtype.hasobject:
         return _copy(block, moved)

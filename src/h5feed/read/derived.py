@@ -6,7 +6,7 @@ core copies from there, so windows, crops, casts and padding work as they do on 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import numpy as np
@@ -14,21 +14,31 @@ import numpy as np
 from .. import _core
 from ..errors import FormatError
 from ..layout.layout import Recipe
-from ..layout.selection import AxisSelection, Integers, Selection, counting, distinct, groups
+from ..layout.selection import AxisSelection, PerSample, Selection, counting, of_samples
 from . import blocks
 from .read import Read
 from .recipes import RECIPES
+from .rounds import BlockRead, Rounds
 from .sources import DerivedRows
 from .table import ENCODING, SHAPE
 
 
-def _rows_needed(read: Read) -> tuple[Integers, Integers, Selection]:
-    """The array and row of each row of the block, and the read's selection on that block."""
-    arrays = np.broadcast_to(read.arrays, read.size)
-    extents, selection = read.table.arrays[arrays, SHAPE], list(read.selection)
+def _takes_one_row(axis: AxisSelection, extents: PerSample) -> bool:
+    """Whether each sample is one stored row, which is the usual case."""
+    if axis.points is not None or isinstance(axis.start, int) or not isinstance(axis.length, int):
+        return False
+    return axis.length == 1 and bool((axis.start | (extents - 1 - axis.start)).min() >= 0)
+
+
+def _rows_needed(read: Read) -> tuple[DerivedRows, Selection]:
+    """The rows of the block, and the read's selection on that block."""
+    extents, selection = of_samples(read.table.arrays[:, SHAPE], read.arrays), list(read.selection)
     if not any(0 in axis.axes for axis in selection):
         selection.append(AxisSelection((0,), extents))
     number, axis = next((n, axis) for n, axis in enumerate(selection) if 0 in axis.axes)
+    if _takes_one_row(axis, extents):
+        selection[number] = axis._replace(start=np.arange(read.size))
+        return DerivedRows(read.table, read.arrays, axis.start), tuple(selection)
     counts = np.broadcast_to(axis.length, read.size)
 
     def spread(numbers: Any) -> Any:
@@ -57,55 +67,50 @@ def _rows_needed(read: Read) -> tuple[Integers, Integers, Selection]:
         points[..., column] = np.where(stored, np.cumsum(stored) - 1, -1).reshape(read.size, -1)
         axis = axis._replace(start=0, points=points, edge=False)
     selection[number] = axis
-    return spread(arrays)[stored], rows[stored], tuple(selection)
+    arrays = of_samples(spread(read.arrays), stored)
+    return DerivedRows(read.table, arrays, rows[stored]), tuple(selection)
 
 
-def _from_sparse(rows: DerivedRows, read: Read, width: int) -> bool:
+def _bad_column(rows: DerivedRows, width: int, fault: _core.Fault) -> OSError:
+    column, i = fault.args[1], fault.args[3]
+    return FormatError(
+        f"{rows.sources.place(of_samples(rows.source(2), i))} puts a value of row {rows.rows[i]} "
+        f"in column {column}, but the matrix has {width} columns. The file is damaged: "
+        "write it again, or restore it from a copy."
+    )
+
+
+def _from_sparse(rows: DerivedRows, read: Read, width: int) -> Rounds[None]:
     """The core makes each row dense just before it copies from it."""
-    starts, lengths = rows.spans()
-    kinds = np.unique(rows.sources.arrays[rows.source(2), ENCODING])
-    narrow = all(np.can_cast(rows.sources.encodings[each].dtype, np.int32) for each in kinds)
+    starts, lengths = yield from rows.spans()
+    kinds = np.ravel(rows.sources.arrays[rows.source(2), ENCODING]).tolist()
+    narrow = all(np.can_cast(rows.sources.encodings[each].dtype, np.int32) for each in set(kinds))
     # The core cannot add half or extended precision.
     dtype = np.dtype({"e": "f", "g": "d", "G": "D"}.get(read.dtype.char, read.dtype.char))
-    values, value_reads = rows.plan(0, starts, lengths, dtype)
-    columns, column_reads = rows.plan(
-        2, starts, lengths, np.dtype(np.int32 if narrow else np.int64)
-    )
-    rows.finish(value_reads + column_reads)
-    offsets = np.concatenate([[0], np.cumsum(lengths)])
-    outputs = tuple((buffer, cast._replace(dtype=None)) for buffer, cast in read.outputs)
-    try:
-        matrix = _core.Table(offsets, columns, values, width)
-        return blocks.copy_from(matrix, read._replace(dtype=dtype, outputs=outputs))
-    except IndexError:
-        for bad in np.flatnonzero((columns < 0) | (columns >= width))[:1]:
-            i = offsets.searchsorted(bad, "right") - 1
-            raise FormatError(
-                f"{rows.sources.place(rows.source(2)[i])} puts a value of row {rows.rows[i]} in "
-                f"column {columns[bad]}, but the matrix has {width} columns. The file is damaged: "
-                "write it again, or restore it from a copy."
-            ) from None
-        raise
+    values, first = rows.plan(0, starts, lengths, dtype)
+    columns, second = rows.plan(2, starts, lengths, np.dtype(np.int32 if narrow else np.int64))
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    lengths.cumsum(out=offsets[1:])
+    if dtype != read.dtype:
+        outputs = tuple((buffer, cast._replace(dtype=None)) for buffer, cast in read.outputs)
+        read = read._replace(dtype=dtype, outputs=outputs)
+    matrix = _core.Table(offsets, columns, values, width)
+    yield [*first, *second, BlockRead(matrix, read, functools.partial(_bad_column, rows, width))]
 
 
-def _run_alike(read: Read, array: int, finish: Callable[[list[Read]], None]) -> bool:
-    arrays, positions, selection = _rows_needed(read)
-    rows, shape = DerivedRows(read.table, arrays, positions, finish), read.table.shape(array)[1:]
-    recipe = read.table.encoding(array).recipe
+def _from_alike(read: Read, array: int) -> Rounds[None]:
+    rows, selection = _rows_needed(read)
+    recipe, shape = read.table.encoding(array).recipe, read.table.shape(array)[1:]
     if recipe == Recipe.SPARSE and len(rows.rows):
-        return _from_sparse(rows, read._replace(selection=selection), shape[0])
+        yield from _from_sparse(rows, read._replace(selection=selection), shape[0])
+        return
     block = np.empty((len(rows.rows), *shape), read.dtype)
     if len(block):
-        RECIPES[recipe](rows, block)
-    return blocks.deliver(block, read, selection)
+        yield from RECIPES[recipe](rows, block)
+    if blocks.deliver(block, read, selection):
+        blocks.warn_of_invalid_cast()
 
 
-def run(read: Read, finish: Callable[[list[Read]], None]) -> bool:
-    """`finish` does the reads of the sources. The result is as in blocks.py."""
-    arrays = np.broadcast_to(read.arrays, read.size)
-    layouts = read.table.arrays[arrays]
-    firsts, kinds = distinct(np.column_stack([layouts[:, ENCODING], layouts[:, SHAPE + 1 :]]))
-    if len(firsts) == 1:
-        return _run_alike(read, int(arrays[0]), finish)
-    outcomes = [_run_alike(read.take(n), int(arrays[n[0]]), finish) for _, n in groups(kinds)]
-    return any(outcomes)
+def rounds(read: Read) -> Rounds[None]:
+    for array, these in read.table.alike(read.arrays, read.size):
+        yield from _from_alike(read if len(these) == read.size else read.take(these), array)

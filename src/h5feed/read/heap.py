@@ -1,7 +1,7 @@
-"""Reads variable-length values, in three steps that the core does one after another.
+"""Reads variable-length values.
 
 The array holds an element for each value, with its length and its object in HDF5's global heap. So
-the first step reads the elements, the second finds their objects, and the third reads those.
+the first round reads the elements and finds their objects, and the second reads those.
 """
 
 from __future__ import annotations
@@ -13,69 +13,46 @@ import h5py
 import numpy as np
 
 from ..layout import dtypes
-from ..layout.selection import AxisSelection, Integers
+from ..layout.selection import AxisSelection, Integers, PerSample, of_samples
 from . import buffers
 from .read import Cast, Read
-from .table import ENCODING, FILE
+from .rounds import Lookup, Round, Rounds
 
 
-class HeapRead:
-    def __init__(self, read: Read) -> None:
-        self.table = read.table.heap
-        self._read = read
-        self._counts, self._places = read.elements()
-        self._elements = np.empty(len(self._places), dtypes.HEAP_ELEMENT)
-        self._unit = np.dtype(dtypes.sequence_dtype(read.dtype))
+def locate(read: Read, arrays: PerSample, unit: np.dtype[Any]) -> tuple[Round, Integers]:
+    """`read` fetches heap elements, and `arrays` has the array of each. Returns a round, and the
+    two rows that it fills: each value's address in the table's `heap`, and its length."""
+    elements = read.outputs[0][0]
+    runs = np.empty((2, len(elements)), np.int64)
+    return [read, Lookup(read.table, arrays, elements, unit.itemsize, runs)], runs
 
-    def read_elements(self) -> Read:
-        return self._read.into(self._elements, self._counts)
 
-    def objects(self) -> Integers:
-        """Once the elements are read, lists the objects that the core has to find, as rows with
-        the fields of cpp/io/heap.h."""
-        table, elements = self._read.table, self._elements
-        self._arrays = np.broadcast_to(self._read.arrays, self._read.size).repeat(self._counts)
-        bases = np.array([encoding.heap_base for encoding in table.encodings])
-        addresses = elements["address"].astype(np.int64)
-        self._sizes = elements["length"].astype(np.int64) * (addresses != 0) * self._unit.itemsize
-        self._addresses = addresses + bases[table.arrays[self._arrays, ENCODING]]
-        # Values that are kept in memory have their own addresses already.
-        in_file = self.table.arrays[self._arrays, ENCODING] == 0
-        self._listed = np.flatnonzero(in_file & (self._sizes > 0))
-        files = table.arrays[self._arrays, FILE]
-        columns = [files, self._arrays, self._addresses, elements["number"], self._sizes]
-        return np.column_stack(columns)[self._listed]
+def rounds(read: Read) -> Rounds[None]:
+    """Fills the read's buffers with what h5py would give: bytes for text, and otherwise arrays."""
+    counts, places = read.elements()
+    unit = np.dtype(dtypes.sequence_dtype(read.dtype))
+    arrays = read.arrays if isinstance(read.arrays, int) else read.arrays.repeat(counts)
+    elements = read.into(np.empty(len(places), dtypes.HEAP_ELEMENT), counts)
+    first, (addresses, lengths) = locate(elements, arrays, unit)
+    yield first
 
-    def spans(self, located: Integers) -> tuple[Integers, Integers]:
-        """Each value's address in the table's `heap`, and its number of elements."""
-        self._addresses[self._listed] = located[:, 2]
-        return self._addresses, self._sizes // self._unit.itemsize
+    # Nothing is allocated until now, when the heap has confirmed every size.
+    sizes, stops, some = lengths * unit.itemsize, np.cumsum(lengths), np.flatnonzero(lengths)
+    data = buffers.empty((int(sizes.sum()),), np.dtype(np.uint8))
+    selection = (AxisSelection((0,), sizes[some], addresses[some]),)
+    starts = stops[some] * unit.itemsize - sizes[some]
+    which = len(some), of_samples(arrays, some)
+    yield [Read(read.table.heap, data.dtype, *which, selection, ((data, Cast()),), starts)]
 
-    def read_values(self, located: Integers) -> Read:
-        """Nothing is allocated until now, when the heap has confirmed every size."""
-        self.spans(located)
-        self._stops = np.cumsum(self._sizes)
-        self._bytes = buffers.empty((int(self._sizes.sum()),), np.dtype(np.uint8))
-        some = np.flatnonzero(self._sizes)
-        sizes, outputs = self._sizes[some], ((self._bytes, Cast()),)
-        selection = (AxisSelection((0,), sizes, self._addresses[some]),)
-        which = len(some), self._arrays[some]
-        return Read(
-            self.table, self._bytes.dtype, *which, selection, outputs, self._stops[some] - sizes
-        )
-
-    def deliver(self) -> None:
-        """Makes the objects that h5py would: bytes for text, and otherwise arrays."""
-        stops = (self._stops // self._unit.itemsize).tolist()
-        spans = map(slice, [0, *stops], stops)
-        values: Iterable[Any]
-        if h5py.check_string_dtype(self._read.dtype):
-            data = self._bytes.tobytes()
-            values = [data[span] for span in spans]
-            if b"\0" in data:  # text ends there, as it does in C
-                values = (text.partition(b"\0")[0] for text in values)
-        else:
-            values = map(self._bytes.view(self._unit).__getitem__, spans)
-        objects = np.fromiter(values, object, len(stops))
-        for buffer, _ in self._read.outputs:
-            buffer[self._places] = objects
+    spans = map(slice, [0, *stops.tolist()], stops.tolist())
+    values: Iterable[Any]
+    if h5py.check_string_dtype(read.dtype):
+        text = data.tobytes()
+        values = [text[span] for span in spans]
+        if b"\0" in text:  # text ends there, as it does in C
+            values = (each.partition(b"\0")[0] for each in values)
+    else:
+        values = map(data.view(unit).__getitem__, spans)
+    objects = np.fromiter(values, object, len(stops))
+    for buffer, _ in read.outputs:
+        buffer[places] = objects

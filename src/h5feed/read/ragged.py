@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
+from numpy.typing import NDArray
 
 from ..layout import dtypes
 from ..layout.layout import Encoding, Recipe, Storage
-from ..layout.selection import AxisSelection, Integers, PerSample
-from .heap import HeapRead
+from ..layout.selection import AxisSelection, Integers, PerSample, of_samples
+from . import heap
 from .read import Cast, Read
-from .reads import Reads
+from .rounds import Round, Rounds
 from .sources import DerivedRows
 from .table import ENCODING, FILE, OFFSET, SHAPE, LayoutTable
 
@@ -24,9 +25,37 @@ _BY_OFFSETS = (Recipe.RAGGED, Recipe.RAGGED_BY_ENDS)
 
 
 class Runs(NamedTuple):
-    table: LayoutTable
-    arrays: PerSample
-    axis: AxisSelection  # each sample's run, on the first axis of its array
+    """Where each of some rows lies in its flat array."""
+
+    starts: Integers
+    lengths: Integers
+    memory: NDArray[np.uint8] | None = None  # if h5py has read them, it stands for every flat array
+
+    def take(self, these: Integers) -> Runs:
+        return Runs(self.starts[these], self.lengths[these], self.memory)
+
+    def place(
+        self, flat: LayoutTable, arrays: PerSample
+    ) -> tuple[LayoutTable, PerSample, AxisSelection]:
+        """The table and arrays to read from, and the runs as a selection. The arrays share a
+        dtype."""
+        first = of_samples(arrays, 0) if len(self.starts) else 0
+        encoding = flat.encoding(first)
+        if self.memory is not None:
+            row = [
+                flat.arrays[first, FILE],
+                0,
+                0,
+                0,
+                max(len(self.memory) - encoding.itemsize + 1, 0),
+            ]
+            encodings = (dataclasses.replace(encoding, storage=Storage.MEMORY),)
+            keys, arrays = (flat.keys[first],), 0
+            flat = LayoutTable(
+                flat.files, keys, encodings, np.array([row]), flat.chunks, self.memory
+            )
+        step = encoding.itemsize if encoding.bytewise else 1
+        return flat, arrays, AxisSelection((0,), self.lengths, self.starts, step)
 
 
 def has_runs(table: LayoutTable) -> bool:
@@ -64,35 +93,50 @@ def flat_table(table: LayoutTable) -> LayoutTable:
     return dataclasses.replace(table.heap, encodings=encodings, arrays=arrays)
 
 
-def _in_memory(table: LayoutTable, array: int, values: Any, unit: np.dtype[Any]) -> Runs:
-    lengths = np.fromiter(map(len, values), np.int64, len(values))
-    memory = np.concatenate(values, dtype=unit).view(np.uint8)
-    row = np.array([[table.arrays[array, FILE], 0, 0, 0, lengths.sum()]])
-    encodings, keys = (Encoding(Storage.MEMORY, unit, 1),), (table.keys[array],)
-    flat = LayoutTable(table.files, keys, encodings, row, table.chunks[:0], memory)
-    return Runs(flat, 0, AxisSelection((0,), lengths, np.cumsum(lengths) - lengths))
+def _from_h5py(table: LayoutTable, arrays: PerSample, rows: Integers) -> Rounds[Runs]:
+    """h5py can only give the values themselves."""
+    values = np.empty(len(rows), object)
+    read = Read(
+        table, values.dtype, len(rows), arrays, (AxisSelection((0,), 1, rows),), ((values, Cast()),)
+    )
+    yield [
+        read.take(these)._replace(dtype=table.encoding(n).dtype)
+        for n, these in table.alike(arrays, len(rows))
+    ]
+    sizes, lengths = np.array([(each.nbytes, len(each)) for each in values]).T.copy()
+    memory = np.frombuffer(b"".join(each.tobytes() for each in values), np.uint8)
+    return Runs(np.cumsum(sizes) - sizes, lengths, memory)
 
 
-def find_runs(
-    table: LayoutTable, flat: LayoutTable, arrays: Integers, rows: Integers, reads: Reads
-) -> Runs:
-    """Reads what says where these rows lie. Their arrays must share a dtype."""
+def find_runs(table: LayoutTable, arrays: PerSample, rows: Integers) -> Rounds[Runs]:
     if not len(rows):
-        return Runs(flat, arrays, AxisSelection((0,), rows))
-    encoding = table.encoding(arrays[0])
-    if encoding.recipe in _BY_OFFSETS:
-        by_ends = encoding.recipe == Recipe.RAGGED_BY_ENDS
-        starts, lengths = DerivedRows(table, arrays, rows, reads.run).spans(by_ends)
-        return Runs(flat, arrays, AxisSelection((0,), lengths, starts))
-    values, unit = np.empty(len(rows), object), flat.encoding(arrays[0]).dtype
-    selection = (AxisSelection((0,), 1, rows),)
-    read = Read(table, encoding.dtype, len(rows), arrays, selection, ((values, Cast()),))
-    if not table.native:  # h5py can only give the values themselves
-        reads.run([read])
-        return _in_memory(table, int(arrays[0]), values, unit)
-    heap, lookup = HeapRead(read), Reads()
-    reads.run([heap.read_elements()])
-    lookup.locate(heap.table, objects := heap.objects())
-    reads.count_in(lookup)
-    addresses, lengths = heap.spans(objects)
-    return Runs(flat, arrays, AxisSelection((0,), lengths, addresses, unit.itemsize))
+        return Runs(rows, rows)
+    recipe = table.encodings[0].recipe
+    if recipe in _BY_OFFSETS:
+        by_ends = recipe == Recipe.RAGGED_BY_ENDS
+        return Runs(*(yield from DerivedRows(table, arrays, rows).spans(by_ends)))
+    if not table.native:
+        return (yield from _from_h5py(table, arrays, rows))
+    runs, parts = np.empty((2, len(rows)), np.int64), []
+    lookups: Round = []
+    kinds: Any = table.alike(arrays, len(rows)) if len(table.encodings) > 1 else [(0, slice(None))]
+    for first, these in kinds:
+        some, own = rows[these], of_samples(arrays, these)
+        elements = np.empty(len(some), dtypes.HEAP_ELEMENT)
+        read = Read(
+            table,
+            elements.dtype,
+            len(some),
+            own,
+            (AxisSelection((0,), 1, some),),
+            ((elements, Cast()),),
+        )
+        lookup, found = heap.locate(
+            read, own, np.dtype(dtypes.sequence_dtype(table.encoding(first).dtype))
+        )
+        lookups += lookup
+        parts.append((these, found))
+    yield lookups
+    for these, found in parts:
+        runs[:, these] = found
+    return Runs(runs[0], runs[1])

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -15,13 +15,12 @@ from .. import _core
 from ..files import limits
 from ..files.fileset import explain_fault
 from ..layout import dtypes
-from ..layout.layout import MOST_BYTES, Storage
-from ..layout.selection import AxisSelection, Integers, Selection, groups
-from . import derived, fallback
-from .blocks import POOL
-from .heap import HeapRead
+from ..layout.selection import AxisSelection, Selection, groups
+from . import derived, fallback, heap
+from .blocks import POOL, warn_of_invalid_cast
 from .read import Cast, Read
-from .table import ENCODING, FILE, LayoutTable
+from .rounds import BlockRead, Lookup, Round, Rounds, Stepper
+from .table import ENCODING, LayoutTable
 
 Pool = _core.Pool
 
@@ -43,15 +42,17 @@ def explain(fault: _core.Fault, table: LayoutTable) -> OSError:
 class Reads:
     """Reads that finish together. `add` them, perhaps `start` them ahead of time, and `finish`."""
 
+    # Most reads need none of these, so they have defaults that cost nothing to set up.
+    _steppers: tuple[Stepper, ...] = ()
+    _rounds: tuple[Reads, ...] = ()  # those that the steppers have begun
+    _pool: tuple[Pool, int] | None = None  # it is set once the reads have been started
+    _finished = False
+    _fallback_bytes, _fallback_seconds = 0, 0.0
+
     def __init__(self) -> None:
         self._core = _core.Reads()
-        self._tables: list[LayoutTable] = []
+        self._origins: list[Any] = []  # for each read in the core: its table, or a `BlockRead`
         self._fallbacks: dict[LayoutTable, list[Read]] = {}
-        self._from_heaps: list[HeapRead] = []
-        self._later: list[Callable[[Reads], object]] = []
-        self._started = self._finished = False
-        self._invalid = False  # whether a cast met a value that its target type does not have
-        self._other_bytes, self._other_seconds = 0, 0.0  # besides those of the first native reads
 
     def add(self, read: Read) -> None:
         table = read.table
@@ -59,111 +60,101 @@ class Reads:
             return
         if not table.native:
             encodings = np.atleast_1d(table.arrays[read.arrays, ENCODING])
-            paths = table.native_encodings[encodings] + 2 * table.derived_encodings[encodings]
-            if (paths != paths[0]).any():
-                for _, these in groups(paths):
-                    self.add(read.take(these))
-                return
+            if len(table.encodings) > 1:
+                paths = table.native_encodings[encodings] + 2 * table.derived_encodings[encodings]
+                if (paths != paths[0]).any():
+                    for _, these in groups(paths):
+                        self.add(read.take(these))
+                    return
             if table.derived_encodings[encodings[0]]:
-                return self.later(lambda more: more._derive(read))
+                return self.add_rounds(functools.partial(derived.rounds, read))
             if not table.native_encodings[encodings[0]]:
                 return self._fallbacks.setdefault(table, []).append(read)
         if read.dtype.hasobject:
-            self._from_heaps.append(HeapRead(read))
-            read = self._from_heaps[-1].read_elements()
+            return self.add_rounds(functools.partial(heap.rounds, read))
         self._core.add(table.core, *read[1:])
-        self._tables.append(table)
+        self._origins.append(table)
         if table.sources is not None and len(table.virtuals):
-            self._tables.append(table.sources)
+            self._origins.append(table.sources)
 
-    def later(self, plan: Callable[[Reads], object]) -> None:
-        """Has `finish` call `plan` with new `Reads`, and then finish those too. It is for reads
-        that cannot be planned without reading something first. After an interrupt, it is called
-        again."""
-        self._later.append(plan)
+    def add_rounds(self, make: Callable[[], Rounds[Any]]) -> None:
+        self._steppers += (Stepper(make),)
 
-    def run(self, reads: list[Read]) -> None:
-        """Does some other reads at once, and counts their bytes among its own."""
-        others = Reads()
-        for read in reads:
-            others.add(read)
-        self.count_in(others)
-
-    def count_in(self, others: Reads) -> None:
-        """Finishes other reads, and counts their bytes among its own."""
-        others.finish()
-        self._other_bytes += others.cost()[0]
-
-    def _derive(self, read: Read) -> None:
-        self._invalid |= derived.run(read, self.run)
-
-    def locate(self, heap: LayoutTable, objects: Integers) -> None:
-        """Adds the finding of objects in a heap, which puts their addresses into `objects`."""
-        self._core.locate(heap.core, objects)
-        self._tables.append(heap)
+    def _begin(self, parts: Round | Reads) -> Reads:
+        reads = parts if isinstance(parts, Reads) else Reads()
+        for part in () if isinstance(parts, Reads) else parts:
+            if isinstance(part, Read):
+                reads.add(part)
+                continue
+            if reads._fallbacks or reads._steppers:  # the core can only wait for its own reads
+                reads.finish()
+                self._rounds, reads = (*self._rounds, reads), Reads()
+            if isinstance(part, Lookup):
+                reads._core.locate(part.table.core, *part[1:])
+            else:
+                reads._core.add(part.block, part.read.dtype, part.read.size, 0, *part.read[4:])
+            reads._origins.append(part.table if isinstance(part, Lookup) else part)
+        if self._pool:
+            reads.start(*self._pool)
+        self._rounds += (reads,)
+        return reads
 
     def start(self, pool: Pool, threads: int) -> None:
         """Hands the native reads to the pool's threads."""
         self._core.start(pool, threads)
-        self._started = True
+        self._pool = pool, threads
+
+    def advance(self) -> bool:
+        """Begins any round that can begin without waiting. Returns whether all have ended."""
+        if self._fallbacks:
+            return False
+        ended = [each.run(self._begin, False) for each in self._steppers]
+        return all(ended) and self._core.done()
 
     def finish(self) -> None:
         """After an interrupt, reads that were started go on, and can be finished later. Reads that
         were not started have stopped writing by the time that any exception is raised."""
         if self._finished:
             return
-        while self._later:
-            start, more = time.perf_counter(), Reads()
-            self._later[0](more)
-            self.count_in(more)
-            self._other_seconds += time.perf_counter() - start
-            del self._later[0]
-        invalid = self._invalid
+        invalid = False
         for table in list(self._fallbacks):
             start = time.perf_counter()
             for bad_value, size in fallback.run(self._fallbacks[table]):
                 invalid |= bad_value
-                self._other_bytes += size
-            self._other_seconds += time.perf_counter() - start
+                self._fallback_bytes += size
+            self._fallback_seconds += time.perf_counter() - start
             del self._fallbacks[table]
+        for stepper in self._steppers:
+            stepper.run(self._begin, True)
         try:
-            if self._started:
+            if self._pool:
                 invalid |= self._core.wait()
             else:
                 invalid |= self._core.run(POOL.get(), limits.helper_threads())
-                self._started = True
         except _core.Fault as fault:
-            raise explain(fault, self._tables[fault.args[5]]) from None
+            origin = self._origins[fault.args[5]]
+            error = origin.explain(fault) if type(origin) is BlockRead else explain(fault, origin)
+            raise error from None
         except MemoryError:
-            places = ", ".join(dict.fromkeys(table.place(0) for table in self._tables))
+            tables = (
+                each.read.table if isinstance(each, BlockRead) else each for each in self._origins
+            )
             raise MemoryError(
-                f"{places}: there is too little memory to decode a chunk. Lower "
-                "H5FEED_CACHE_BYTES, or run `h5feed repack` on a larger machine."
+                f"{', '.join(dict.fromkeys(table.place(0) for table in tables))}: there is too "
+                "little memory to decode a chunk. Lower H5FEED_CACHE_BYTES, or run `h5feed repack` "
+                "on a larger machine."
             ) from None
-        if self._from_heaps:
-            self._finish_heaps()
         self._finished = True
-        if invalid:  # NumPy's own words, so that filters for its warning apply
-            warnings.warn("invalid value encountered in cast", RuntimeWarning, stacklevel=2)
-
-    def _finish_heaps(self) -> None:
-        start, lookups, values = time.perf_counter(), Reads(), Reads()
-        objects = [each.objects() for each in self._from_heaps]
-        for each, listed in zip(self._from_heaps, objects, strict=True):
-            lookups.locate(each.table, listed)
-        self.count_in(lookups)
-        for each, located in zip(self._from_heaps, objects, strict=True):
-            values.add(each.read_values(located))
-        self.count_in(values)
-        for each in self._from_heaps:
-            each.deliver()
-        self._from_heaps = []
-        self._other_seconds += time.perf_counter() - start
+        if invalid:
+            warn_of_invalid_cast()
 
     def cost(self) -> tuple[int, float]:
         """The bytes read and the seconds taken. For h5py and NumPy, it counts what they gave."""
         size, seconds = self._core.cost()
-        return size + self._other_bytes, seconds + self._other_seconds
+        for each in self._rounds:
+            more = each.cost()
+            size, seconds = size + more[0], seconds + more[1]
+        return size + self._fallback_bytes, seconds + self._fallback_seconds
 
 
 def read_into(table: LayoutTable, array: int, selection: Selection, out: NDArray[Any]) -> None:
@@ -174,19 +165,13 @@ def read_into(table: LayoutTable, array: int, selection: Selection, out: NDArray
 
 
 def read_value(table: LayoutTable, selection: Selection) -> Any:
-    """One variable-length value of a table's only array. These are the steps of a `HeapRead`,
+    """One variable-length value of a table's only array. These are the steps of heap.py,
     without the arrays that make it quick for a batch and slow for one value."""
     encoding, element = table.encodings[0], np.empty(1, dtypes.HEAP_ELEMENT)
-    read_into(table, 0, selection, element)
-    length, address, number = element.item()
-    unit = np.dtype(dtypes.sequence_dtype(encoding.dtype))
-    size = length * unit.itemsize if address else 0
-    if size and encoding.storage != Storage.MEMORY:
-        address = min(address + encoding.heap_base, MOST_BYTES)
-        listed, lookup = np.array([[table.arrays[0, FILE], 0, address, number, size]]), Reads()
-        lookup.locate(table.heap, listed)
-        lookup.finish()
-        address = listed.item(2)
+    unit, runs = np.dtype(dtypes.sequence_dtype(encoding.dtype)), np.empty((2, 1), np.int64)
+    read = Read(table, element.dtype, 1, 0, selection, ((element, Cast()),))
+    Reads()._begin([read, Lookup(table, 0, element, unit.itemsize, runs)]).finish()
+    address, size = runs.item(0), runs.item(1) * unit.itemsize
     data = np.empty(size, np.uint8)
     if size:
         read_into(table.heap, 0, (AxisSelection((0,), size, address),), data)

@@ -13,36 +13,34 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..layout.layout import Recipe
-from ..layout.selection import Integers, distinct, groups
+from ..layout.selection import Integers
+from .rounds import Rounds
 from .sources import DerivedRows
-from .table import ENCODING, SHAPE
 
 
 def _alike(rows: DerivedRows, nth: int) -> Iterator[tuple[Integers, DerivedRows, np.dtype[Any]]]:
     """The rows whose nth sources agree in their dtype and in the shape of a row."""
-    layouts = rows.sources.arrays[rows.source(nth)]
-    for _, these in groups(
-        distinct(np.column_stack([layouts[:, ENCODING], layouts[:, SHAPE + 1 :]]))[1]
-    ):
-        yield these, rows.take(these), rows.sources.encodings[layouts[these[0], ENCODING]].dtype
+    numbers = rows.source(nth)
+    for first, these in rows.sources.alike(numbers, len(rows.rows)):
+        yield these, rows.take(these), rows.sources.encoding(first).dtype
 
 
-def _ragged(rows: DerivedRows, block: NDArray[Any], by_ends: bool = False) -> None:
+def _ragged(rows: DerivedRows, block: NDArray[Any], by_ends: bool = False) -> Rounds[None]:
     for these, some, dtype in _alike(rows, 0):
-        starts, lengths = some.spans(by_ends)
-        values = np.split(some.fetch(0, starts, lengths, dtype), np.cumsum(lengths)[:-1])
-        block[these] = np.fromiter(values, object, len(values))
+        starts, lengths = yield from some.spans(by_ends)
+        values = yield from some.fetch(0, starts, lengths, dtype)
+        block[these] = np.fromiter(np.split(values, np.cumsum(lengths)[:-1]), object, len(these))
 
 
-def _converted(rows: DerivedRows, block: NDArray[Any]) -> None:
+def _converted(rows: DerivedRows, block: NDArray[Any]) -> Rounds[None]:
     for these, some, dtype in _alike(rows, 0):
-        values = some.fetch(0, some.rows, 1, dtype)
+        values = yield from some.fetch(0, some.rows, 1, dtype)
         for name in block.dtype.names or [...]:  # NumPy would match members by their order
             block[name][these] = values[name]
 
 
 # Each function fills a block that has a row for each of the rows.
-RECIPES: dict[Recipe, Callable[[DerivedRows, NDArray[Any]], None]] = {
+RECIPES: dict[Recipe, Callable[[DerivedRows, NDArray[Any]], Rounds[None]]] = {
     Recipe.RAGGED: _ragged,
     Recipe.RAGGED_BY_ENDS: functools.partial(_ragged, by_ends=True),
     Recipe.CONVERTED: _converted,

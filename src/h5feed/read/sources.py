@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from ..errors import FormatError
 from ..layout.selection import AxisSelection, Integers, PerSample, groups, of_samples
 from . import buffers
 from .read import Cast, Read
+from .rounds import Round, Rounds
 from .table import ENCODING, OFFSET, SHAPE, LayoutTable
 
 _INT64 = np.dtype(np.int64)
@@ -22,62 +22,73 @@ class DerivedRows(NamedTuple):
     """Some rows of the derived arrays of a table."""
 
     table: LayoutTable
-    arrays: Integers
+    arrays: PerSample
     rows: Integers
-    finish: Callable[[list[Read]], None]  # does some reads, and returns when they have ended
 
     @property
     def sources(self) -> LayoutTable:
         assert self.table.sources is not None
         return self.table.sources
 
-    def source(self, nth: int) -> Integers:
+    def source(self, nth: int) -> PerSample:
         """For each row, the number in `sources` of its array's nth source."""
+        if isinstance(self.arrays, int):
+            return int(self.table.arrays.item(self.arrays, OFFSET)) + nth
         return np.asarray(self.table.arrays[self.arrays, OFFSET] + nth)
 
     def take(self, these: Integers) -> DerivedRows:
-        return self._replace(arrays=self.arrays[these], rows=self.rows[these])
+        return DerivedRows(self.table, of_samples(self.arrays, these), self.rows[these])
 
     def plan(
         self, nth: int, starts: Integers, lengths: PerSample, dtype: np.dtype[Any]
-    ) -> tuple[NDArray[Any], list[Read]]:
+    ) -> tuple[NDArray[Any], Round]:
         """A buffer for a run of each row's nth source, and the reads that will fill it.
 
         Those sources must agree in the shape of a row, and hold numbers or else have this dtype.
         """
-        sources, numbers = self.sources, self.source(nth)
-        shape = sources.shape(int(numbers[0]))[1:]
-        each = np.broadcast_to(lengths, len(numbers))
-        stops = np.cumsum(each)
-        buffer = buffers.empty((int(stops[-1]), *shape), dtype)
-        places, outputs = (stops - each) * math.prod(shape), ((buffer.reshape(-1), Cast()),)
-        reads = []
-        for encoding, these in groups(sources.arrays[numbers, ENCODING]):
-            selection = (AxisSelection((0,), of_samples(lengths, these), starts[these]),)
-            which = sources.encodings[encoding].dtype, len(these), numbers[these]
-            reads.append(Read(sources, *which, selection, outputs, places[these]))
-        return buffer, reads
+        sources, numbers, count = self.sources, self.source(nth), len(self.rows)
+        first = of_samples(numbers, 0)
+        shape, places = sources.shape(first)[1:], -1
+        total = count * lengths if isinstance(lengths, int) else int(lengths.sum())
+        if not isinstance(lengths, int):
+            places = (lengths.cumsum() - lengths) * math.prod(shape)
+        buffer = buffers.empty((total, *shape), dtype)
+        selection, outputs = (AxisSelection((0,), lengths, starts),), ((buffer.ravel(), Cast()),)
+        read = Read(
+            sources, sources.encoding(first).dtype, count, numbers, selection, outputs, places
+        )
+        if isinstance(numbers, int):
+            return buffer, [read]
+        kinds = groups(sources.arrays[numbers, ENCODING])
+        return buffer, [
+            read.take(these)._replace(dtype=sources.encodings[n].dtype) for n, these in kinds
+        ]
 
     def fetch(
         self, nth: int, starts: Integers, lengths: PerSample, dtype: np.dtype[Any]
-    ) -> NDArray[Any]:
+    ) -> Rounds[NDArray[Any]]:
         buffer, reads = self.plan(nth, starts, lengths, dtype)
-        self.finish(reads)
+        yield reads
         return buffer
 
-    def spans(self, by_ends: bool = False) -> tuple[Integers, Integers]:
+    def spans(self, by_ends: bool = False) -> Rounds[tuple[Integers, Integers]]:
         """Each row's start and length in its first source. The second source holds the offsets."""
         if by_ends:
-            stops = self.fetch(1, self.rows, 1, _INT64)
-            starts = self.fetch(1, np.maximum(self.rows - 1, 0), 1, _INT64) * (self.rows > 0)
+            starts, first = self.plan(1, np.maximum(self.rows - 1, 0), 1, _INT64)
+            stops, second = self.plan(1, self.rows, 1, _INT64)
+            yield first + second
+            starts *= self.rows > 0
         else:
-            starts, stops = self.fetch(1, self.rows, 2, _INT64).reshape(-1, 2).T
-        limits = self.sources.arrays[self.source(0), SHAPE]
-        for i in np.flatnonzero((starts < 0) | (stops < starts) | (stops > limits))[:1]:
+            pairs = yield from self.fetch(1, self.rows, 2, _INT64)
+            starts, stops = pairs[::2].copy(), pairs[1::2]
+        lengths, limits = stops - starts, self.sources.arrays[self.source(0), SHAPE]
+        # Any of the four is negative if the offsets are wrong, even where a difference overflows.
+        if (signs := starts | stops | lengths | (limits - stops)).min() < 0:
+            i = int(signs.argmin())
             raise FormatError(
-                f"{self.sources.place(self.source(1)[i])} says that row {self.rows[i]} runs from "
-                f"{starts[i]} to {stops[i]}, but offsets must never fall, and must lie from 0 to "
-                f"{limits[i]}, the number of values. Check that this array holds the offsets, or "
-                "write the file again."
+                f"{self.sources.place(of_samples(self.source(1), i))} says that row {self.rows[i]} "
+                f"runs from {starts[i]} to {stops[i]}, but offsets must never fall, and must lie "
+                f"from 0 to {limits[i] if limits.ndim else limits}, the number of values. Check "
+                "that this array holds the offsets, or write the file again."
             )
-        return np.ascontiguousarray(starts), stops - starts
+        return starts, lengths

@@ -20,7 +20,7 @@ from ..formats.codecs import load_codec
 from ..layout import advice
 from ..layout.file import File
 from ..layout.layout import Encoding, Layout, Storage
-from ..layout.selection import counting
+from ..layout.selection import PerSample, counting, distinct, groups
 from . import buffers
 
 # The columns of `LayoutTable.arrays`. The shape starts at SHAPE, and is padded with zeros.
@@ -101,6 +101,17 @@ class LayoutTable(Lazy):
     def derived_encodings(self) -> NDArray[np.bool_]:
         return np.array([encoding.storage == Storage.DERIVED for encoding in self.encodings])
 
+    def alike(self, numbers: PerSample, count: int) -> Iterator[tuple[int, NDArray[np.int64]]]:
+        """Groups so many uses of arrays by encoding and shape of row. It gives one array of each
+        group, and the group's positions."""
+        if isinstance(numbers, int):
+            yield numbers, np.arange(count)
+            return
+        layouts = self.arrays[numbers]
+        layouts[:, SHAPE : SHAPE + 1] = layouts[:, ENCODING, None]
+        for _, these in groups(distinct(layouts[:, SHAPE:])[1]):
+            yield int(numbers[these[0]]), these
+
     def sources_of(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
         """The numbers in `sources` of what the derived arrays among these are made from."""
         rows = self.arrays[numbers]
@@ -159,6 +170,7 @@ class LayoutTable(Lazy):
                 encoding.fill,
                 encoding.skip,
                 encoding.bytewise,
+                encoding.heap_base,
             )
             for encoding in self.encodings
         ]
