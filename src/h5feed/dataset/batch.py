@@ -123,6 +123,11 @@ class FlatDataset:
         return [dataset.transform for dataset in self.datasets].count(None) == len(self.datasets)
 
     @lazy
+    def may_draw(self) -> bool:
+        """Whether a field has a random transform, or one of the user's that might call one."""
+        return bool(self.draws) or any(field.runs_transforms for field in self.fields)
+
+    @lazy
     def sample_bytes(self) -> int:
         """Roughly the memory that reading a sample takes, at most."""
         return max(sum(field.sample_bytes for field in each.fields) for each in self.contents)
@@ -149,7 +154,7 @@ class Batch:
             self.size += part.samples.size
         self.field_seconds = self.sample_seconds = 0.0  # in the two kinds of transform
         self._stacks: list[list[Stack]] | None = None
-        draws = NO_DRAWS if flat.draws is None else Draws.make(self.size, flat.draws)
+        draws = Draws.make(self.size, flat.draws) if flat.draws else NO_DRAWS
         # There is one list of fields for the whole batch or, if they differ, one for each part.
         if len(flat.datasets) == 1:
             self._assemble = [self._read(self._parts[0], draws)]

@@ -83,7 +83,7 @@ class Draws(NamedTuple):
 
     @classmethod
     def make(cls, count: int, width: int) -> Draws:
-        values = uniform(count, width) if width else np.empty((count, 0))
+        values = uniform(count, width)
         return cls(values, np.full(values.shape, -1))
 
     def take(self, slots: Integers | None) -> Draws:
@@ -100,4 +100,4 @@ class Draws(NamedTuple):
         self.lengths[rows, columns] = ours
 
 
-NO_DRAWS = Draws.make(0, 0)
+NO_DRAWS = Draws(np.empty((0, 0)), np.empty((0, 0), np.int64))

@@ -22,7 +22,7 @@ from .readers import FieldReader, error_context
 from .selections import FieldSelection
 from .stacks import Stack, unstack
 from .transforms import Normalize
-from .view import View
+from .view import View, largest
 
 T = TypeVar("T")
 # Work on one part of a batch. At each `Pad` without a length, it yields the longest length that it
@@ -34,11 +34,8 @@ def _lengths(shape: tuple[int, ...] | Integers) -> list[PerSample]:
     """The length of each axis. It is an int wherever all samples agree."""
     if isinstance(shape, tuple):
         return list(shape)
-    same = (shape == shape[:1]).all(axis=0)
-    return [
-        int(column.max(initial=0)) if agree else np.ascontiguousarray(column)
-        for column, agree in zip(shape.T, same, strict=True)
-    ]
+    columns = shape.T.copy()
+    return [each if largest(each) != -largest(-each) else largest(each) for each in columns]
 
 
 def _match_axes(reader: FieldReader) -> list[int | None] | None:
@@ -158,7 +155,7 @@ class TransformedField(ArrayField):
             try:
                 if step.to_longest:
                     length = view.axes[transform._on(view.shape)[0]].length
-                    transform = transform._to((yield int(np.max(length, initial=0))))
+                    transform = transform._to((yield largest(length)))
                 transform._change(view, self._draws(step, draws, rows, view.shape))
             except ValueError as error:
                 add_note(error, self._note(samples, 0, transform))

@@ -7,7 +7,6 @@ into a read, and `_apply` works on a tensor.
 from __future__ import annotations
 
 import abc
-import copy
 import numbers
 import operator
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,7 +19,7 @@ from torch import Tensor
 
 from .draws import uniform
 from .field_types import Numbers
-from .view import View, ViewAxis, is_exactly, larger
+from .view import View, ViewAxis, is_exactly, larger, largest
 
 _MOST_LENGTH = 1 << 40
 _FLOATS = {
@@ -119,8 +118,8 @@ class BoxTransform(Transform):
                 "axis. A square crop of an image has a size such as (224, 224)."
             )
 
-    def _offset(self, spare: Any, draw: Any) -> Any:
-        """Where the box starts on a padded axis that is longer than the box by `spare`."""
+    def _offset(self, length: Any, size: int, draw: Any) -> Any:
+        """Where a box of this size starts on an axis of this length."""
         return 0
 
     def _check_fill(self, dtype: torch.dtype) -> None:
@@ -134,16 +133,16 @@ class BoxTransform(Transform):
         """For each of its axes: the axis, and the box's start, size and padding on it."""
         for i, axis in enumerate(self._on(shape)):
             size, padding = self._size[i], self._padding[i]
-            spare = larger(shape[axis] + (2 * padding - size), 0)
-            offset = self._offset(spare, draws[..., i] if self._draws else None)
+            offset = self._offset(
+                shape[axis], size - 2 * padding, draws[..., i] if self._draws else None
+            )
             yield axis, offset - padding if padding else offset, size, padding
 
     def _change(self, view: View, draws: Any) -> bool:
         padded = False
         for number, offset, size, padding in self._boxes(view.shape, draws):
             axis = view.axes[number]
-            short = axis.length < size if type(axis.length) is int else (axis.length < size).any()
-            pads = bool(padding or short or not axis.known)
+            pads = bool(padding or not axis.known or largest(size - axis.length) > 0)
             view.crop(axis, offset, size, pads)
             padded |= pads
         return padded
@@ -195,8 +194,8 @@ class RandomCrop(BoxTransform):
         if len(self._padding) != self._draws:
             raise ValueError(f"`padding` is one number, or one for each axis, and not {padding!r}.")
 
-    def _offset(self, spare: Any, draw: Any) -> Any:
-        return (draw * (spare + 1)).astype(np.int64)
+    def _offset(self, length: Any, size: int, draw: Any) -> Any:
+        return (draw * larger(length + (1 - size), 1)).astype(np.int64)
 
 
 class CenterCrop(BoxTransform):
@@ -211,8 +210,8 @@ class CenterCrop(BoxTransform):
     ) -> None:
         super().__init__(size, axes, fill)
 
-    def _offset(self, spare: Any, draw: Any) -> Any:
-        return spare // 2
+    def _offset(self, length: Any, size: int, draw: Any) -> Any:
+        return larger(length - size, 0) // 2
 
 
 class Pad(BoxTransform):
@@ -224,8 +223,8 @@ class Pad(BoxTransform):
         self._to_longest = length is None
 
     def _to(self, length: int) -> Pad:
-        fixed = copy.copy(self)
-        fixed._size, fixed._to_longest = (length,), False
+        fixed = object.__new__(type(self))  # each batch needs one, and `copy.copy` is slow
+        vars(fixed).update(vars(self), _size=(length,), _to_longest=False)
         return fixed
 
     def _apply(self, x: Tensor, draws: Any) -> Tensor:

@@ -22,6 +22,13 @@ def larger(a: Any, b: Any) -> Any:
     return max(a, b) if type(a) is type(b) is int else np.maximum(a, b)
 
 
+def largest(numbers: PerSample) -> int:
+    """It is 0 for no numbers. On a batch's worth, `argmax` takes a third of the time of `max`."""
+    if isinstance(numbers, int):
+        return numbers
+    return int(numbers.item(numbers.argmax())) if len(numbers) else 0
+
+
 def _smaller(a: Any, b: Any) -> Any:
     return min(a, b) if type(a) is type(b) is int else np.minimum(a, b)
 
@@ -69,7 +76,8 @@ class View:
         """`pads` must be true if the crop may reach outside the axis."""
         if pads or axis.bounds:
             low, high = axis.bounds or (0, axis.length)
-            axis.bounds = larger(low - offset, 0), _smaller(high - offset, size)
+            low, high = _moved(low, offset, -1), _moved(high, offset, -1)
+            axis.bounds = larger(low, 0), _smaller(high, size)
         self._move(axis, offset)
         axis.length, axis.known = size, True
 

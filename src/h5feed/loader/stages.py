@@ -103,7 +103,7 @@ class Stages:
     def plan(self, job: Job, allocate: Allocate) -> Planned:
         assert self.flat is not None
         start = perf_counter()
-        if self.flat.draws is None:
+        if not self.flat.may_draw:
             generator, batch = None, Batch(self.flat, job.indices, allocate)
         else:
             generator = job.generator("fields")

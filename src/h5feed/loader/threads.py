@@ -111,7 +111,7 @@ class ThreadExecutor:
     def _advance(self) -> None:
         for ahead in self._ahead.values():
             try:
-                if ahead:
+                if ahead and not ahead.planned.batch.reads.ended:
                     ahead.planned.batch.reads.advance()
             except Exception as error:  # finishing that batch will raise it again, in its turn
                 if is_interrupt(error):

@@ -47,6 +47,7 @@ class Reads:
     _rounds: tuple[Reads, ...] = ()  # those that the steppers have begun
     _pool: tuple[Pool, int] | None = None  # it is set once the reads have been started
     _finished = False
+    ended = False  # whether `advance` has seen every round end
     _fallback_bytes, _fallback_seconds = 0, 0.0
 
     def __init__(self) -> None:
@@ -106,10 +107,10 @@ class Reads:
 
     def advance(self) -> bool:
         """Begins any round that can begin without waiting. Returns whether all have ended."""
-        if self._fallbacks:
-            return False
-        ended = [each.run(self._begin, False) for each in self._steppers]
-        return all(ended) and self._core.done()
+        if not self._fallbacks:
+            ended = [each.run(self._begin, False) for each in self._steppers]
+            self.ended = all(ended) and self._core.done()
+        return self.ended
 
     def finish(self) -> None:
         """After an interrupt, reads that were started go on, and can be finished later. Reads that

@@ -83,8 +83,8 @@ class DerivedRows(NamedTuple):
             starts, stops = pairs[::2].copy(), pairs[1::2]
         lengths, limits = stops - starts, self.sources.arrays[self.source(0), SHAPE]
         # Any of the four is negative if the offsets are wrong, even where a difference overflows.
-        if (signs := starts | stops | lengths | (limits - stops)).min() < 0:
-            i = int(signs.argmin())
+        signs = starts | stops | lengths | (limits - stops)
+        if signs.item(i := int(signs.argmin())) < 0:
             raise FormatError(
                 f"{self.sources.place(of_samples(self.source(1), i))} says that row {self.rows[i]} "
                 f"runs from {starts[i]} to {stops[i]}, but offsets must never fall, and must lie "
