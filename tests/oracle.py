@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -81,6 +82,21 @@ def assert_samples(ds, expected, collate=torch.utils.data.default_collate):
     batches = [indices[:1], indices[1:]]
     loaded = list(h5feed.Loader(ds, batch_sampler=batches))
     assert_equal(loaded, [collate([samples[i] for i in batch]) for batch in batches])
+
+
+def assert_travels(make, folder):
+    """`make` builds a dataset with further arguments. Its copies and wrappers must agree."""
+    ds, cache = make(), folder / "travels.index"
+    indices = list(range(len(ds)))[::-1]
+    expected = [ds[indices[i : i + 3]] for i in range(0, len(ds), 3)]
+    make(index_cache=cache)
+    written = cache.stat().st_ino
+    for each in (pickle.loads(pickle.dumps(ds)), make(index_cache=cache)):
+        subset = torch.utils.data.Subset(each, indices)
+        assert_equal(list(h5feed.Loader(subset, batch_size=3)), expected)
+    assert cache.stat().st_ino == written
+    for loader in (h5feed.Loader, torch.utils.data.DataLoader):
+        assert_equal(list(loader(subset, batch_size=3, num_workers=1)), expected)
 
 
 def run_python(script, *arguments, **options):

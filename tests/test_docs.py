@@ -4,9 +4,11 @@ import re
 import runpy
 from pathlib import Path
 
+import anndata
 import h5py
 import numpy as np
 import pytest
+import scipy.sparse
 
 from oracle import numbers, write_h5
 
@@ -30,6 +32,10 @@ def files(tmp_path, monkeypatch):
         "knee/1.h5": {"kspace": numbers((4, 6), "c8"), "mask": numbers(6)},
         "era5/1.h5": {"fields": numbers((3, 4, 721, 2))},
         "demos.hdf5": {f"data/demo_0/{key}": numbers((12, 2)) for key in ("obs/image", "actions")},
+        "pde.h5": {"u": numbers((3, 9, 4, 4)), "viscosity": numbers(3)},
+        "rl.h5": {"episode_0/observations": numbers((6, 2)), "episode_0/actions": numbers(5)},
+        "scans/1.h5": {"image": numbers((2, 70, 9, 9)), "label": numbers((70, 9, 9), "u1")},
+        "text.h5": {"tokens": numbers(9, "i4"), "offsets": [0, 4, 9]},
         "data_h5/1.h5": {"data": numbers(5)},
         "traces.h5": {f"ID_{i}/Ep_-1/AN_7/ABC": numbers(5) for i in (1, 2)},
     }
@@ -37,6 +43,9 @@ def files(tmp_path, monkeypatch):
         Path(name).parent.mkdir(exist_ok=True)
         with h5py.File(write_h5(name, arrays), "a") as file:
             file.attrs["max"] = 1.0
+    matrix = scipy.sparse.csr_matrix(numbers((3, 50)))
+    scipy.sparse.save_npz("matrix.npz", matrix)
+    anndata.AnnData(matrix).write_h5ad("cells.h5ad")
     np.savez("clips.npz", *(numbers((n, 3)) for n in range(2, 8)))
 
 
@@ -59,3 +68,9 @@ def test_the_digits_example_reaches_the_losses_of_h5py(capsys):
     ours, theirs = map(float, re.findall(r"Final loss .*: (.*)", capsys.readouterr().out))
     assert ours < 0.4
     assert ours == pytest.approx(theirs, abs=0.1)
+
+
+@pytest.mark.parametrize("name", ["patches.py", "cells.py"])
+def test_an_example_learns_its_task(name, capsys):
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    assert float(capsys.readouterr().out.split()[-1]) > 0.85

@@ -19,6 +19,7 @@ def episodes(tmp_path):
     return path, arrays
 
 
+@pytest.mark.filterwarnings("ignore:2 of 4 groups are too short")
 @pytest.mark.parametrize("stride", [1, 3])
 @pytest.mark.parametrize(("window", "shift"), [(range(3), 0), ([-2, 0], 0), ([4, 1, 1], -2)])
 def test_windows_fit_inside_their_group(episodes, native, window, shift, stride):
