@@ -25,6 +25,8 @@ target_include_directories(_core PRIVATE cpp)
 target_link_libraries(_core PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_definitions(_core PRIVATE _FILE_OFFSET_BITS=64)
 target_compile_options(_core PRIVATE -Wall -Wextra -Wshadow -Wconversion)
+# Unpacked numbers equal NumPy's only if a product is rounded before the sum, which ARM would skip.
+target_compile_options(_core PRIVATE -ffp-contract=off)
 if(H5FEED_WERROR)
   target_compile_options(_core PRIVATE -Werror)
 endif()

@@ -20,6 +20,7 @@ import files
 import h5feed
 import workloads
 from contest import in_child, kilobytes
+from conventions import attributes
 from h5feed.cli import timing
 
 _MILLION = 1_000_000
@@ -227,6 +228,6 @@ COSTS = {
     each.__name__: each
     for each in (
         *(single_row, short_slice, small_array, mesh, new_key),
-        *(indexing, memory, training, overlap, mixing),
+        *(indexing, attributes, memory, training, overlap, mixing),
     )
 }

@@ -17,11 +17,12 @@ import h5feed
 import workloads
 from augment import JOBS
 from contest import contest, in_child, kilobytes
+from conventions import PACKED
 from costs import COSTS
 from layouts import LAYOUTS
 from shapes import SHAPES
 
-WORKLOADS = workloads.WORKLOADS | LAYOUTS | SHAPES | JOBS
+WORKLOADS = workloads.WORKLOADS | LAYOUTS | SHAPES | PACKED | JOBS
 
 
 def machine() -> dict[str, Any]:

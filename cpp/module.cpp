@@ -123,8 +123,18 @@ Cast make_cast(const py::tuple& output, const py::dtype& stored) {
     cast.scales = cast.offsets + cast.scale_count * table.itemsize();
   }
   require(cast.fill_count <= 1 || cast.fill_count == cast.scale_count, "bad number of fill values");
-  cast.raw = !cast.scales && cast.to.kind != 'B' && source.equal(out.dtype());
+  if (!item[7].is_none()) {
+    cast.unpacked = type_of(item[7].cast<py::dtype>());
+    require(cast.unpacked == Type{'f', 4} || cast.unpacked == Type{'f', 8}, "bad unpacked type");
+  }
+  cast.raw =
+      !cast.scales && !cast.unpacked.size && cast.to.kind != 'B' && source.equal(out.dtype());
   return cast;
+}
+
+Packing make_packing(const std::vector<double>& numbers) {
+  if (numbers.size() < 2) return {};
+  return {numbers[0], numbers[1], {numbers.begin() + 2, numbers.end()}};
 }
 
 struct BoundTable : LayoutTable {
@@ -135,13 +145,23 @@ struct BoundTable : LayoutTable {
     require(all_files && array_rows.ndim() == 2, "expected files, and a row for each array");
     files = std::move(all_files);
     for (const py::handle item : all_encodings) {
-      auto [storage, itemsize, ndim, fortran, chunk_shape, filters, fill, skip, bytewise, base] =
+      auto [storage, itemsize, ndim, fortran, chunk_shape, filters, fill, skip, bytewise, base,
+            packing] =
           item.cast<std::tuple<int, int64_t, int64_t, bool, std::vector<int64_t>,
                                std::vector<std::pair<int, std::vector<int64_t>>>, std::string,
-                               int64_t, bool, int64_t>>();
+                               int64_t, bool, int64_t, std::vector<double>>>();
       require(storage >= 0 && storage <= int(Storage::fallback), "unknown storage");
-      encodings.push_back(
-          {Storage(storage), itemsize, ndim, fortran, chunk_shape, {}, fill, skip, bytewise, base});
+      encodings.push_back({Storage(storage),
+                           itemsize,
+                           ndim,
+                           fortran,
+                           chunk_shape,
+                           {},
+                           fill,
+                           skip,
+                           bytewise,
+                           base,
+                           make_packing(packing)});
       for (const auto& [id, value] : filters) encodings.back().filters.push_back({id, value});
     }
     arrays = integers(array_rows);
@@ -155,9 +175,11 @@ struct BoundTable : LayoutTable {
   }
 
   // A table of one array that is already in memory, and belongs to no file.
-  explicit BoundTable(const py::array& values) : owners{plain_array(values)} {
+  BoundTable(const py::array& values, const std::vector<double>& packing)
+      : owners{plain_array(values)} {
     row.insert(row.end(), values.shape(), values.shape() + values.ndim());
     encodings.push_back({Storage::memory, values.itemsize(), values.ndim(), false, {}, {}, {}, 0});
+    encodings[0].packing = make_packing(packing);
     arrays = {row.data(), width = int64_t(row.size())};
     memory = {bytes_of(values), values.nbytes()};
   }
@@ -436,7 +458,7 @@ PYBIND11_MODULE(_core, module) {
   py::class_<BoundTable>(module, "Table")
       .def(py::init<std::shared_ptr<Files>, py::list, py::array, py::array, py::array, py::array,
                     py::object, bool>())
-      .def(py::init<py::array>())
+      .def(py::init<py::array, std::vector<double>>())
       .def(py::init<py::array, py::array, py::array, int64_t>());
 
   py::class_<Pool, std::shared_ptr<Pool>>(module, "Pool").def(py::init<>());

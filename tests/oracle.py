@@ -198,3 +198,16 @@ def bytes_read():
     if not os.path.exists("/proc/self/io"):
         pytest.skip("needs /proc")
     return int(Path("/proc/self/io").read_text().split()[1])
+
+
+def assert_values(got, expected):
+    """Compares a tensor with an array, in dtype too. Any NaN equals any other."""
+    expected = np.asarray(expected)
+    native = expected.astype(expected.dtype.newbyteorder("="))
+    np.testing.assert_array_equal(got.numpy(), native, strict=True)
+
+
+def corpus(*patterns):
+    """Those files in the folder H5FEED_TEST_DATA that fit a pattern."""
+    folder = os.environ.get("H5FEED_TEST_DATA")
+    return sorted(p for pattern in patterns for p in Path(folder).rglob(pattern)) if folder else []

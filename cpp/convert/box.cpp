@@ -45,9 +45,10 @@ void Range::deliver(const std::byte* bytes) const {
   std::memcpy(target(), bytes, size_t(size));
 }
 
-Box::Box(const std::vector<Cast>& casts, int64_t itemsize, std::vector<Loop> loops, Source source,
-         const std::byte* fill_value)
+Box::Box(const std::vector<Cast>& casts, const Packing& packing, int64_t itemsize,
+         std::vector<Loop> loops, Source source, const std::byte* fill_value)
     : casts_(casts),
+      packing_(packing),
       itemsize_(itemsize),
       loops_(std::move(loops)),
       fill_value_(fill_value),
@@ -70,13 +71,14 @@ Box::Box(const std::vector<Cast>& casts, int64_t itemsize, std::vector<Loop> loo
   cost_ = elements * itemsize + reads_ * 64;
   copies_.reserve(casts.size());
   for (const Cast& cast : casts) {
-    copies_.emplace_back(cast, loops_, source == Source::padding);
+    copies_.emplace_back(cast, packing, loops_, source == Source::padding);
     cost_ += elements * cast.to.size / 2;
   }
 }
 
-Box::Box(const std::vector<Cast>& casts, int64_t itemsize, Source source)
-    : Box(casts, itemsize, {{kLongLine, source == Source::block ? itemsize : 0, 1}}, source) {
+Box::Box(const std::vector<Cast>& casts, const Packing& packing, int64_t itemsize, Source source)
+    : Box(casts, packing, itemsize, {{kLongLine, source == Source::block ? itemsize : 0, 1}},
+          source) {
   line_ = true, span_ = itemsize;
 }
 
@@ -113,7 +115,7 @@ std::vector<Range> Box::cut(bool dense) const {
         inner.push_back(
             {count, loop->src, loop->dst, loop->scale, loop->list ? loop->list + i : nullptr});
       }
-      part = &parts_.emplace_back(casts_, itemsize_, std::move(inner));
+      part = &parts_.emplace_back(casts_, packing_, itemsize_, std::move(inner));
     }
     const int64_t index = loop->index_at(i);
     ranges.push_back({loop->src_at(i), part->span_, index * loop->dst, index * loop->scale, part});

@@ -45,13 +45,15 @@ class Box {
   enum class Source { block, fill_value, padding };
   static constexpr int64_t kShortestLine = 8;  // the vector loops take this many elements at a time
 
-  // The casts must outlive the box. `fill_value` is the one element of an unwritten chunk.
-  Box(const std::vector<Cast>& casts, int64_t itemsize, std::vector<Loop> loops,
-      Source source = Source::block, const std::byte* fill_value = nullptr);
+  // The casts and the packing must outlive the box. `fill_value` is the one element of an unwritten
+  // chunk.
+  Box(const std::vector<Cast>& casts, const Packing& packing, int64_t itemsize,
+      std::vector<Loop> loops, Source source = Source::block,
+      const std::byte* fill_value = nullptr);
 
   // A line: consecutive elements that go to consecutive places, as many as each range holds. Ragged
   // rows and their padding would otherwise need a box for each length.
-  Box(const std::vector<Cast>& casts, int64_t itemsize, Source source);
+  Box(const std::vector<Cast>& casts, const Packing& packing, int64_t itemsize, Source source);
 
   // `size` is that of the range.
   void copy(const std::byte* first, int64_t dst, int64_t scale, int64_t size) const {
@@ -83,6 +85,7 @@ class Box {
   std::vector<Range> cut(bool dense) const;
 
   const std::vector<Cast>& casts_;
+  const Packing& packing_;
   const int64_t itemsize_;
   std::vector<Loop> loops_;  // in the source's order, outermost first
   const std::byte* const fill_value_;

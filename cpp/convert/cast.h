@@ -44,6 +44,13 @@ struct Type {
 // written past the cache, which spares it reading them first.
 constexpr int64_t kStreamedOutput = 8 << 20;
 
+// How one array's numbers are packed. Each stands for value * scale + offset, unless it is one of
+// the `missing` ones, which stand for NaN.
+struct Packing {
+  double scale = 1, offset = -0.0;  // unlike zero, this offset keeps the sign of a zero
+  std::vector<double> missing{};
+};
+
 struct Cast {
   int64_t member = 0;  // where the value starts within an element, in bytes
   Type from{}, to{};
@@ -54,6 +61,9 @@ struct Cast {
   std::byte* out = nullptr;
   int64_t pitch = 0;   // the bytes from one output element to the next
   int64_t length = 0;  // the number of output elements
+
+  // If it has a size, values are first unpacked in this type, with their array's `Packing`.
+  Type unpacked{};
 
   // If there are any, the result is (value + offset) * scale, computed in their type.
   const std::byte *offsets = nullptr, *scales = nullptr;

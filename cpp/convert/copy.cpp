@@ -25,8 +25,12 @@ void merge_loops(std::vector<Loop>& loops) {
   }
 }
 
-Copy::Copy(const Cast& cast, std::vector<Loop> loops, bool padding)
-    : cast_(cast), padding_(padding), raw_(padding || cast.raw), outer_(std::move(loops)) {
+Copy::Copy(const Cast& cast, const Packing& packing, std::vector<Loop> loops, bool padding)
+    : cast_(cast),
+      packing_(packing),
+      padding_(padding),
+      raw_(padding || cast.raw),
+      outer_(std::move(loops)) {
   for (Loop& loop : outer_) loop.dst *= cast.pitch;
   outer_.insert(outer_.end(), cast.inner.begin(), cast.inner.end());
   for (Loop& loop : outer_) {
@@ -43,16 +47,19 @@ Copy::Copy(const Cast& cast, std::vector<Loop> loops, bool padding)
     gather_ = move_kernel(group_ * cast.to.size, line_.src, line_.dst);
     return;
   }
-  if (group_ == 1 && (fused_ = fused_kernel(cast, line_))) return;
+  if (group_ == 1 && (fused_ = fused_kernel(cast, packing, line_))) return;
   const int64_t in = group_ * cast.from.size, out = group_ * cast.to.size;
   if (line_.count > 1 && line_.src != in) gather_ = move_kernel(in, line_.src, in);
   if (line_.count > 1 && line_.dst != out) scatter_ = move_kernel(out, out, line_.dst);
   if (cast.swapped) swap_ = swap_kernel(cast.from);
-  convert_ = convert_kernel(cast.from, cast.scales ? cast.scale_type : cast.to);
+  Type type = cast.unpacked.size ? cast.unpacked : cast.scales ? cast.scale_type : cast.to;
+  convert_ = convert_kernel(cast.from, type);
+  if (cast.unpacked.size) unpack_ = unpack_kernel(type);
   if (cast.scales) {
-    affine_ = affine_kernel(cast.scale_type);
-    narrow_ = convert_kernel(cast.scale_type, cast.to);
+    if (!(type == cast.scale_type)) to_scale_type_ = convert_kernel(type, cast.scale_type);
+    affine_ = affine_kernel(type = cast.scale_type);
   }
+  if (unpack_ || affine_) narrow_ = convert_kernel(type, cast.to);
 }
 
 void Copy::arrange() {
@@ -109,7 +116,7 @@ void Copy::copy_lines(const std::byte* from, std::byte* to, int64_t scale, const
   scale += start_.scale;
   from = padding_ ? cast_.fill + (cast_.fill_count > 1 ? scale * cast_.to.size : 0)
                   : from + start_.src;
-  if (fused_) return fused_(cast_, rows_, line, from, to, scale);
+  if (fused_) return fused_(cast_, packing_, rows_, line, from, to, scale);
   for (int64_t row = 0; row < rows_.count; ++row) {
     const std::byte* in = from + row * rows_.src;
     std::byte* out = to + row * rows_.dst;
@@ -120,6 +127,7 @@ void Copy::copy_lines(const std::byte* from, std::byte* to, int64_t scale, const
 
 void Copy::convert_line(const std::byte* from, std::byte* to, int64_t scale, int64_t length) const {
   alignas(32) std::byte loaded[kBlock * kWidestValue], results[kBlock * kWidestValue];
+  alignas(32) std::byte spare[kBlock * sizeof(double)];
   const int64_t in_size = group_ * cast_.from.size, out_size = group_ * cast_.to.size;
   const int64_t most = group_ == 1 ? kBlock : kBlock / kShortLine;
   for (int64_t done = 0; done < length; done += most) {
@@ -128,15 +136,20 @@ void Copy::convert_line(const std::byte* from, std::byte* to, int64_t scale, int
     std::byte* const out = to + done * line_.dst;
     if (gather_) gather_(in, line_.src, loaded, in_size, steps, in_size), in = loaded;
     if (swap_) swap_(in, loaded, count), in = loaded;
-    if (affine_) {
+    Convert last = convert_;
+    if (narrow_) {
+      std::byte* values = spare;
+      convert_(in, values, count);
+      if (unpack_) unpack_(values, packing_, count);
+      if (to_scale_type_) to_scale_type_(values, loaded, count), values = loaded;
       const int64_t at = (scale + done * line_.scale) * cast_.scale_type.size;
-      convert_(in, results, count);
-      affine_(results, cast_.offsets + at, cast_.scales + at, line_.scale / group_, count);
-      narrow_(results, scatter_ ? loaded : out, count);
-    } else if (convert_(in, scatter_ ? results : out, count)) {
-      cast_.invalid->store(true, std::memory_order_relaxed);
+      if (affine_)
+        affine_(values, cast_.offsets + at, cast_.scales + at, line_.scale / group_, count);
+      in = values, last = narrow_;
     }
-    if (scatter_) scatter_(affine_ ? loaded : results, out_size, out, line_.dst, steps, out_size);
+    if (last(in, scatter_ ? results : out, count))
+      cast_.invalid->store(true, std::memory_order_relaxed);
+    if (scatter_) scatter_(results, out_size, out, line_.dst, steps, out_size);
   }
 }
 

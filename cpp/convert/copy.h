@@ -8,7 +8,7 @@ namespace h5feed {
 class Copy {
  public:
   // The loops' output strides count elements. With `padding`, it writes the cast's fill values.
-  Copy(const Cast& cast, std::vector<Loop> loops, bool padding);
+  Copy(const Cast& cast, const Packing& packing, std::vector<Loop> loops, bool padding);
 
   // `from` is the first source element, `dst` its place in the output, and `scale` its scale's.
   // This owns no memory and cannot throw, so it may run under a guard (see io/guard.h).
@@ -27,6 +27,7 @@ class Copy {
   void convert_line(const std::byte* from, std::byte* to, int64_t scale, int64_t length) const;
 
   const Cast& cast_;
+  const Packing& packing_;
   const bool padding_, raw_;
   // From the outside in: `outer_`, `rows_`, `line_`, and then `group_` packed values.
   std::vector<Loop> outer_;
@@ -37,7 +38,8 @@ class Copy {
   Fused fused_ = nullptr;
   // Without a fused loop, a line passes through those of these that are set, a block at a time.
   Move gather_ = nullptr, scatter_ = nullptr;
-  Convert swap_ = nullptr, convert_ = nullptr, narrow_ = nullptr;
+  Convert swap_ = nullptr, convert_ = nullptr, to_scale_type_ = nullptr, narrow_ = nullptr;
+  Unpack unpack_ = nullptr;
   Affine affine_ = nullptr;
 };
 

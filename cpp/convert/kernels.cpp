@@ -97,6 +97,17 @@ void affine(std::byte* bytes, const std::byte* offset_bytes, const std::byte* sc
   }
 }
 
+template <class T>
+void unpack(std::byte* bytes, const Packing& packing, int64_t count) {
+  T* __restrict values = reinterpret_cast<T*>(bytes);
+  for (const double each : packing.missing) {
+    const T missing = T(each), nan = std::numeric_limits<T>::quiet_NaN();
+    for (int64_t i = 0; i < count; ++i) values[i] = values[i] == missing ? nan : values[i];
+  }
+  const T scale = T(packing.scale), offset = T(packing.offset);
+  for (int64_t i = 0; i < count; ++i) values[i] = values[i] * scale + offset;
+}
+
 // Calls `visit` with a value of the C++ type, for the types that are both read and written.
 template <class Visit>
 Convert with_type(Type type, Visit visit) {
@@ -158,6 +169,10 @@ Convert swap_kernel(Type type) {
   if (size == 8) return swap_for<uint64_t>(complex);
   require(size == 16, "the core cannot swap this type");
   return swap_for<Words>(complex);
+}
+
+Unpack unpack_kernel(Type type) {
+  return type.size == 4 ? best<unpack<float>>() : best<unpack<double>>();
 }
 
 Affine affine_kernel(Type type) {

@@ -26,11 +26,16 @@ using Affine = void (*)(std::byte* values, const std::byte* offsets, const std::
                         int64_t step, int64_t count);
 Affine affine_kernel(Type type);
 
-// Loads, converts, scales and stores `rows` of one `line` each, without leaving the registers.
-using Fused = void (*)(const Cast& cast, const Loop& rows, const Loop& line, const std::byte* from,
-                       std::byte* to, int64_t scale);
+// Unpacks `count` values in place.
+using Unpack = void (*)(std::byte* values, const Packing& packing, int64_t count);
+Unpack unpack_kernel(Type type);
+
+// Loads, converts, unpacks, scales and stores `rows` of one `line` each, without leaving the
+// registers.
+using Fused = void (*)(const Cast& cast, const Packing& packing, const Loop& rows, const Loop& line,
+                       const std::byte* from, std::byte* to, int64_t scale);
 // Null where there is no such loop for these types and strides.
-Fused fused_kernel(const Cast& cast, const Loop& line);
+Fused fused_kernel(const Cast& cast, const Packing& packing, const Loop& line);
 
 // Like memcpy, but writes past the CPU's cache.
 void stream(std::byte* to, const std::byte* from, size_t size);

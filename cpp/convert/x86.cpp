@@ -1,6 +1,7 @@
 // Loops written for x86 by hand. They cover what augmented images and cast rows need: integers of
 // one or two bytes and floats, forwards or backwards, into float32, float16 or bfloat16.
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "convert/kernels.h"
@@ -79,14 +80,32 @@ H5FEED_AVX2 void store8(std::byte* to, __m256 values) {
   }
 }
 
+// A `Packing` with at most two missing values, for eight numbers at a time.
+struct Unpacker {
+  H5FEED_AVX2 explicit Unpacker(const Packing& packing)
+      : scale(_mm256_set1_ps(float(packing.scale))),
+        offset(_mm256_set1_ps(float(packing.offset))),
+        first(_mm256_set1_ps(packing.missing.empty() ? NAN : float(packing.missing.front()))),
+        last(_mm256_set1_ps(packing.missing.empty() ? NAN : float(packing.missing.back()))) {}
+
+  H5FEED_AVX2 __m256 operator()(__m256 values) const {
+    const __m256 missing = _mm256_or_ps(_mm256_cmp_ps(values, first, _CMP_EQ_OQ),
+                                        _mm256_cmp_ps(values, last, _CMP_EQ_OQ));
+    return _mm256_blendv_ps(values * scale + offset, _mm256_set1_ps(NAN), missing);
+  }
+
+  const __m256 scale, offset, first, last;
+};
+
 enum class Scaling { none, constant, each };
 
-template <char Kind, int Size, int Step, char To, Scaling How>
-H5FEED_AVX2 void fuse(const Cast& cast, const Loop& rows, const Loop& line, const std::byte* from,
-                      std::byte* to, int64_t scale) {
+template <char Kind, int Size, int Step, char To, Scaling How, bool Unpacks = false>
+H5FEED_AVX2 void fuse(const Cast& cast, const Packing& packing, const Loop& rows, const Loop& line,
+                      const std::byte* from, std::byte* to, int64_t scale) {
   constexpr int64_t kOut = To == 'f' ? 4 : 2;
   const int64_t count = line.count;
   const bool streams = cast.streams();
+  const Unpacker unpack(packing);
   for (int64_t row = 0; row < rows.count; ++row) {
     const std::byte* in = from + row * rows.src;
     std::byte* out = to + row * rows.dst;
@@ -96,7 +115,8 @@ H5FEED_AVX2 void fuse(const Cast& cast, const Loop& rows, const Loop& line, cons
     const __m256 offset = _mm256_set1_ps(How == Scaling::constant ? *offsets : 0);
     const __m256 factor = _mm256_set1_ps(How == Scaling::constant ? *scales : 0);
     const auto values = [&](int64_t i) H5FEED_AVX2 {
-      const __m256 loaded = load8<Kind, Size, Step>(in + i * Step * Size);
+      __m256 loaded = load8<Kind, Size, Step>(in + i * Step * Size);
+      if (Unpacks) loaded = unpack(loaded);
       if (How == Scaling::none) return loaded;
       if (How == Scaling::constant) return (loaded + offset) * factor;
       return (loaded + _mm256_loadu_ps(offsets + i)) * _mm256_loadu_ps(scales + i);
@@ -118,6 +138,13 @@ H5FEED_AVX2 void fuse(const Cast& cast, const Loop& rows, const Loop& line, cons
 
 template <char Kind, int Size, int Step, char To>
 Fused by_scaling(const Cast& cast, const Loop& line) {
+  if (cast.unpacked.size) {
+    if constexpr (To == 'f' && Step == 1) {
+      if (!cast.scales) return fuse<Kind, Size, Step, To, Scaling::none, true>;
+      if (line.scale == 0) return fuse<Kind, Size, Step, To, Scaling::constant, true>;
+    }
+    return nullptr;
+  }
   if (!cast.scales) return fuse<Kind, Size, Step, To, Scaling::none>;
   if (line.scale == 0) return fuse<Kind, Size, Step, To, Scaling::constant>;
   return line.scale == 1 ? fuse<Kind, Size, Step, To, Scaling::each> : nullptr;
@@ -142,9 +169,10 @@ Fused by_source(const Cast& cast, const Loop& line) {
 bool vector_loops() { return has_avx2 && wanted.load(std::memory_order_relaxed); }
 void use_vector_loops(bool use) { wanted = use; }
 
-Fused fused_kernel(const Cast& cast, const Loop& line) {
+Fused fused_kernel(const Cast& cast, const Packing& packing, const Loop& line) {
   if (!vector_loops() || cast.swapped || line.count < 8 || line.dst != cast.to.size ||
-      (cast.scales && cast.scale_type.size != 4)) {
+      (cast.scales && cast.scale_type.size != 4) || cast.unpacked.size > 4 ||
+      packing.missing.size() > 2) {
     return nullptr;
   }
   for (const auto find :
@@ -173,7 +201,7 @@ namespace h5feed {
 
 bool vector_loops() { return false; }
 void use_vector_loops(bool) {}
-Fused fused_kernel(const Cast&, const Loop&) { return nullptr; }
+Fused fused_kernel(const Cast&, const Packing&, const Loop&) { return nullptr; }
 void stream(std::byte* to, const std::byte* from, size_t size) { std::memcpy(to, from, size); }
 
 }  // namespace h5feed

@@ -27,6 +27,7 @@ struct Encoding {
   // Whether it has one axis, with an element at every byte. Variable-length values are unaligned.
   bool bytewise = false;
   int64_t heap_base = 0;  // where the addresses of variable-length values count from
+  Packing packing{};
 };
 
 // The columns of `LayoutTable::arrays`. The shape follows them.

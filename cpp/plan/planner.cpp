@@ -17,12 +17,14 @@ struct BoxKey {
   std::vector<Loop> loops;
   Box::Source source;
   const std::byte* fill_value;
+  const Packing* packing;
 
   bool operator==(const BoxKey& other) const {
-    return loops == other.loops && source == other.source && fill_value == other.fill_value;
+    return loops == other.loops && source == other.source && fill_value == other.fill_value &&
+           packing == other.packing;
   }
   size_t operator()(const BoxKey& key) const {
-    size_t hash = size_t(key.source);
+    size_t hash = size_t(key.source) + uintptr_t(key.packing);
     for (const Loop& loop : key.loops) {
       hash = hash * 1000003 + size_t(loop.count) * 131 + size_t(loop.dst) + uintptr_t(loop.list);
     }
@@ -92,6 +94,13 @@ class Plan::Planner {
     last_.box = nullptr;
     make_grid();
     complete_selection();
+    use_packing(encoding_->packing);
+  }
+
+  // Unless the cast unpacks, the packing makes no difference, and all arrays share their boxes.
+  void use_packing(const Packing& packing) {
+    if (key_.packing == &packing || (key_.packing && !planned_.casts[0].unpacked.size)) return;
+    key_.packing = &packing, lines_[0] = lines_[1] = nullptr;
   }
 
   void make_grid() {
@@ -242,6 +251,7 @@ class Plan::Planner {
     const int64_t mapping = whole.cells[cell];
     array_ = table_.array(number_ = whole.source(mapping)), chunk_read_ = SIZE_MAX;
     make_grid();
+    use_packing(*outer.key_.packing);
     mapped_.clear();
     for (const GridAxis& axis : outer.grid_) mapped_.push_back({axis.extent, axis.extent, 0, 0});
     Origin origin{};
@@ -321,7 +331,9 @@ class Plan::Planner {
     const bool reads = key_.source == Box::Source::block;
     if ((range.size = line_size(sample))) {
       const Box*& line = lines_[reads];
-      if (!line) line = &planned_.boxes.emplace_back(planned_.casts, read_.itemsize, key_.source);
+      if (!line)
+        line = &planned_.boxes.emplace_back(planned_.casts, *key_.packing, read_.itemsize,
+                                            key_.source);
       range.box = line;
     } else {
       range.box = reads ? recent = recent ? recent : find_box(sample) : find_box(sample);
@@ -365,8 +377,8 @@ class Plan::Planner {
     }
     const Box*& box = boxes_[key_];
     if (!box) {
-      box = &planned_.boxes.emplace_back(planned_.casts, read_.itemsize, key_.loops, key_.source,
-                                         key_.fill_value);
+      box = &planned_.boxes.emplace_back(planned_.casts, *key_.packing, read_.itemsize, key_.loops,
+                                         key_.source, key_.fill_value);
     }
     return box;
   }

@@ -34,11 +34,12 @@ class Table:
     """Layouts, as read/table.py describes them, or one array in memory. It borrows the arrays.
 
     An encoding is (storage, itemsize, ndim, fortran, chunk shape, filters, fill, skip, bytewise,
-    heap base). With `resident`, contiguous arrays are kept whole in the chunk cache.
+    heap base, packing). A packing is empty, or is a scale, an offset and any missing values.
+    With `resident`, contiguous arrays are kept whole in the chunk cache.
     """
 
     @overload
-    def __init__(self, values: NDArray[Any], /) -> None: ...
+    def __init__(self, values: NDArray[Any], packing: Sequence[float], /) -> None: ...
     @overload
     def __init__(
         self, offsets: _Integers, columns: NDArray[Any], values: NDArray[Any], width: int, /

@@ -35,6 +35,10 @@ class FallbackWarning(UserWarning):
     """A dataset reads through h5py or NumPy: the values are the same, but come more slowly."""
 
 
+class ConventionWarning(UserWarning):
+    """A dataset gives stored values, where the file's own library would give others."""
+
+
 def printable(text: object) -> str:
     """Escapes control characters, so that a name from a file cannot drive the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))

@@ -14,6 +14,7 @@ from .. import _core
 from ..errors import amount, some
 from ..files import limits
 from ..files.fork import Lazy, lazy
+from ..formats.conventions.lookup import describe_convention
 from ..formats.detect import Container
 from ..layout.layout import Layout
 from ..layout.selection import AxisSelection, Selected, select
@@ -66,7 +67,9 @@ class Array(Lazy):
 
     def explain(self) -> str:
         """The layout, the read path, the reason for any fallback, and what would be faster."""
-        return f"{self._table.place(0)}: {self._table.describe(0)}"
+        with self._container.open() as source:
+            note = describe_convention(source, self._path, source.layout(self._path))
+        return f"{self._table.place(0)}: {self._table.describe(0)} {note}".rstrip()
 
     def __repr__(self) -> str:
         return f"<h5feed.Array {self._table.place(0)}, {self.dtype} {self.shape}>"

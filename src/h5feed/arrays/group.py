@@ -8,6 +8,8 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import h5py
+
 from ..errors import where
 from ..files import handles
 from ..files.fileset import FileSet
@@ -57,7 +59,8 @@ class _Index:
 
 
 class Group(Mapping[str, Any]):
-    """A read-only mapping from keys to arrays and groups. A key may be a path, such as "a/b"."""
+    """A read-only mapping from keys to arrays and groups. A key may be a path, such as "a/b",
+    or an object reference."""
 
     def __init__(self, index: _Index, path: str) -> None:
         self._index = index
@@ -66,11 +69,16 @@ class Group(Mapping[str, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         return Group, (self._index, self._path)
 
-    def __getitem__(self, key: str) -> Any:
+    def __getitem__(self, key: str | h5py.Reference) -> Any:
         """An `Array` or a `Group`."""
         index = self._index
+        if isinstance(key, h5py.Reference):
+            with index.container.open() as source:
+                return Group(index, "")[source.follow([key], self._path)[0] or "/"]
         if not isinstance(key, str):
-            raise TypeError(f"{where(index.container.path)}: a key is a string, not {key!r}.")
+            raise TypeError(
+                f"{where(index.container.path)}: a key is a string or a reference, not {key!r}."
+            )
         path = join(self._path, key)
         if array := index.known(path):
             return array

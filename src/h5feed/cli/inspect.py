@@ -7,7 +7,7 @@ from .output import MISTAKES, Files, Json, complain, message_of, print_json, pri
 _MOST_ROWS = 200
 
 
-def _show(path: str, arrays: list[dict[str, Any]]) -> None:
+def _show(path: str, arrays: list[dict[str, Any]], notes: dict[str, str]) -> None:
     say(path)
     print_table(
         ("array", "shape", "dtype", "layout", "read path", ">read per byte"),
@@ -28,26 +28,32 @@ def _show(path: str, arrays: list[dict[str, Any]]) -> None:
     for each in arrays[:_MOST_ROWS]:
         if each["advice"]:
             say(f"{each['key']}: {each['advice']}")
+    for key in list(notes)[:_MOST_ROWS]:
+        say(f"{key}: {notes[key]}")
 
 
 def inspect(files: Files, json: Json = False) -> None:
-    """Show each array's shape, layout and read path, what a row costs, and what would help."""
+    """Show each array's shape, layout, read path and convention, and what would read it faster."""
     from ..formats.detect import Container
     from ..layout.file import absolute
-    from .survey import report, survey
+    from .survey import conventions, report, survey
 
     reports: list[dict[str, Any]] = []
     for path in files:
         container = Container(absolute(path))
         try:
-            arrays = [report(key, layout) for key, layout in survey(container).items()]
+            found = survey(container)
+            notes = conventions(container, found)
         except MISTAKES as error:
             complain(error)
             reports.append({"file": path, "error": message_of(error)})
             continue
-        reports.append({"file": path, "format": container.format, "arrays": arrays})
+        arrays = [report(key, layout) for key, layout in found.items()]
+        reports.append(
+            {"file": path, "format": container.format, "arrays": arrays, "conventions": notes}
+        )
         if not json:
-            _show(path, arrays)
+            _show(path, arrays, notes)
     if json:
         print_json(reports)
     if any("error" in each for each in reports):

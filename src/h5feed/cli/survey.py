@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import posixpath
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..errors import FormatError
+from ..formats.conventions.lookup import describe_convention
 from ..formats.detect import Container
 from ..layout import advice
 from ..layout.layout import Layout
@@ -33,6 +35,17 @@ def survey(container: Container) -> dict[str, Layout | FormatError]:
             except FormatError as error:
                 found[key] = error
     return found
+
+
+def conventions(container: Container, found: dict[str, Layout | FormatError]) -> dict[str, str]:
+    """Describes the convention of each group and array that has one."""
+    groups = dict.fromkeys(posixpath.dirname(key) for key in found)
+    layouts = {key: each for key, each in found.items() if not isinstance(each, FormatError)}
+    with container.open() as source:
+        notes = {
+            key: describe_convention(source, key, each) for key, each in (groups | layouts).items()
+        }
+    return {key or ".": notes[key] for key in sorted(notes) if notes[key]}
 
 
 def report(key: str, layout: Layout | FormatError) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from ..read.table import COUNT, OFFSET, LayoutTable
 
 def with_one_dtype(table: LayoutTable) -> LayoutTable:
     """The pieces share a buffer. The core casts numbers into it, but not text or compounds."""
-    dtypes = [encoding.dtype for encoding in table.encodings]
+    dtypes = [encoding.decoded_dtype for encoding in table.encodings]
     if all(each == dtypes[0] for each in dtypes) or dtypes[0].kind not in "SUOV":
         return table
     common = np.dtype(h5py.string_dtype())
@@ -38,7 +38,13 @@ def with_one_dtype(table: LayoutTable) -> LayoutTable:
     elif any(each.kind not in "SU" and not h5py.check_string_dtype(each) for each in dtypes):
         return table  # the field's own check names the files that disagree
     encodings = (
-        Encoding(Storage.DERIVED, common, each.ndim, recipe=Recipe.CONVERTED)
+        Encoding(
+            Storage.DERIVED,
+            common,
+            each.ndim,
+            recipe=Recipe.CONVERTED,
+            decoding=each.decoding._replace(view=None),
+        )
         for each in table.encodings
     )
     arrays = table.arrays.copy()

@@ -176,6 +176,7 @@ class ArrayField(BoundField):
             return None
         # C's `long long` equals `long` here, but torch takes only the second.
         as_stored = reader.dtype == target.dtype and reader.dtype.char == target.dtype.char
+        as_stored &= target.casts[0].unpacked_in is None
         return (
             self.table.row_reader(target.shape)
             if as_stored and reader.dtype in TORCH_DTYPES

@@ -132,7 +132,8 @@ def trace(steps: Sequence[Step], reader: FieldReader, shape: list[PerSample], cu
     if sequences or -1 in cut.window:  # any two lengths that differ stand for theirs
         view.axes[:1] = [ViewAxis(0, np.arange(1, 3), known=False)]
     fixed = view.axes[len(shape) :]
-    stored = np.dtype(reader.targets[0].casts[0].dtype)
+    first = reader.targets[0].casts[0]
+    stored = np.dtype(first.dtype if first.unpacked_in is None else first.unpacked_in)
 
     def with_shape(stage: Stage) -> Stage:
         lengths = [axis.length if axis.known else None for axis in view.axes]

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ..errors import FallbackWarning, unreadable, where
+from ..errors import unreadable, where
 from ..index import patterns
 from ..index.axes import SampleAxes
 from ..index.cache import load_or_scan, without_cache
+from ..index.categories import with_common_codes
 from ..index.index import EVERY_ARRAY, FileIndex, IndexEntries, IndexField, IndexQuery
 from ..index.patches import PatchOptions
 from ..index.rows import RowIndex
@@ -20,6 +20,7 @@ from ..read.preload import KeptTable, members_to_keep
 from ..read.table import LayoutTable
 from .array_field import ArrayField
 from .bound_fields import BoundField, MaskField, OriginField
+from .cautions import warn_of_conventions, warn_of_fallbacks
 from .cuts import make_cut
 from .draws import DrawColumns
 from .field_types import common_dtype
@@ -28,8 +29,6 @@ from .own_values import column_field, is_column, numbering_for
 from .sampling import Sampling, build_index, position_shape, unpadded_rows
 from .structure import Branch, Structure, parse
 from .transformed_field import TransformedField
-
-_MOST_WARNED = 3
 
 
 @dataclass(frozen=True)
@@ -42,6 +41,7 @@ class Contents:
     fields: list[BoundField]
     place: str  # the files, for a message
     draws: int | None  # the random numbers that a sample needs; None if no field has transforms
+    categories: dict[str, list[Any]]  # by each categorical field's key
 
     def describe(self, entry: int, position: Position) -> str:
         """A sample's file and position, for a message."""
@@ -82,8 +82,8 @@ def _tidy(leaf: Any, sampling: Sampling) -> Any:
 class _IndexFields:
     """Numbers what the fields need from the files, so that nothing is indexed twice."""
 
-    def __init__(self, files: list[str]) -> None:
-        self.files = [files]
+    def __init__(self, files: list[str], decode: bool | None) -> None:
+        self.files, self._decode = [files], decode
         self.fields: dict[IndexField, int] = {}
 
     def _others(self, files: patterns.Files) -> int:
@@ -102,7 +102,8 @@ class _IndexFields:
             needed = IndexField(leaf.of, leaf.name)
         elif isinstance(leaf, Field):
             files = 0 if leaf.file is None else self._others(leaf.file)
-            needed = IndexField(leaf.key, None, files, leaf.offsets)
+            decode = self._decode if leaf.decode is None else leaf.decode
+            needed = IndexField(leaf.key, None, files, leaf.offsets, decode)
         else:
             return None
         return self.fields.setdefault(needed, len(self.fields))
@@ -168,18 +169,15 @@ def _describe_files(entries: IndexEntries) -> str:
     return where(entries.files[0]) + (f" and {others:,} more" if others else "")
 
 
-def _warn(bound: list[BoundField], native: bool) -> None:
-    notes: dict[str, None] = {}
-    for field in (each for each in bound if isinstance(each, ArrayField)):
-        for table, number in field.stored.stored_encodings():
-            if table.encoding(number).caveat:
-                notes[f"{table.place(number)}: {table.describe(number)}"] = None
-        for table, number in field.table.stored_encodings() if native else ():
-            if not table.encoding(number).native:
-                notes[f"{table.place(number)}: {table.describe(number)}"] = None
-    if notes:
-        more = " See `explain()` for the rest." if len(notes) > _MOST_WARNED else ""
-        warnings.warn(" ".join([*notes][:_MOST_WARNED]) + more, FallbackWarning, stacklevel=5)
+def _unite_categories(fields: list[IndexField], scanned: FileIndex) -> dict[str, list[Any]]:
+    """Replaces the tables of categoricals with ones that give common codes."""
+    found = {}
+    for field, tables in zip(fields, scanned.tables, strict=True):
+        for name, table in tables.items():
+            tables[name], categories = with_common_codes(table)
+            if categories is not None:
+                found[table.keys[0] if field.key is None else name] = categories
+    return found
 
 
 def build_contents(
@@ -189,13 +187,14 @@ def build_contents(
     sampling: Sampling,
     index_cache: patterns.Path | None,
     native: bool,
+    decode: bool | None,
 ) -> Contents:
     if is_column(fields):
         raise TypeError(
             f"`fields` is a {type(fields).__name__}, which would be a column of your own values. "
             'To name several arrays, use a tuple such as ("x", "y"), or a dict.'
         )
-    wanted = _IndexFields(without_cache(patterns.find_files(files), index_cache))
+    wanted = _IndexFields(without_cache(patterns.find_files(files), index_cache), decode)
     found: list[tuple[Any, int | None]] = []
 
     def find(leaf: Any) -> int:
@@ -205,9 +204,10 @@ def build_contents(
 
     parse(fields, find)
     scanned = load_or_scan(
-        IndexQuery(wanted.files, keys, list(wanted.fields), bool(native)), index_cache
+        IndexQuery(wanted.files, keys, list(wanted.fields), bool(native), bool(decode)), index_cache
     )
     scanned.files.hold()
+    categories = _unite_categories(list(wanted.fields), scanned)
     structure, leaves = _bind(fields, found, scanned)
     arrays = [(field, table) for field, table in leaves if table]
     for _, table in arrays:
@@ -236,7 +236,8 @@ def build_contents(
     for each in bound:
         if isinstance(each, ArrayField) and each.stored in kept:
             each.keep(kept[each.stored])
-    _warn(bound, native)
+    warn_of_fallbacks(bound, native)
+    warn_of_conventions([table for _, table in arrays])
     columns.forget_lengths()
     draws = columns.width if any(isinstance(each, TransformedField) for each in bound) else None
-    return Contents(scanned.entries, index, structure, bound, place, draws)
+    return Contents(scanned.entries, index, structure, bound, place, draws, categories)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..index.axes import SampleAxes, stored_order
+from ..index.axes import SampleAxes
 from ..index.patches import PatchIndex
 from ..index.rows import RowIndex
 from ..index.samples import Samples
@@ -49,7 +49,7 @@ class Cut:
 
     def roles(self, encoding: Encoding, entry: int) -> ArrayAxes:
         """The encoding is that of the entry in `table`."""
-        order = stored_order(encoding)
+        order = encoding.axes
         along = self.axes.along_in(entry) if self.axes else ()
         return ArrayAxes(along, order if self.size else tuple(n for n in order if n not in along))
 

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset, default_collate, get_worker_info
 
 from .. import _core
-from ..errors import add_note, call_user
+from ..errors import add_note, call_user, quoted, some
+from ..formats.source import parts
 from ..index.patches import PatchOptions
 from ..index.patterns import Files, Keys, Path, tidy_keys
 from ..index.rows import RowOptions
@@ -24,7 +25,7 @@ from .array_field import ArrayField
 from .batch import Batch, FlatDataset, transform_note
 from .collate import Handover, collate_ragged
 from .contents import build_contents
-from .fields import tidy_axes
+from .fields import tidy_axes, tidy_decode
 from .sampling import Sampling
 from .structure import labels, sample_of
 from .transforms import whole_numbers
@@ -55,11 +56,14 @@ class FileDataset(Dataset[Any]):
         transform: Transform | None,
         index_cache: Path | None,
         native: bool,
+        decode: bool | None,
     ) -> None:
         if transform is not None and not callable(transform):
             raise TypeError(f"`transform` must be a function of one sample, not {transform!r}.")
         self.transform = transform
-        self._contents = build_contents(files, fields, keys, sampling, index_cache, native)
+        self._contents = build_contents(
+            files, fields, keys, sampling, index_cache, native, tidy_decode(decode)
+        )
         self._handover = Handover()
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -102,6 +106,17 @@ class FileDataset(Dataset[Any]):
         """A sample's file, key, and unshifted row or corner. What does not apply is None."""
         entry, row = self._contents.index.locate(self._checked(index))
         return self._contents.entries.file(entry), self._contents.entries.key(entry), row
+
+    def categories(self, key: str) -> list[Any]:
+        """What the codes of a categorical field stand for: the sorted categories of all files."""
+        known = self._contents.categories
+        for name, categories in known.items():
+            if parts(key) in (parts(name), parts(name.removesuffix("/codes"))):
+                return list(categories)
+        raise KeyError(
+            f"{self._contents.place}: no categorical field has the key {quoted(key)} (the dataset "
+            f"has {some(list(known))}). Add it to `fields`, with `decode=True`."
+        )
 
     def explain(self) -> str:
         """Each field's layout and read path, with the remedy for any that is slow."""
@@ -189,6 +204,8 @@ class RowDataset(FileDataset):
         across_files: Lets windows and shifts continue into the next file or group.
         lengths: "shortest" allows fields of different lengths. A position is then a sample where
             every unpadded field fits in its own array.
+        decode: True gives the values that the format's own library would, such as xarray for a
+            netCDF file. False gives the stored ones. So does the default, with a warning.
     """
 
     def __init__(
@@ -204,6 +221,7 @@ class RowDataset(FileDataset):
         axis: int | Sequence[int] = 0,
         across_files: bool = False,
         lengths: Lengths = "equal",
+        decode: bool | None = None,
     ) -> None:
         if not hasattr(stride, "__index__"):
             raise TypeError(f"`stride` is a whole number of rows, not {stride!r}.")
@@ -218,7 +236,7 @@ class RowDataset(FileDataset):
                 'With `lengths="shortest"`, the fields would drift apart at the end of each file, '
                 "so `across_files` cannot join them. Drop one of the two options."
             )
-        super().__init__(files, fields, keys, options, transform, index_cache, native)
+        super().__init__(files, fields, keys, options, transform, index_cache, native, decode)
 
 
 def _patch_lengths(value: Any, argument: str, rank: int | None) -> tuple[int, ...]:
@@ -262,6 +280,7 @@ class PatchDataset(FileDataset):
         index_cache: Path | None = None,
         native: bool = True,
         lengths: Lengths = "equal",
+        decode: bool | None = None,
     ) -> None:
         if centers is not None and stride is not None:
             raise ValueError(
@@ -274,7 +293,14 @@ class PatchDataset(FileDataset):
             on or tuple(range(-len(box), 0)), box, steps, centers, _is_shortest(lengths)
         )
         super().__init__(
-            files, fields, tidy_keys(groups, "groups"), options, transform, index_cache, native
+            files,
+            fields,
+            tidy_keys(groups, "groups"),
+            options,
+            transform,
+            index_cache,
+            native,
+            decode,
         )
 
 
@@ -294,6 +320,7 @@ class ItemDataset(FileDataset):
         transform: Transform | None = None,
         index_cache: Path | None = None,
         native: bool = True,
+        decode: bool | None = None,
     ) -> None:
         tidy = tidy_keys(keys, "keys")
-        super().__init__(files, fields, tidy, None, transform, index_cache, native)
+        super().__init__(files, fields, tidy, None, transform, index_cache, native, decode)

@@ -38,6 +38,12 @@ def tidy_axes(axes: Any, argument: str) -> tuple[int, ...]:
     return tidy
 
 
+def tidy_decode(decode: Any) -> bool | None:
+    if decode is not None and not isinstance(decode, int | np.bool_):
+        raise TypeError(f"`decode` is True or False, not {decode!r}.")
+    return None if decode is None else bool(decode)
+
+
 def _offsets(window: Any) -> tuple[int, ...]:
     if not isinstance(window, Iterable) or getattr(window, "ndim", 1) == 0:
         raise TypeError(
@@ -70,6 +76,7 @@ class Field:
         axis: The axis or axes along which its samples or patches lie, in place of the dataset's.
         offsets: The key of an array that cuts this one into ragged rows. Row `i` is the part from
             `offsets[i]` up to `offsets[i + 1]`.
+        decode: Whether to apply the conventions of the file's format, in place of the dataset's.
     """
 
     key: str | None
@@ -86,11 +93,13 @@ class Field:
     transform: Callable[[Any], Any] | Sequence[Callable[[Any], Any]] | None = None
     axis: int | Sequence[int] | None = None
     offsets: str | None = None
+    decode: bool | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.key, str | None):
             raise TypeError(f"A field's key is a path inside the file, not {self.key!r}.")
         object.__setattr__(self, "shift", _offset(self.shift, "shift"))
+        object.__setattr__(self, "decode", tidy_decode(self.decode))
         if self.window is not None:
             object.__setattr__(self, "window", _offsets(self.window))
         if isinstance(self.pad, np.generic):

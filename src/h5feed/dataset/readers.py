@@ -10,6 +10,8 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from ..errors import quoted, unreadable
+from ..layout.layout import Encoding
 from ..layout.selection import AxisSelection, Integers, Selected, Selection, distinct, select
 from ..read.table import ENCODING, SHAPE, LayoutTable
 from .cuts import ArrayAxes, Cut
@@ -36,7 +38,9 @@ class FieldReader(NamedTuple):
 
     def identity(self) -> Hashable:
         # NumPy compares dtypes without their metadata, which says what a sequence is made of.
-        return self.dtype, h5py.check_vlen_dtype(self.dtype), self.type, self.geometry()
+        casts = (cast for target in self.targets for cast in target.casts)
+        sources = tuple((str(cast.dtype), cast.offset, str(cast.unpacked_in)) for cast in casts)
+        return self.dtype, h5py.check_vlen_dtype(self.dtype), sources, self.type, self.geometry()
 
 
 @contextlib.contextmanager
@@ -66,13 +70,33 @@ def _type(field: Field, stored: np.dtype[Any]) -> FieldType:
     return type_for(stored, field.dtype)
 
 
+def _decoded_type(field: Field, table: LayoutTable, entry: int) -> FieldType:
+    encoding = table.encoding(entry)
+    names: Any = field.columns or (field.select if _names_members(field.select) else None)
+    for name, problem in encoding.decoding.refused:
+        if names is None or name in ([names] if isinstance(names, str) else names):
+            others = "" if names else ", or name the other columns with `columns` or `select`"
+            raise unreadable(table.place(entry), f"its column {quoted(name)} {problem}{others}")
+    with error_context(table, entry):
+        if encoding.decoding.member is not None and names is None:
+            return chosen_members(encoding.decoded_dtype, encoding.decoding.member, field.dtype)
+        return _type(field, encoding.decoded_dtype)
+
+
+def _targets(kind: FieldType, encoding: Encoding, fill: Any) -> list[Target]:
+    targets = kind.targets(encoding.viewed_dtype, fill)
+    if not encoding.decoding.packing:
+        return targets
+    cast = targets[0].casts[0]._replace(unpacked_in=encoding.decoding.unpacked_in)
+    return [targets[0]._replace(casts=(cast,))]
+
+
 def _types(field: Field, pad: Any, table: LayoutTable, examples: list[int]) -> dict[int, FieldType]:
     """The type for each encoding. `examples` has an entry with each."""
     types: dict[int, FieldType] = {}
     for entry in examples:
-        stored = table.encoding(entry).dtype
+        stored, kind = table.encoding(entry).decoded_dtype, _decoded_type(field, table, entry)
         with error_context(table, entry):
-            kind = _type(field, stored)
             if pad not in (None, "edge") and not kind.holds(pad):
                 raise ValueError(
                     f"{stored if field.dtype is None else field.dtype} cannot hold `pad={pad}`. "
@@ -81,7 +105,7 @@ def _types(field: Field, pad: Any, table: LayoutTable, examples: list[int]) -> d
         if kind.outcome != next(iter(types.values()), kind).outcome:
             raise ValueError(
                 f"{table.place(entry)} has dtype {stored}, but {table.place(examples[0])} has "
-                f"{table.encoding(examples[0]).dtype}. Cast them to one, as in "
+                f"{table.encoding(examples[0]).decoded_dtype}. Cast them to one, as in "
                 "`Field(key, dtype='f4')`."
             )
         types[int(table.arrays[entry, ENCODING])] = kind
@@ -141,7 +165,7 @@ def make_readers(
 
     readers: dict[Hashable, tuple[int, FieldReader]] = {}
     numbers, fill = [], None if cut.pad == "edge" else cut.pad
-    targets = {n: kind.targets(table.encodings[n].dtype, fill) for n, kind in types.items()}
+    targets = {n: _targets(kind, table.encodings[n], fill) for n, kind in types.items()}
     for first in firsts.tolist():
         number = int(encodings[first])
         selected = Selected((), tuple(shapes[first, list(roles[number].rest)].tolist()))

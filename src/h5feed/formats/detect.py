@@ -15,6 +15,7 @@ from ..files.fileset import FileSet
 from ..layout.file import File
 from . import npy, npz
 from .hdf5 import source as hdf5
+from .hdf5.references import Addresses
 from .source import Source
 
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc4", ".nxs", ".npz", ".npy")
@@ -27,10 +28,14 @@ _LOOKALIKES = (
     (b"\x1f\x8b", "compressed with gzip as a whole. Run `gunzip` on it first"),
     ((b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"), "compressed as a whole. Decompress it first"),
     (b"MATLAB 7.3", "a truncated MATLAB 7.3 file. Download it again"),
-    (b"MATLAB", "a MATLAB file older than version 7.3. Save it again with `save -v7.3`"),
+    (
+        b"MATLAB",
+        "a MATLAB file older than version 7.3. In MATLAB, convert it with "
+        "`load old.mat; save -v7.3 new.mat`",
+    ),
     (
         (b"CDF\x01", b"CDF\x02", b"CDF\x05"),
-        "a netCDF-3 file, which is not HDF5. Convert it with `nccopy -k nc4`",
+        "a netCDF-3 file, which is not HDF5. Convert it with `nccopy -k nc4 old.nc new.nc`",
     ),
     (b"\x0e\x03\x13\x01", "an HDF4 file. Convert it with `h4toh5`"),
     ((b"<!DOCTYPE", b"<!doctype", b"<html", b"<?xml"), "a web page, not data. Download it again"),
@@ -104,10 +109,11 @@ class Container:
         self.format = ""
         self.files: FileSet | None = None  # if it is set, a handle may be kept in its name
         self._directory: npz.Directory | None = None
+        self._addresses = Addresses()
         self._openings = 0
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_directory": None}
+        return {**vars(self), "_directory": None, "_addresses": Addresses()}
 
     def open(self, afresh: bool = False) -> contextlib.AbstractContextManager[Source]:
         """In a large group, opening an HDF5 file takes far longer than a lookup. So a file that is
@@ -117,7 +123,7 @@ class Container:
             self.files.first.check()
             handle = handles.handle_for(self.files, 0, None)
             if handle.apart:
-                return hdf5.KeptSource(handle, self.native)
+                return hdf5.KeptSource(handle, self.native, self._addresses)
             handles.forget(self.files)
             self.files = None
         return self._open()
@@ -131,9 +137,9 @@ class Container:
             try:
                 self.format = self.format or _format(file, descriptor)
                 if self.format == "hdf5":
-                    with hdf5.open_source(file, self.native) as source:
+                    with hdf5.open_source(file, self.native, self._addresses) as source:
                         if source.written:  # only the user's own handle sees the latest content
-                            self.files = None
+                            self.files, self._addresses = None, Addresses()
                         yield source
                 elif self.format == "npy":
                     yield npy.Npy(file, descriptor, self.native)

@@ -93,10 +93,12 @@ def layout_of(file: File, key: str, descriptor: int, extent: Extent, native: boo
             return None
         shape, encoding = _parse(header)
         if encoding.dtype.hasobject:
+            member = f"[{key!r}]" if extent.address else ""  # an npy file starts with its array
             raise unreadable(
                 where(file.path, key),
-                "it is a pickled object array, and h5feed never unpickles. "
-                "Save it with a numeric or text dtype, or as one array for each element",
+                "it is a pickled object array, and h5feed never unpickles. If you trust the file, "
+                "save each element as an array of its own, with "
+                f"`np.savez('new.npz', *np.load(path, allow_pickle=True){member}.flat)`",
             )
         size = math.prod(shape) * encoding.dtype.itemsize
         surplus = extent.size - len(header) - size

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import abc
 import enum
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
+
+import numpy as np
 
 from ..errors import FormatError, printable, quoted, some, where
 from ..layout.file import File
@@ -81,6 +83,10 @@ class Hierarchy(abc.ABC):
                 below = self.walk(child, hidden, above)
                 yield from ((f"{name}/{rest}", kind) for rest, kind in below)
 
+    def arrays(self, path: str) -> list[str]:
+        """Every array below a group. Broken external links count, so that they get reported."""
+        return [name for name, kind in self.walk(path) if kind is not Kind.GROUP]
+
 
 class Source(Hierarchy):
     """An open file. Its layouts stay valid after it is closed."""
@@ -116,9 +122,13 @@ class Source(Hierarchy):
         others."""
         raise KeyError(path)
 
-    def arrays(self, path: str) -> list[str]:
-        """Every array below a group. Broken external links count, so that they get reported."""
-        return [name for name, kind in self.walk(path) if kind is not Kind.GROUP]
+    def follow(self, references: Iterable[Any], holder: str) -> list[str]:
+        """The paths of the objects that references point to. They were read from `holder`."""
+        raise TypeError(f"{self.place()} is not an HDF5 file, so a key is a string.")
+
+    def dtype_with_booleans(self, path: str) -> np.dtype[Any]:
+        """An array's dtype, with bool in place of each bit field of one byte."""
+        raise KeyError(path)
 
     def why_missing(self, path: str) -> str:
         """Names the first part of the path that is not there, and what is there instead."""

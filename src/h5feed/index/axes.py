@@ -8,14 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..errors import quoted
-from ..layout.layout import Encoding, Recipe
+from ..layout.layout import Recipe
 from ..layout.selection import Integers
 from ..read.table import ENCODING, FILE, SHAPE, LayoutTable
-
-
-def stored_order(encoding: Encoding) -> tuple[int, ...]:
-    """The stored axis behind each of the axes that a user sees."""
-    return tuple(range(encoding.ndim))
 
 
 class SampleAxes:
@@ -25,21 +20,23 @@ class SampleAxes:
         """With `fewer`, the arrays may have only the first few of the axes."""
         self.table, self.along = table, list[tuple[int, ...]]()
         for number, encoding in enumerate(table.encodings):
-            order = stored_order(encoding)
+            order = encoding.axes
             present = itertools.takewhile(range(-len(order), len(order)).__contains__, axes)
             self.along.append(along := tuple(order[axis] for axis in present))
             least = max(len(self.along[0]), 1) if fewer else len(axes)
             if len(set(along)) != least or len(along) != least:
                 raise self._missing(table.first_with(number), axes)
             if encoding.recipe == Recipe.SPARSE and along == (1,):
+                kind, line = ("CSC", "row") if order[0] else ("CSR", "column")
                 raise ValueError(
-                    f"{table.place(table.first_with(number))} is a CSR matrix, so taking one "
-                    "column would read all of it. Leave `axis` at 0, or save the matrix transposed."
+                    f"{table.place(table.first_with(number))} is a {kind} matrix, so taking one "
+                    f"{line} would read all of it. Use `axis={order[0]}`, or save the matrix "
+                    "transposed."
                 )
         self.count = len(self.along[0])
 
     def _missing(self, entry: int, axes: Sequence[int]) -> ValueError:
-        place, shape = self.table.place(entry), self.table.shape(entry)
+        place, shape = self.table.place(entry), self.table.decoded_shape(entry)
         whole = "to every sample with `Field(key, whole=True)`."
         if not shape:
             return ValueError(f"{place} is a scalar, so it has no rows. Give it {whole}")
@@ -72,7 +69,10 @@ def common_extents(fields: Sequence[SampleAxes], shortest: bool) -> Integers:
                 first.files.paths[first.arrays[entry, FILE]]
                 == table.files.paths[table.arrays[entry, FILE]]
             )
-            stored = [each.along_in(entry)[axis] for each in (leader, field)]
+            stored = [
+                each.table.encoding(entry).axes.index(each.along_in(entry)[axis])
+                for each in (leader, field)
+            ]
             on = [f" on axis {each}" if any(stored) else "" for each in stored]
             raise ValueError(
                 f"{first.place(entry)} has {shared[entry, axis]} rows{on[0]}, but "

@@ -30,6 +30,7 @@ from ..files.names import Names
 from ..formats.codecs import load_codec
 from ..formats.hdf5.outside import SEARCH_PATHS
 from ..layout import dtypes
+from ..layout.decoding import Decoding
 from ..layout.file import absolute
 from ..layout.layout import Encoding, Recipe, Storage
 from ..read.table import LayoutTable
@@ -39,7 +40,7 @@ from .scan import scan
 
 _SIGNATURE = b"\x89h5feed index\r\n\x1a"
 # Raise this whenever the format changes, or what a scan admits to the native path.
-_VERSION = 4
+_VERSION = 5
 
 
 def _fingerprint(query: IndexQuery) -> str:
@@ -53,7 +54,8 @@ def _encoding_to_json(encoding: Encoding) -> dict[str, Any]:
         for each in dataclasses.fields(encoding)
         if each.init
     }
-    return {**plain, "dtype": dtypes.to_json(encoding.dtype), "fill": encoding.fill.hex()}
+    rich = {"dtype": dtypes.to_json(encoding.dtype), "decoding": encoding.decoding.to_json()}
+    return {**plain, **rich, "fill": encoding.fill.hex()}
 
 
 def _encoding_from_json(data: dict[str, Any]) -> Encoding:
@@ -64,6 +66,7 @@ def _encoding_from_json(data: dict[str, Any]) -> Encoding:
         "filters": tuple((number, tuple(values)) for number, values in data["filters"]),
         "fill": bytes.fromhex(data["fill"]),
         "recipe": Recipe(data["recipe"]),
+        "decoding": Decoding.from_json(data["decoding"]),
     }
     return Encoding(**{**data, **rich})
 

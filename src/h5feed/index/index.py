@@ -24,6 +24,9 @@ class IndexField(NamedTuple):
     attribute: str | None = None
     files: int = 0  # which of the query's lists to look in
     offsets: str | None = None  # the array that cuts it into ragged rows
+    decode: bool | None = (
+        False  # None gives stored values, and notes any convention that is ignored
+    )
 
 
 class IndexQuery(NamedTuple):
@@ -31,6 +34,7 @@ class IndexQuery(NamedTuple):
     keys: str | list[str] | None
     fields: list[IndexField]
     native: bool
+    decode: bool  # whether `keys` are matched against the arrays that conventions define
 
 
 class IndexEntries(NamedTuple):

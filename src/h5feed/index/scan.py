@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
-from typing import Any
 
 import h5py
 import numpy as np
 
 from ..errors import quoted, some, where
 from ..files.fileset import FileSet
-from ..files.names import Names, NamesBuilder, encode
-from ..formats.conventions.common import ragged
-from ..formats.conventions.sparse import is_sparse, sparse_layout
+from ..files.names import Names, NamesBuilder
+from ..formats.conventions.common import plain_array, ragged
+from ..formats.conventions.lookup import DecodedTree, layout_for
 from ..formats.detect import Container
-from ..formats.source import Kind, Source, join, parts
+from ..formats.source import Hierarchy, Kind, Source, join, parts
 from ..layout.file import File
-from ..layout.layout import Encoding, Layout, Storage
+from ..layout.layout import Layout, in_memory
 from ..read.table import LayoutTable, LayoutTableBuilder
 from . import patterns
 from .index import EVERY_ARRAY, FileIndex, IndexEntries, IndexField, IndexQuery, Paths
@@ -31,11 +29,6 @@ class _Missing(Exception):
     """The arguments are a source, and the path that it lacks."""
 
 
-@functools.lru_cache(maxsize=256)
-def _attribute_encoding(dtype: np.dtype[Any], ndim: int) -> Encoding:
-    return Encoding(Storage.MEMORY, dtype, ndim)
-
-
 def _attribute_layout(source: Source, path: str, name: str) -> Layout:
     if source.kind(path) is None:
         raise _Missing(source, path)
@@ -45,19 +38,15 @@ def _attribute_layout(source: Source, path: str, name: str) -> Layout:
     except KeyError:
         present = some(source.attribute_names(path))
         raise KeyError(f"{place} has no attribute {quoted(name)} (it has {present}).") from None
-    array = np.asarray(value)
-    if array.dtype.kind in "OU" and all(isinstance(each, str | bytes) for each in array.flat):
-        text = [encode(each) if isinstance(each, str) else each for each in array.flat]
-        array = np.array(text, "S").reshape(array.shape)
+    array = plain_array(value)
     if array.dtype.hasobject:
         kind = "empty" if isinstance(value, h5py.Empty) else "made of references or sequences"
         raise TypeError(f"{place}: the attribute {quoted(name)} is {kind}. Use numbers or text.")
-    encoding = _attribute_encoding(array.dtype, array.ndim)
-    return Layout(encoding, array.shape, source.file, data=array.tobytes())
+    return in_memory(array, source.file)
 
 
-def _layout(source: Source, path: str) -> Layout:
-    layout = source.layout(path) or sparse_layout(source, path)
+def _layout(source: Source, path: str, decode: bool | None, stored: Layout | None = None) -> Layout:
+    layout = layout_for(source, path, stored or source.layout(path), decode)
     if layout is None:
         raise _Missing(source, path)
     return layout
@@ -77,7 +66,7 @@ class _Collector:
     def add(self, source: Source, entry: str, itself: Layout | None) -> None:
         """`itself` is the entry's own layout, if that is at hand."""
         if self.field.key == EVERY_ARRAY:
-            names = self._arrays(source, entry)
+            names = self._arrays(source, entry, self.field.decode)
             self._builders = self._builders or {
                 name: LayoutTableBuilder(self._files) for name in names
             }
@@ -94,17 +83,17 @@ class _Collector:
             if self.field.attribute is not None:
                 layout = _attribute_layout(source, path, self.field.attribute)
             else:
-                layout = itself if itself and name == "." else _layout(source, path)
+                layout = _layout(source, path, self.field.decode, itself if name == "." else None)
             if self.field.offsets is not None:
                 offsets = join(entry, self.field.offsets)
-                layout = ragged(source, (path, layout), (offsets, _layout(source, offsets)))
+                layout = ragged(source, (path, layout), (offsets, _layout(source, offsets, False)))
             builder.add(layout)
 
-    def _arrays(self, source: Source, entry: str) -> list[str]:
-        kind = source.kind(entry)
-        if kind is None:
+    def _arrays(self, source: Source, entry: str, decode: bool | None) -> list[str]:
+        if source.kind(entry) is None:
             raise _Missing(source, entry)
-        names = ["."] if kind is Kind.ARRAY else source.arrays(entry)
+        tree = DecodedTree(source) if decode else source
+        names = ["."] if tree.kind(entry) is Kind.ARRAY else tree.arrays(entry)
         if not names:
             raise ValueError(
                 f"{where(source.file.path, entry or None)} holds no array. Leave it out."
@@ -112,9 +101,11 @@ class _Collector:
         return names
 
     def _only_array(self, source: Source, entry: str) -> str:
-        names = self._arrays(source, entry)
-        if len(names) > 1 and is_sparse(source, entry):
-            return "."
+        names = self._arrays(source, entry, self.field.decode)
+        if len(names) > 1 and not self.field.decode:  # they may be the parts of a sparse matrix
+            decoded = DecodedTree(source)
+            whole = ["."] if decoded.kind(entry) is Kind.ARRAY else decoded.arrays(entry)
+            names = whole if len(whole) == 1 else names
         if len(names) > 1:
             raise ValueError(
                 f"{where(source.file.path, entry or None)} holds {len(names):,} arrays: "
@@ -152,6 +143,10 @@ class _Scan:
         self._needs_group = any(key and parts(key) and key[0] != "/" for key in named)
         self._reads_itself = self._needs_array or None in arrays
 
+    def _tree(self, source: Source) -> Hierarchy:
+        """Where the fields are inside the entries, a group stays a group."""
+        return DecodedTree(source) if self._query.decode and not self._needs_group else source
+
     def _candidates(self, source: Source) -> tuple[list[str], bool]:
         """The entries of a file, and whether a glob found them."""
         keys = self._query.keys
@@ -159,7 +154,7 @@ class _Scan:
             return keys or [""], False
         if source.kind(keys) or not patterns.is_glob(keys):
             return [keys], False
-        found = patterns.match(source, keys)
+        found = patterns.match(self._tree(source), keys)
         if "**" in keys and self._reads_itself and not self._needs_group:
             # Leave out the groups. Their arrays match too, and would otherwise appear twice.
             above = {key[:at] for key in found for at, char in enumerate(key) if char == "/"}
@@ -167,7 +162,7 @@ class _Scan:
         return found, True
 
     def _suits(self, source: Source, entry: str, itself: Layout | None) -> bool:
-        kind = Kind.ARRAY if itself else source.kind(entry)
+        kind = Kind.ARRAY if itself else self._tree(source).kind(entry)
         if kind is None:
             return bool(source.lost(entry))  # a broken external link is kept, to be reported
         if self._needs_array or self._needs_group:

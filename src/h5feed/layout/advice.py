@@ -87,6 +87,8 @@ def describe(encoding: Encoding, shape: tuple[int, ...], rows: bool = True) -> s
     ]
     if encoding.caveat:
         sentences.append(f"Warning: {encoding.caveat}.")
+    if encoding.decoding.convention:
+        sentences.append(encoding.decoding.describe())
     if rows and shape and (encoding.filters or encoding.fortran):
         verb = "decodes" if encoding.filters else "reads"
         sentences.append(

@@ -2,6 +2,7 @@
 
 import functools
 import io
+from collections.abc import Sequence
 from typing import Any
 
 import h5py
@@ -25,6 +26,13 @@ def sequence_dtype(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
     if isinstance(element, np.dtype):
         return None if element.hasobject or element.subdtype or not element.itemsize else element
     return None if element is None else np.dtype(np.uint8)
+
+
+def compound(members: Sequence[tuple[str, Any, int]], itemsize: int) -> np.dtype[Any]:
+    """Each member is a name, a dtype and an offset."""
+    names, formats, offsets = ([member[i] for member in members] for i in range(3))
+    layout: Any = {"names": names, "formats": formats, "offsets": offsets, "itemsize": itemsize}
+    return np.dtype(layout)  # type: ignore[no-any-return]
 
 
 def packed(values: NDArray[Any], address: int) -> tuple[bytes, bytes]:
@@ -100,15 +108,8 @@ def from_json(data: dict[str, Any]) -> np.dtype[Any]:
     if "base" in data:
         return np.dtype((from_json(data["base"]), tuple(data["shape"])))
     if "members" in data:
-        members = data["members"]
-        return np.dtype(
-            {
-                "names": [member[0] for member in members],
-                "formats": [from_json(member[1]) for member in members],
-                "offsets": [member[2] for member in members],
-                "itemsize": data["itemsize"],
-            }
-        )
+        members = [(name, from_json(member), offset) for name, member, offset in data["members"]]
+        return compound(members, data["itemsize"])
     marks: dict[str, Any] = {}
     for mark, value in data["marks"].items():
         if "dtype" in value:

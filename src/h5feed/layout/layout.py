@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import dtypes
+from .decoding import AS_STORED, Decoding
 from .file import File
 
 # Sizes and offsets past this are refused, so that the core's sums cannot overflow.
@@ -66,6 +68,10 @@ class Recipe(str, enum.Enum):
     RAGGED = "ragged rows"  # values, and the offsets of the rows
     RAGGED_BY_ENDS = "ragged rows, by their ends"  # values, and the end of each row
     CONVERTED = "converted"  # text or compounds, which get the derived array's dtype
+    CATEGORICAL = "categorical"  # codes, and the categories, which index/categories.py replaces
+    NULLABLE = "nullable"  # values, and a mask that is true where they are missing
+    SIDE_BY_SIDE = "blocks of columns"  # an array for each member of the compound
+    CELLS = "an array for each row"  # those arrays
 
 
 @dataclass(frozen=True)
@@ -86,8 +92,10 @@ class Encoding:
     caveat: str = ""  # what its reader should be warned of
     problem: str = ""  # why it cannot be read at all, and the remedy
     folder: str = ""  # the working directory, if finding the array's other files depends on it
+    path: str = ""  # for h5py: where the array is, if that is not at its key
     bytewise: bool = False  # whether its one axis has an element at every byte
     recipe: Recipe = Recipe.NONE
+    decoding: Decoding = AS_STORED
     # NumPy compares dtypes without their metadata, so text would equal a sequence of numbers.
     meaning: str = field(init=False, repr=False)
 
@@ -102,6 +110,19 @@ class Encoding:
     def itemsize(self) -> int:
         """Of an element as the core reads it."""
         return dtypes.stored_size(self.dtype)
+
+    @property
+    def viewed_dtype(self) -> np.dtype[Any]:
+        return self.dtype if self.decoding.view is None else self.decoding.view
+
+    @property
+    def decoded_dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.decoding.unpacked) if self.decoding.packing else self.viewed_dtype
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The stored axis behind each axis that a user sees."""
+        return tuple(range(self.ndim)) if self.decoding.axes is None else self.decoding.axes
 
     @property
     def zipped(self) -> bool:
@@ -139,10 +160,28 @@ class Layout(NamedTuple):
     virtual: NDArray[np.int64] | None = None
     # For a virtual or derived array: each source's key and layout.
     sources: tuple[tuple[str, Any], ...] = ()
+    marks: tuple[str, ...] = ()  # those of its attributes that may belong to a convention
 
     @property
     def nbytes(self) -> int:
         return 0 if self.null else math.prod(self.shape) * self.encoding.dtype.itemsize
+
+    def decoded(self, **changes: Any) -> Layout:
+        """The same array, with changes to its decoding."""
+        decoding = self.encoding.decoding._replace(**changes)
+        return self._replace(encoding=replace(self.encoding, decoding=decoding))
+
+
+@functools.lru_cache(maxsize=256)
+def _memory_encoding(dtype: np.dtype[Any], ndim: int) -> Encoding:
+    return Encoding(Storage.MEMORY, dtype, ndim)
+
+
+def in_memory(values: NDArray[Any], file: File) -> Layout:
+    """For a small array that was read while its file was indexed."""
+    return Layout(
+        _memory_encoding(values.dtype, values.ndim), values.shape, file, data=values.tobytes()
+    )
 
 
 def derived(

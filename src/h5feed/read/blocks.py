@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from .. import _core
 from ..files import limits
 from ..files.fork import PerProcess
-from ..layout.selection import Selection
+from ..layout.selection import Selection, of_samples
 from .read import Read
 
 # Helps the calling thread with reads that were not started ahead of time.
@@ -24,14 +24,14 @@ def warn_of_invalid_cast() -> None:
 
 
 def _copy(block: NDArray[Any], read: Read) -> bool:
-    copy = _core.Reads()
-    copy.add(_core.Table(block), block.dtype, read.size, 0, *read[4:])
+    copy, packing = _core.Reads(), read.table.encoding(of_samples(read.arrays, 0)).decoding.packing
+    copy.add(_core.Table(block, packing), block.dtype, read.size, 0, *read[4:])
     return copy.run(POOL.get(), limits.helper_threads())
 
 
 def deliver(block: NDArray[Any], read: Read, selection: Selection) -> bool:
-    """`selection` picks from the block what the read's own would from its arrays. Returns
-    whether a cast met a value that its target type does not have."""
+    """`selection` picks from the block what the read's own would from its arrays, which share
+    an encoding. Returns whether a cast met a value that its target type does not have."""
     moved = read._replace(selection=selection)
     if not block.dtype.hasobject:
         return _copy(block, moved)

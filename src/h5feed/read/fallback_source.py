@@ -37,7 +37,7 @@ def _open(table: LayoutTable, number: int, handle: handles.Handle) -> Source:
     # A chunk of several rows is needed again, and `BlockShuffleSampler` counts on half the budget.
     reused = encoding.filters and encoding.chunks and encoding.chunks[0] > 1
     cache_bytes = buffers.cache_budget() // 2 // len(table) if reused else 0
-    dataset = handle.dataset(table.keys[number], encoding.folder, cache_bytes)
+    dataset = handle.dataset(encoding.path or table.keys[number], encoding.folder, cache_bytes)
     rank = encoding.ndim - encoding.added_axes
     # Reading can sort the members of an open dataset's type, and so change its dtype.
     stored = np.dtype((encoding.dtype, shape[rank:])) if shape[rank:] else encoding.dtype

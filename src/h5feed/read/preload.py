@@ -158,7 +158,13 @@ class Decoded:
         _LIVE.add(self)
 
         moved = [
-            Encoding(Storage.MEMORY, each.dtype, each.ndim, each.fortran and each.all_or_nothing)
+            Encoding(
+                Storage.MEMORY,
+                each.dtype,
+                each.ndim,
+                each.fortran and each.all_or_nothing,
+                decoding=each.decoding,
+            )
             for each in source.encodings
         ]
         arrays[numbers, ENCODING] += len(moved)

@@ -80,7 +80,7 @@ def flat_table(table: LayoutTable) -> LayoutTable:
     encodings = tuple(
         Encoding(
             Storage.MEMORY if each.storage == Storage.MEMORY else Storage.CONTIGUOUS,
-            np.dtype(dtypes.sequence_dtype(each.dtype)),
+            np.dtype(dtypes.sequence_dtype(each.viewed_dtype)),
             1,
             bytewise=True,
         )

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..layout.layout import Encoding
 from ..layout.selection import Integers, PerSample, Selection, counting, of_samples
 from .table import ENCODING, SHAPE, LayoutTable
 
@@ -22,6 +23,12 @@ class Cast(NamedTuple):
     fill: NDArray[Any] | None = None  # what padding holds: one value, or one for each scale
     scales: NDArray[Any] | None = None  # two rows: the result is (value + first) * second
     names: tuple[str, ...] = ()  # the path to the member
+    unpacked_in: np.dtype[Any] | None = None  # if set, each array's packing is undone first
+
+
+def decoding_cast(encoding: Encoding) -> Cast:
+    """The cast that gives an array's decoded values."""
+    return Cast(encoding.decoding.view, unpacked_in=encoding.decoding.unpacked_in)
 
 
 # A buffer and its cast. The buffer's first axis counts elements, and the member's axes follow.

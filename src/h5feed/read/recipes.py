@@ -6,23 +6,27 @@ The arrays of one call share a recipe, a dtype and the shape of a row.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from ..errors import damaged
 from ..layout.layout import Recipe
-from ..layout.selection import Integers
+from ..layout.selection import Integers, of_samples
 from .rounds import Rounds
-from .sources import DerivedRows
+from .sources import DerivedRows, decoding_reads
+from .table import OFFSET, SHAPE
 
 
 def _alike(rows: DerivedRows, nth: int) -> Iterator[tuple[Integers, DerivedRows, np.dtype[Any]]]:
     """The rows whose nth sources agree in their dtype and in the shape of a row."""
     numbers = rows.source(nth)
     for first, these in rows.sources.alike(numbers, len(rows.rows)):
-        yield these, rows.take(these), rows.sources.encoding(first).dtype
+        yield these, rows.take(these), rows.sources.encoding(first).decoded_dtype
 
 
 def _ragged(rows: DerivedRows, block: NDArray[Any], by_ends: bool = False) -> Rounds[None]:
@@ -39,9 +43,54 @@ def _converted(rows: DerivedRows, block: NDArray[Any]) -> Rounds[None]:
             block[name][these] = values[name]
 
 
+def _categorical(rows: DerivedRows, block: NDArray[Any]) -> Rounds[None]:
+    codes = yield from rows.fetch(0, rows.rows, 1, block.dtype)
+    memory, maps = rows.sources.memory, rows.sources.arrays[rows.source(1)]
+    counts = maps[..., SHAPE] - 1  # each map starts with the entry for a missing value
+    for i in np.flatnonzero((codes < -1) | (codes >= counts))[:1].tolist():
+        raise damaged(
+            rows.sources.place(of_samples(rows.source(0), i)),
+            f"row {rows.rows[i]} has the code {codes[i]}, which stands for no category",
+        )
+    at_every_byte = np.ndarray(len(memory) - 7, np.int64, memory, strides=(1,))
+    block[:] = at_every_byte[maps[..., OFFSET] + 8 * (codes + 1)]
+
+
+def _nullable(rows: DerivedRows, block: NDArray[Any]) -> Rounds[None]:
+    values, first = rows.plan(0, rows.rows, 1, block.dtype)
+    missing, second = rows.plan(1, rows.rows, 1, np.dtype(bool))
+    yield first + second
+    block[:] = np.where(missing, np.nan, values)
+
+
+def _side_by_side(rows: DerivedRows, block: NDArray[Any]) -> Rounds[None]:
+    names = block.dtype.names or ()
+    parts = [rows.plan(n, rows.rows, 1, block.dtype[name].base) for n, name in enumerate(names)]
+    yield [read for _, reads in parts for read in reads]
+    for name, (values, _) in zip(names, parts, strict=True):
+        block[name] = values
+
+
+def _cells(rows: DerivedRows, block: NDArray[Any]) -> Rounds[None]:
+    sources, numbers = rows.sources, rows.source(0) + rows.rows
+    shapes = list(map(sources.shape, numbers.tolist()))
+    sizes = np.fromiter(map(math.prod, shapes), np.int64, len(shapes))
+    starts = np.cumsum(sizes) - sizes
+    values = np.empty(sizes.sum(), h5py.check_vlen_dtype(block.dtype))
+    yield decoding_reads(sources, len(numbers), numbers, (), values, starts)
+    for i, (number, each) in enumerate(zip(numbers, np.split(values, starts[1:]), strict=True)):
+        axes = sources.encoding(number).axes
+        moved = np.moveaxis(each.reshape(shapes[i]), axes, range(len(axes)))
+        block[i] = moved.reshape(moved.shape[: len(axes)])
+
+
 # Each function fills a block that has a row for each of the rows.
 RECIPES: dict[Recipe, Callable[[DerivedRows, NDArray[Any]], Rounds[None]]] = {
     Recipe.RAGGED: _ragged,
     Recipe.RAGGED_BY_ENDS: functools.partial(_ragged, by_ends=True),
     Recipe.CONVERTED: _converted,
+    Recipe.CATEGORICAL: _categorical,
+    Recipe.NULLABLE: _nullable,
+    Recipe.SIDE_BY_SIDE: _side_by_side,
+    Recipe.CELLS: _cells,
 }

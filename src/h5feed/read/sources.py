@@ -9,13 +9,35 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import FormatError
-from ..layout.selection import AxisSelection, Integers, PerSample, groups, of_samples
+from ..layout.layout import Encoding
+from ..layout.selection import AxisSelection, Integers, PerSample, Selection, groups, of_samples
 from . import buffers
-from .read import Cast, Read
+from .read import Read, decoding_cast
 from .rounds import Round, Rounds
 from .table import ENCODING, OFFSET, SHAPE, LayoutTable
 
 _INT64 = np.dtype(np.int64)
+
+
+def decoding_reads(
+    table: LayoutTable,
+    count: int,
+    arrays: PerSample,
+    selection: Selection,
+    out: NDArray[Any],
+    places: PerSample,
+) -> Round:
+    """Reads that give decoded values. There is one for each encoding among the arrays."""
+
+    def make(encoding: Encoding) -> Read:
+        outputs = ((out, decoding_cast(encoding)),)
+        return Read(table, encoding.dtype, count, arrays, selection, outputs, places)
+
+    if isinstance(arrays, int):
+        return [make(table.encoding(arrays))]
+    return [
+        make(table.encodings[n]).take(these) for n, these in groups(table.arrays[arrays, ENCODING])
+    ]
 
 
 class DerivedRows(NamedTuple):
@@ -47,22 +69,13 @@ class DerivedRows(NamedTuple):
         Those sources must agree in the shape of a row, and hold numbers or else have this dtype.
         """
         sources, numbers, count = self.sources, self.source(nth), len(self.rows)
-        first = of_samples(numbers, 0)
-        shape, places = sources.shape(first)[1:], -1
+        shape, places = sources.shape(of_samples(numbers, 0))[1:], -1
         total = count * lengths if isinstance(lengths, int) else int(lengths.sum())
         if not isinstance(lengths, int):
             places = (lengths.cumsum() - lengths) * math.prod(shape)
         buffer = buffers.empty((total, *shape), dtype)
-        selection, outputs = (AxisSelection((0,), lengths, starts),), ((buffer.ravel(), Cast()),)
-        read = Read(
-            sources, sources.encoding(first).dtype, count, numbers, selection, outputs, places
-        )
-        if isinstance(numbers, int):
-            return buffer, [read]
-        kinds = groups(sources.arrays[numbers, ENCODING])
-        return buffer, [
-            read.take(these)._replace(dtype=sources.encodings[n].dtype) for n, these in kinds
-        ]
+        selection = (AxisSelection((0,), lengths, starts),)
+        return buffer, decoding_reads(sources, count, numbers, selection, buffer.ravel(), places)
 
     def fetch(
         self, nth: int, starts: Integers, lengths: PerSample, dtype: np.dtype[Any]

@@ -63,6 +63,9 @@ class LayoutTable(Lazy):
     def shape(self, number: int) -> tuple[int, ...]:
         return tuple(self.arrays[number, SHAPE : SHAPE + self.encoding(number).ndim].tolist())
 
+    def decoded_shape(self, number: int) -> tuple[int, ...]:
+        return tuple(map(self.shape(number).__getitem__, self.encoding(number).axes))
+
     def nbytes(self, number: int) -> int:
         return math.prod(self.shape(number)) * self.encoding(number).itemsize
 
@@ -125,6 +128,23 @@ class LayoutTable(Lazy):
         encodings = tuple(map(self.encodings.__getitem__, used))
         return replace(self, keys=keys, encodings=encodings, arrays=arrays)
 
+    def held(self, number: int) -> NDArray[Any]:
+        """A view of an array that is in memory."""
+        offset = self.arrays.item(number, OFFSET)
+        return np.ndarray(self.shape(number), self.encoding(number).dtype, self.memory, offset)
+
+    def with_integers(self, columns: dict[int, NDArray[np.int64]]) -> LayoutTable:
+        """The table with these flat arrays, in memory, in place of those of their numbers."""
+        numbers, lengths = list(columns), np.array(list(map(len, columns.values())), np.int64)
+        arrays = self.arrays.copy()
+        arrays[numbers, ENCODING], arrays[numbers, COUNT:] = len(self.encodings), 0
+        arrays[numbers, OFFSET] = len(self.memory) + 8 * (np.cumsum(lengths) - lengths)
+        arrays[numbers, SHAPE] = lengths
+        memory = np.concatenate([self.memory, *(each.view(np.uint8) for each in columns.values())])
+        encodings = (*self.encodings, Encoding(Storage.MEMORY, np.dtype(np.int64), 1))
+        table = replace(self, encodings=encodings, arrays=arrays, memory=memory)
+        return table.take(np.arange(len(self)), self.keys)
+
     def stored_encodings(self) -> Iterator[tuple[LayoutTable, int]]:
         """For each encoding, a table and the number of the first array that has it. In place of a
         derived array's own, it gives those of its sources."""
@@ -171,6 +191,7 @@ class LayoutTable(Lazy):
                 encoding.skip,
                 encoding.bytewise,
                 encoding.heap_base,
+                encoding.decoding.packing,
             )
             for encoding in self.encodings
         ]
@@ -232,7 +253,7 @@ class LayoutTableBuilder:
         return self._files.setdefault(file, len(self._files))
 
     def add(self, layout: Layout) -> None:
-        encoding, shape, file, offset, chunks, data, others, _, virtual, sources = layout
+        encoding, shape, file, offset, chunks, data, others, _, virtual, sources = layout[:10]
         if encoding is not self._last[0]:  # hashing an encoding is slow
             self._last = (encoding, self._encodings.setdefault(encoding, len(self._encodings)))
         count = 0

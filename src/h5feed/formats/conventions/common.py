@@ -2,17 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Any
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
 
 import h5py
 import numpy as np
+from numpy.typing import NDArray
 
-from ...errors import FormatError, quoted, unreadable, where
-from ...files.names import decode
-from ...layout.layout import Layout, Recipe, derived
+from ...errors import FormatError, printable, quoted, unreadable, where
+from ...files.names import decode, encode
+from ...layout.layout import Layout, Recipe, Storage, derived
 from ..source import Source
 
+USE_STORED = "Pass `decode=False` for the stored values"
+
 Named = tuple[str, Layout]  # an array's path, and its layout
+
+
+class Convention(NamedTuple):
+    """What a format's own library makes of one array or group."""
+
+    name: str
+    effect: str  # as in `Decoding`
+    decode: Callable[[], Layout]  # it raises if a part of the convention is not supported
+    categories: str = ""  # as in `Decoding`
 
 
 def attribute(source: Source, path: str, name: str, default: Any = None) -> Any:
@@ -28,6 +42,37 @@ def as_text(value: Any) -> str:
     return decode(value) if isinstance(value, bytes) else value if isinstance(value, str) else ""
 
 
+def text_attribute(source: Source, path: str, name: str) -> str:
+    return as_text(attribute(source, path, name))
+
+
+def plain_array(value: Any) -> NDArray[Any]:
+    """An array of the value, in which any text is UTF-8 of a fixed width."""
+    array = np.asarray(value)
+    if array.dtype.kind in "OU" and all(isinstance(each, str | bytes) for each in array.flat):
+        text = [encode(each) if isinstance(each, str) else each for each in array.flat]
+        return np.array(text, "S").reshape(array.shape)
+    return array
+
+
+def single_number(source: Source, path: str, name: str) -> Any:
+    """An attribute as a NumPy scalar, or None if there is none."""
+    if (value := attribute(source, path, name)) is None:
+        return None
+    array = np.ravel(value)
+    if array.size != 1 or array.dtype.kind not in "iuf":
+        problem = f"its `{name}` is {value!r:.60}, but h5feed applies only a single number"
+        raise refusal(source, path, f"{printable(problem)}. {USE_STORED}")
+    return array[0]
+
+
+def unsupported(source: Source, path: str, name: str, part: str, remedy: str) -> Convention:
+    def refuse() -> NoReturn:
+        raise refusal(source, path, f"h5feed does not decode {name}'s {part}. {remedy}")
+
+    return Convention(name, f"its {part}", refuse)
+
+
 def refusal(source: Source, path: str, problem: str) -> FormatError:
     return unreadable(where(source.file.path, path or None), problem)
 
@@ -38,6 +83,14 @@ def member(source: Source, path: str, whole: str) -> Named:
     if layout is None:
         raise refusal(source, whole, f"it lacks the array {quoted(path)}. Write the file again")
     return path, layout
+
+
+def standing_in(named: Named) -> Layout:
+    """The array, for a field whose key is another path. h5py has to be given the array's own."""
+    path, layout = named
+    if layout.encoding.storage != Storage.H5PY:
+        return layout
+    return layout._replace(encoding=dataclasses.replace(layout.encoding, path=path))
 
 
 def require_integers(source: Source, named: Named, role: str) -> int:
@@ -67,5 +120,9 @@ def ragged(source: Source, values: Named, offsets: Named, by_ends: bool = False)
             values[0],
             "it is a scalar, so offsets cannot cut it into rows. Name a flat array",
         )
+    encoding = values[1].encoding
+    if encoding.axes != tuple(range(encoding.ndim)) or encoding.recipe == Recipe.CATEGORICAL:
+        problem = f"offsets cannot cut it into rows once it is decoded. {USE_STORED}"
+        raise refusal(source, values[0], problem)
     recipe = Recipe.RAGGED_BY_ENDS if by_ends else Recipe.RAGGED
-    return derived(recipe, h5py.vlen_dtype(values[1].encoding.dtype), (rows,), [values, offsets])
+    return derived(recipe, h5py.vlen_dtype(encoding.decoded_dtype), (rows,), [values, offsets])

@@ -8,7 +8,16 @@ import numpy as np
 
 from ...layout.layout import MOST_BYTES, Layout, Recipe, derived
 from ..source import Kind, Source, join
-from .common import as_text, attribute, member, refusal, require_integers
+from .common import (
+    Convention,
+    Named,
+    as_text,
+    attribute,
+    member,
+    refusal,
+    require_integers,
+    text_attribute,
+)
 
 _FORMATS = ("csr", "csc", "coo", "bsr", "dia")
 _MOST_DESCRIBING_BYTES = 1024
@@ -26,10 +35,10 @@ def _small_array(source: Source, path: str) -> Any:
 
 def _describe(source: Source, path: str) -> tuple[str, Any, str]:
     """A group's sparse format, its shape, and the code that converts it to CSR."""
-    kind = as_text(attribute(source, path, "encoding-type")).removesuffix("_matrix")
+    kind = text_attribute(source, path, "encoding-type").removesuffix("_matrix")
     shape = attribute(source, path, "shape")
     if not kind:  # anndata before 0.7
-        kind = as_text(attribute(source, path, "h5sparse_format"))
+        kind = text_attribute(source, path, "h5sparse_format")
         shape = attribute(source, path, "h5sparse_shape")
     if kind:
         return kind, shape, "`adata.X = adata.X.tocsr()`, and then `adata.write_h5ad(path)`"
@@ -41,20 +50,31 @@ def _describe(source: Source, path: str) -> tuple[str, Any, str]:
     )
 
 
-def is_sparse(source: Source, path: str) -> bool:
-    return source.kind(join(path, "data")) is Kind.ARRAY and _describe(source, path)[0] in _FORMATS
-
-
-def sparse_layout(source: Source, path: str) -> Layout | None:
-    """None unless the group is a sparse matrix."""
-    if not is_sparse(source, path):
+def find(source: Source, path: str, stored: Layout | None) -> Convention | None:
+    if stored or source.kind(join(path, "data")) is not Kind.ARRAY:
         return None
     kind, shape, conversion = _describe(source, path)
+    if kind not in _FORMATS:
+        return None
+    name = "AnnData" if "adata" in conversion else "SciPy"
+    return Convention(
+        name, "its sparse rows", lambda: _decode(source, path, kind, shape, conversion)
+    )
+
+
+def _decode(source: Source, path: str, kind: str, shape: Any, conversion: str) -> Layout:
     if kind != "csr":
         problem = (
             f"it is a {kind.upper()} matrix, and only a CSR matrix stores each row in one piece"
         )
         raise refusal(source, path, f"{problem}. Convert it with {conversion}")
+    parts = (member(source, join(path, name), path) for name in ("data", "indptr", "indices"))
+    return sparse_rows(source, path, shape, *parts)
+
+
+def sparse_rows(
+    source: Source, path: str, shape: Any, values: Named, offsets: Named, columns: Named
+) -> Layout:
     shape = np.asarray(shape)
     if (
         shape.shape != (2,)
@@ -64,11 +84,8 @@ def sparse_layout(source: Source, path: str) -> Layout | None:
         raise refusal(
             source, path, f"its shape {shape} is not that of a matrix. Save it with two axes"
         )
-    values, offsets, columns = (
-        member(source, join(path, name), path) for name in ("data", "indptr", "indices")
-    )
     rows = require_integers(source, offsets, "the offsets of the rows") - 1
-    count, dtype = require_integers(source, columns, "columns"), values[1].encoding.dtype
+    count, dtype = require_integers(source, columns, "columns"), values[1].encoding.decoded_dtype
     if rows != shape[0] or values[1].shape != (count,) or dtype.kind not in "biufc":
         raise refusal(
             source,

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import posixpath
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import h5py
+import numpy as np
 from h5py import h5d, h5g, h5l, h5o
 
 from ...errors import H5FeedError, printable, quoted, unreadable, where
@@ -25,7 +26,10 @@ from ...layout.file import File
 from ...layout.layout import Layout
 from ..source import Kind, Source
 from .layouts import Admission
+from .marks import marks_of
+from .references import Addresses
 from .twins import Twins
+from .types import with_booleans
 
 _FEW_DATASETS = 8
 _MOST_LINKS = 16  # as many as HDF5 follows
@@ -47,8 +51,9 @@ def _name(path: str) -> bytes:
 
 
 class Hdf5(Source):
-    def __init__(self, root: h5py.File, file: File, native: bool) -> None:
+    def __init__(self, root: h5py.File, file: File, native: bool, addresses: Addresses) -> None:
         self.file = file
+        self._addresses = addresses
         self._root = root
         self._id = root.id
         self._admission = Admission(root.id, file, native)
@@ -118,7 +123,8 @@ class Hdf5(Source):
                 return None
             raise self._failure(error, path) from error
         try:
-            return self._admission.layout(dataset, path)
+            layout = self._admission.layout(dataset, path)
+            return layout._replace(marks=marks) if (marks := marks_of(dataset)) else layout
         except H5PY_ERRORS as error:
             raise self._failure(error, path) from error
 
@@ -153,6 +159,35 @@ class Hdf5(Source):
         with self._explaining(path):
             return self._root[_name(path)][()]
 
+    def follow(self, references: Iterable[Any], holder: str) -> list[str]:
+        place = where(self.file.path, holder or None)
+        with self._explaining(holder):
+            linked = h5o.open(self._id, _name(holder)).fileno != self._id.fileno
+        if linked:
+            problem = (
+                "its references are into a file behind an external link. Open that file itself"
+            )
+            raise unreadable(place, problem)
+        paths = []
+        for reference in references:
+            if not reference:
+                raise ValueError(f"{place}: a null reference points to no object. Skip it.")
+            try:
+                path = self._addresses.path(self._id, reference)
+            except H5PY_ERRORS:
+                path = None
+            if path is None:
+                raise KeyError(
+                    f"{place}: a reference points to no object of this file. It may come from "
+                    "another file, or its object may have been deleted."
+                )
+            paths.append(path)
+        return paths
+
+    def dtype_with_booleans(self, path: str) -> np.dtype[Any]:
+        with self._explaining(path):
+            return with_booleans(h5d.open(self._id, _name(path)).get_type())
+
     def attribute_names(self, path: str) -> list[str]:
         with self._explaining(path):
             names = list(self._root[_name(path)].attrs)
@@ -171,18 +206,18 @@ class Hdf5(Source):
 
 
 @contextlib.contextmanager
-def open_source(file: File, native: bool) -> Iterator[Hdf5]:
+def open_source(file: File, native: bool, addresses: Addresses) -> Iterator[Hdf5]:
     with open_hdf5(file.path) as root:
         file.check(descriptor_of(root.id))  # in case it was replaced in between
-        yield Hdf5(root, file, native)
+        yield Hdf5(root, file, native, addresses)
 
 
 class KeptSource(contextlib.AbstractContextManager[Hdf5]):
     """Lends the source of a handle that stays open, and then checks that the file is unchanged."""
 
-    def __init__(self, handle: Handle, native: bool) -> None:
+    def __init__(self, handle: Handle, native: bool, addresses: Addresses) -> None:
         self._handle = handle
-        self._source: Hdf5 = handle.lookups or Hdf5(handle.root, handle.file, native)
+        self._source: Hdf5 = handle.lookups or Hdf5(handle.root, handle.file, native, addresses)
         handle.lookups, self._source.kept = self._source, True
 
     def __enter__(self) -> Hdf5:

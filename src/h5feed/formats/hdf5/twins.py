@@ -75,7 +75,9 @@ class Twins:
                 offset = self._base + int.from_bytes(header[place : place + 8], "little")
                 if offset + size <= self._file.size:  # which an undefined address is not
                     self._misses = 0
-                    return Layout(layout.encoding, layout.shape, layout.file, offset)
+                    return Layout(
+                        layout.encoding, layout.shape, layout.file, offset, marks=layout.marks
+                    )
         return None
 
     def learn(self, header: bytes, layout: Layout) -> None:

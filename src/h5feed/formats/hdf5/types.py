@@ -1,12 +1,13 @@
 """Which HDF5 types have the same bytes on disk as h5py's dtype has in memory."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+import h5py
 import numpy as np
 from h5py import h5t
 
 from ...files.handles import H5PY_ERRORS
-from ...layout.dtypes import sequence_dtype
+from ...layout.dtypes import compound, sequence_dtype
 
 _CONVERTED = "its type on disk differs from its dtype, so HDF5 has to convert it"
 
@@ -78,3 +79,22 @@ def meaning_of(stored: Any) -> Meaning:
         return Meaning(np.dtype("V1"), "its type is unusual", problem)
     elements = np.empty(0, dtype)
     return Meaning(elements.dtype, reason, axes=elements.shape[1:])
+
+
+def with_booleans(stored: Any) -> np.dtype[Any]:
+    """A type's dtype, with bool in place of each bit field of one byte."""
+    kind = stored.get_class()
+    dtype: Any = stored.dtype
+    if kind == h5t.BITFIELD and dtype.itemsize == 1:
+        return np.dtype(bool)
+    if kind == h5t.VLEN:
+        dtype = h5py.vlen_dtype(with_booleans(stored.get_super()))
+    if kind == h5t.ARRAY:
+        return np.dtype((with_booleans(stored.get_super()), dtype.shape))
+    if kind != h5t.COMPOUND or not dtype.names:
+        return cast(np.dtype[Any], dtype)
+    members = [
+        (name, with_booleans(stored.get_member_type(i)), dtype.fields[name][1])
+        for i, name in enumerate(dtype.names)
+    ]
+    return compound(members, dtype.itemsize)

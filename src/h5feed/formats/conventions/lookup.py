@@ -1,0 +1,111 @@
+"""Finds the convention that an array or group follows, and applies it if that is wanted.
+
+Each convention has a `find`, which takes the source, a path, and the stored layout of an array or
+None for a group.
+"""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Hashable
+
+import h5py
+
+from ...errors import FormatError
+from ...layout.decoding import Decoding
+from ...layout.layout import Layout
+from ..source import Hierarchy, Kind, Source, join
+from . import anndata, matlab, netcdf, nwb, pandas, pytables, sparse
+from .common import Convention, standing_in
+
+_CONVENTIONS = (sparse, matlab, anndata, pandas, nwb, netcdf, pytables)
+
+
+def _holds_references(layout: Layout) -> bool:
+    return layout.encoding.dtype.kind == "O" and bool(h5py.check_ref_dtype(layout.encoding.dtype))
+
+
+def convention_of(source: Source, path: str, stored: Layout | None) -> Convention | None:
+    if stored is None:
+        possible = source.kind(path) is Kind.GROUP
+    else:
+        possible = bool(stored.marks) or path.endswith("codes") or _holds_references(stored)
+        possible = possible and not stored.null and not stored.encoding.problem
+    if not possible:
+        return None
+    return next(filter(None, (each.find(source, path, stored) for each in _CONVENTIONS)), None)
+
+
+def layout_for(
+    source: Source, path: str, stored: Layout | None, decode: bool | None
+) -> Layout | None:
+    """Groups and references have no stored values that a sample could hold, so they are decoded
+    whatever `decode` is."""
+    if stored is None or _holds_references(stored):
+        decode = True
+    elif decode is False:
+        return stored
+    if decode and (renamed := netcdf.stored_path(source, path, stored)):
+        layout = layout_for(source, renamed, source.layout(renamed), True)
+        return layout and standing_in((renamed, layout))
+    try:
+        convention = convention_of(source, path, stored)
+    except FormatError:  # an attribute that cannot be read must not keep the stored values back
+        if decode:
+            raise
+        return stored
+    if convention is None:
+        return stored
+    name, effect = convention.name, convention.effect
+    if stored and not decode:
+        return stored.decoded(
+            convention=name, effect=effect, ignored=True, categories=convention.categories
+        )
+    return convention.decode().decoded(convention=name, effect=effect)
+
+
+def describe_convention(source: Source, path: str, stored: Layout | None) -> str:
+    """What a dataset makes of an array or group, for people. Empty if it follows no convention."""
+    try:
+        convention = convention_of(source, path, stored)
+    except FormatError as error:
+        return str(error)
+    if convention is None:
+        return ""
+    optional = bool(stored and not _holds_references(stored))
+    return Decoding(convention.name, convention.effect, ignored=optional).describe()
+
+
+class DecodedTree(Hierarchy):
+    """A file as its own library lists it. A sparse matrix is one array here, and the arrays that
+    only serve others are left out."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def kind(self, path: str) -> Kind | None:
+        source = self._source
+        kind = source.kind(path) or source.kind(netcdf.with_prefix(path))
+        return Kind.ARRAY if kind is Kind.GROUP and convention_of(source, path, None) else kind
+
+    def children(self, path: str) -> list[str]:
+        names = (name for name in self._source.children(path) if not self._serves(join(path, name)))
+        return [name.removeprefix(netcdf.PREFIX) for name in names]
+
+    def _serves(self, path: str) -> bool:
+        if posixpath.basename(path) in (*matlab.HIDDEN, *anndata.HIDDEN):
+            return True
+        source = self._source
+        layout = source.layout(path)
+        if layout is None or not layout.marks:
+            return False
+        return netcdf.is_bare_dimension(source, path, layout) or nwb.is_index(source, path, layout)
+
+    def place(self) -> str:
+        return self._source.place()
+
+    def identity(self, path: str) -> Hashable:
+        return self._source.identity(path)
+
+    def lost(self, path: str) -> str:
+        return self._source.lost(path)
