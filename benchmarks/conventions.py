@@ -1,5 +1,6 @@
 """Unpacking netCDF's integers, and what the look at attributes adds to indexing."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -53,10 +54,11 @@ def packed(attribute_type: Any, folder: Path) -> Workload:
     return Workload(path, 64, plain, dataset, matches=partial(np.array_equal, equal_nan=True))
 
 
-def _write_annotated(path: Path, count: int) -> None:
-    with h5py.File(path, "w") as file:
+def _write_annotated(path: Path, count: int, libver: str) -> None:
+    """The arrays are chunked, so that HDF5 has to open each one."""
+    with h5py.File(path, "w", libver=libver) as file:
         for i in range(2_000):
-            file.create_dataset(f"{i}", data=np.ones(8)).attrs.update(
+            file.create_dataset(f"{i}", data=np.ones(8), chunks=True).attrs.update(
                 {f"a{n}": i for n in range(count)}
             )
 
@@ -70,14 +72,15 @@ def attributes(folder: Path) -> dict[str, float]:
         return time.perf_counter() - start
 
     def ratio(path: Path) -> float:
-        with mock.patch("h5feed.formats.hdf5.source.marks_of", lambda *_: ()):
+        with mock.patch("h5feed.formats.hdf5.marks.Headers.marks", lambda *_: ()):
             without = seconds(path, decode=False)
         return seconds(path) / without
 
     results = {}
-    for count in (0, 1, 4, 30):
-        path = files.once(folder / f"attributes-{count}.h5", partial(_write_annotated, count=count))
-        results[f"with_{count}"] = statistics.median(ratio(path) for _ in range(21))
+    for libver, count in itertools.product(("earliest", "latest"), (0, 4, 30)):
+        write = partial(_write_annotated, count=count, libver=libver)
+        path = files.once(folder / f"attributes-{libver}-{count}.h5", write)
+        results[f"{libver}_with_{count}"] = statistics.median(ratio(path) for _ in range(21))
     return results
 
 

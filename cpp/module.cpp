@@ -8,6 +8,7 @@
 
 #include "codecs/lookup3.h"
 #include "io/gather.h"
+#include "io/header.h"
 #include "io/ranges.h"
 #include "plan/plan.h"
 #include "runtime/buffers.h"
@@ -481,6 +482,12 @@ PYBIND11_MODULE(_core, module) {
   module.def("generation", &generation);
   module.def("children", &children);
   module.def("lookup3", &lookup3);
+  module.def("plain_header", [](int descriptor, int64_t base, uint64_t address, py::handle names) {
+    const auto found = plain_header(descriptor, base, address, integers(names));
+    if (!found) return py::object(py::none());
+    return py::object(py::make_tuple(py::bytes(found->rest), py::tuple(py::cast(found->shape)),
+                                     found->address, found->size));
+  });
   module.def("load_codec", &load_codec);
   module.def("set_cache_budget", &ChunkCache::set_budget);
   module.def("shrink_descriptors", &Files::shrink);

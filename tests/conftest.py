@@ -1,6 +1,7 @@
 import multiprocessing
 import types
 
+import hdf5plugin  # noqa: F401 (before netCDF4, whose own filter plugins h5py cannot write with)
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import anndata
 import h5py
+import hdf5storage
 import numpy as np
 import pytest
 import scipy.sparse
@@ -32,6 +33,7 @@ def files(tmp_path, monkeypatch):
         "knee/1.h5": {"kspace": numbers((4, 6), "c8"), "mask": numbers(6)},
         "era5/1.h5": {"fields": numbers((3, 4, 721, 2))},
         "demos.hdf5": {f"data/demo_0/{key}": numbers((12, 2)) for key in ("obs/image", "actions")},
+        "weather/1.nc": {"t2m": numbers((3, 4), "i2")},
         "pde.h5": {"u": numbers((3, 9, 4, 4)), "viscosity": numbers(3)},
         "rl.h5": {"episode_0/observations": numbers((6, 2)), "episode_0/actions": numbers(5)},
         "scans/1.h5": {"image": numbers((2, 70, 9, 9)), "label": numbers((70, 9, 9), "u1")},
@@ -45,7 +47,8 @@ def files(tmp_path, monkeypatch):
             file.attrs["max"] = 1.0
     matrix = scipy.sparse.csr_matrix(numbers((3, 50)))
     scipy.sparse.save_npz("matrix.npz", matrix)
-    anndata.AnnData(matrix).write_h5ad("cells.h5ad")
+    anndata.AnnData(matrix, {"cell_type": list("BTB")}).write_h5ad("cells.h5ad")
+    hdf5storage.savemat("boxes.mat", {"boxes": [numbers((2, 4)), numbers((1, 4))]})
     np.savez("clips.npz", *(numbers((n, 3)) for n in range(2, 8)))
 
 

@@ -1,4 +1,4 @@
-"""The native core. It moves bytes, and knows nothing of HDF5 metadata, zip or torch."""
+"""The native core. It moves bytes, and knows little of HDF5, and nothing of zip or torch."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, overload
@@ -125,6 +125,11 @@ def generation() -> int:
 
 def children() -> int:
     """A number that advances in the parent of every fork."""
+
+def plain_header(
+    descriptor: int, base: int, address: int, names: _Integers, /
+) -> tuple[bytes, tuple[int, ...], int, int] | None:
+    """The members of `PlainHeader` in cpp/io/header.h."""
 
 def lookup3(data: bytes, /) -> int: ...
 def load_codec(number: int, library: str, /) -> str: ...

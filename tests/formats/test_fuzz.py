@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 import h5feed
 from builders import FILTERS, npy, ragged, write_chunked, write_zip
+from h5feed import _core
 from oracle import assert_same, numbers, patch, write_h5
 
 X = numbers((6, 40), "i4") // 30
@@ -115,3 +116,24 @@ def test_the_npy_and_zip_parsers(data, method, inside, native):
             return
         (source := Path(folder, "member.npy")).write_bytes(content)
         assert_same(values, np.load(source))
+
+
+@given(st.data(), st.sampled_from(["earliest", "latest"]), st.sampled_from([2, 12]))
+def test_the_header_parser(data, libver, attributes):
+    """It is called directly, because HDF5 itself can crash on a damaged header."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = write_h5(Path(folder, "a.h5"), {"x": X, "y": X}, libver)
+        with h5py.File(path, "a", libver=libver) as file:
+            file["x"].attrs.update({f"a{i}": i for i in range(attributes)})
+            address, offset = h5py.h5o.get_info(file["x"].id).addr, file["x"].id.get_offset()
+        content = path.read_bytes()
+        start = data.draw(
+            st.sampled_from([address, content.index(b"a1\0") - 16, max(content.find(b"BTHD"), 0)])
+        )
+        whole = content[start : start + 200]
+        damaged = data.draw(mutated(whole))[:200]
+        patch(path, start, damaged)
+        with open(path, "rb") as file:
+            header = _core.plain_header(file.fileno(), 0, address, np.zeros(0, np.int64))
+        if damaged == whole or (header and libver == "latest"):  # only that one has checksums
+            assert header[1:] == (X.shape, offset, X.nbytes)

@@ -181,6 +181,9 @@ def test_arrays_among_many_alike_keep_their_own_layouts(tmp_path, libver, user_b
         fill(file, 0)
         file["b0"], file["b1"] = numbers((3, 2), "i4"), numbers((2, 3), ">i4")
         file.create_dataset("b2", (2, 3), "i4")
+        for i in range(1, 4):
+            file.create_dataset(f"c{i}", (i,), ("i4", (2,)))[:] = numbers((i, 2), "i4", i)
+            file[f"d{i}"], file[f"e{i}"] = np.int32(i), numbers((i - 1, 3), "i4")
         file["b3"], file["b4"] = h5py.SoftLink("/a7"), h5py.ExternalLink("other.h5", "a7")
         file["linked"] = h5py.ExternalLink("other.h5", "/")
         keys = [*list(file)[:-1], *(f"linked/a{i}" for i in range(40))]
@@ -191,10 +194,16 @@ def test_arrays_among_many_alike_keep_their_own_layouts(tmp_path, libver, user_b
 
 @pytest.mark.parametrize("libver", ["earliest", "latest"])
 def test_alike_arrays_are_indexed_without_opening_each(tmp_path, monkeypatch, libver):
-    path = write_h5(tmp_path / "a.h5", {f"a{i}": [i, i] for i in range(200)}, libver)
+    path = write_h5(
+        tmp_path / "a.h5", {f"a{i}": np.full((i + 1, 2), i) for i in range(200)}, libver
+    )
+    with h5py.File(path, "a", libver=libver) as file:
+        for key, array in file.items():
+            array.attrs["label"] = key
     opened, real = [], h5d.open
     monkeypatch.setattr(h5d, "open", lambda *names: opened.append(names) or real(*names))
-    assert h5feed.ItemDataset(path, keys="*")[:][:, 0].tolist() == list(range(200))
+    items = h5feed.ItemDataset(path, keys="*")[:]
+    assert [item.tolist() for item in items] == [[[i, i]] * (i + 1) for i in range(200)]
     assert len(opened) < 20
 
 

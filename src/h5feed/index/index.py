@@ -34,7 +34,7 @@ class IndexQuery(NamedTuple):
     keys: str | list[str] | None
     fields: list[IndexField]
     native: bool
-    decode: bool  # whether `keys` are matched against the arrays that conventions define
+    decode: bool = False  # whether `keys` are matched against the arrays that conventions define
 
 
 class IndexEntries(NamedTuple):

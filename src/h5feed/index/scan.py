@@ -12,7 +12,7 @@ from ..errors import quoted, some, where
 from ..files.fileset import FileSet
 from ..files.names import Names, NamesBuilder
 from ..formats.conventions.common import plain_array, ragged
-from ..formats.conventions.lookup import DecodedTree, layout_for
+from ..formats.conventions.lookup import DecodedTree, layout_for, serves_others
 from ..formats.detect import Container
 from ..formats.source import Hierarchy, Kind, Source, join, parts
 from ..layout.file import File
@@ -165,6 +165,8 @@ class _Scan:
         kind = Kind.ARRAY if itself else self._tree(source).kind(entry)
         if kind is None:
             return bool(source.lost(entry))  # a broken external link is kept, to be reported
+        if self._query.decode and serves_others(source, entry, itself):
+            return False
         if self._needs_array or self._needs_group:
             return kind is (Kind.ARRAY if self._needs_array else Kind.GROUP)
         return True

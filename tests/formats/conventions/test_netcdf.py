@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import h5py
@@ -174,21 +175,35 @@ def test_the_default_warns_once_and_gives_the_stored_values(years, tmp_path):
     assert_values(RowDataset(files, Field("t", decode=True), decode=False)[0], t[0])
 
 
-@pytest.mark.parametrize("others", [0, 20])
-def test_attributes_are_noticed_among_many_arrays_and_attributes(tmp_path, others):
-    with h5py.File(path := tmp_path / "a.h5", "w") as file:
-        for i in range(40):
-            file[f"{i}"] = np.ones(2, "i2")
-            file[f"{i}"].attrs.update(
-                {f"note_{n}": n for n in range(others)}, scale_factor=f4(i // 20)
-            )
-    assert ItemDataset(path, keys="*", decode=True)[:].sum(1).tolist() == [0] * 20 + [2] * 20
+@pytest.mark.parametrize("others", [0, 6, 20, 100])
+@pytest.mark.parametrize(
+    "options", [{}, {"libver": "latest"}, {"track_order": True, "userblock_size": 512}], ids=str
+)
+def test_a_mark_is_found_among_many_arrays_and_attributes(tmp_path, monkeypatch, others, options):
+    """The attributes lie in the header, in its continuations, or in a tree of one or two levels."""
+    marked = (3, 20, 21, 39)
+    with h5py.File(path := tmp_path / "a.h5", "w", **options) as file:
+        ordered = "track_order" in options
+        arrays = [
+            file.create_dataset(f"{i}", data=np.ones(2, "f4"), track_order=ordered)
+            for i in range(40)
+        ]
+        for n, i in itertools.product(range(others + 1), range(40)):
+            if i in marked and n == i * others // 39:
+                arrays[i].attrs["scale_factor"] = f4(2)
+            arrays[i].attrs[f"note_{n}_of_{i}"] = "scale_factor"
+    listed, iterate = [], h5py.h5a.iterate
+    monkeypatch.setattr(h5py.h5a, "iterate", lambda *args: listed.append(0) or iterate(*args))
+    values = ItemDataset(path, keys="*", decode=True)[:][:, 0]
+    assert values.tolist() == [2 if i in marked else 1 for i in range(40)]
+    assert len(listed) == len(marked)
 
 
 def test_what_xarray_writes_by_default_needs_no_option(tmp_path):
     x = numbers((4, 3))
     xarray.Dataset({"x": (("a", "b"), x)}).to_netcdf(path := tmp_path / "a.nc")
     assert_values(RowDataset(path)[:], x)
+    assert ItemDataset(path, keys="*", decode=True).keys == ["x"]
 
 
 @pytest.mark.parametrize("engine", ["netcdf4", "h5netcdf"])

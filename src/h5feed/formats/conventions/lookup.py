@@ -6,7 +6,6 @@ None for a group.
 
 from __future__ import annotations
 
-import posixpath
 from collections.abc import Hashable
 
 import h5py
@@ -76,9 +75,15 @@ def describe_convention(source: Source, path: str, stored: Layout | None) -> str
     return Decoding(convention.name, convention.effect, ignored=optional).describe()
 
 
+def serves_others(source: Source, path: str, stored: Layout | None) -> bool:
+    """Whether the file's own library would leave this array out of a list."""
+    if stored is None or not stored.marks or netcdf.stored_path(source, path, stored):
+        return False
+    return netcdf.is_bare_dimension(source, path, stored) or nwb.is_index(source, path, stored)
+
+
 class DecodedTree(Hierarchy):
-    """A file as its own library lists it. A sparse matrix is one array here, and the arrays that
-    only serve others are left out."""
+    """A file as its own library lists it. A sparse matrix, for example, is one array here."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -89,17 +94,18 @@ class DecodedTree(Hierarchy):
         return Kind.ARRAY if kind is Kind.GROUP and convention_of(source, path, None) else kind
 
     def children(self, path: str) -> list[str]:
-        names = (name for name in self._source.children(path) if not self._serves(join(path, name)))
+        hidden = (*matlab.HIDDEN, *anndata.HIDDEN)
+        names = (name for name in self._source.children(path) if name not in hidden)
         return [name.removeprefix(netcdf.PREFIX) for name in names]
 
-    def _serves(self, path: str) -> bool:
-        if posixpath.basename(path) in (*matlab.HIDDEN, *anndata.HIDDEN):
-            return True
-        source = self._source
-        layout = source.layout(path)
-        if layout is None or not layout.marks:
-            return False
-        return netcdf.is_bare_dimension(source, path, layout) or nwb.is_index(source, path, layout)
+    def arrays(self, path: str) -> list[str]:
+        source, names = self._source, dict.fromkeys(super().arrays(path))
+        paths = {name: join(path, name) for name in names}
+        return [
+            name
+            for name in names
+            if not serves_others(source, paths[name], source.layout(paths[name]))
+        ]
 
     def place(self) -> str:
         return self._source.place()

@@ -17,6 +17,7 @@ from ...layout.file import File, absolute
 from ...layout.layout import MOST_BYTES, Encoding, Filters, Layout, OtherFile, Storage, filter_name
 from . import virtual
 from .chunks import ChunkIndex, NotNative, filters_of
+from .marks import Headers
 from .outside import Outside
 from .types import Meaning, meaning_of
 
@@ -28,6 +29,7 @@ class _Home(NamedTuple):
     user_block: int
     reason: str  # why nothing in it is native
     usual_heap: bool  # whether addresses and sizes take eight bytes
+    descriptor: int | None  # it is set if what it reads is all that has been written
 
 
 class _Type(NamedTuple):
@@ -43,6 +45,8 @@ class Admission:
         self._native = native
         self._number, self._own = root.fileno, self._home(root, file)
         self._types: dict[bytes, _Type] = {}
+        descriptor = self._own.descriptor if self._own.usual_heap else None
+        self.headers = Headers(root, descriptor, self._own.user_block)
 
     def _home(self, opened: Any, file: File | None = None) -> _Home:
         descriptor = descriptor_of(opened)
@@ -56,7 +60,13 @@ class Admission:
         else:
             reason = ""
         creation = opened.get_create_plist()
-        return _Home(file, creation.get_userblock(), reason, creation.get_sizes() == (8, 8))
+        return _Home(
+            file,
+            creation.get_userblock(),
+            reason,
+            creation.get_sizes() == (8, 8),
+            None if reason == OPEN_FOR_WRITING else descriptor,
+        )
 
     def layout(self, dataset: Any, key: str) -> Layout:
         home = self._own

@@ -1,14 +1,17 @@
 """Notes which attributes of a dataset may belong to a convention.
 
-It is done for every dataset while that is open, and so has to be quick. formats/conventions/ then
-reads the values, for the few datasets that have any of these.
+HDF5 decodes all of a dataset's attributes to look for one, which can double the time that indexing
+takes. So the core first searches the object header, and HDF5 is asked only if that finds a name.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
-from h5py import h5a
+import numpy as np
+from h5py import h5a, h5g
+
+from ... import _core
 
 _NAMES = (
     b"scale_factor",
@@ -24,15 +27,30 @@ _NAMES = (
     b"neurodata_type",
     b"conversion",
 )
-_FEW = 12  # past so many attributes, asking for each name is quicker than listing them
+_HASHES = np.array(list(map(_core.lookup3, _NAMES)), np.int64)
+
+# The other messages, the shape, and the address and size of contiguous data.
+Header = tuple[bytes, tuple[int, ...], int, int]
 
 
-def marks_of(dataset: Any) -> tuple[str, ...]:
-    count = h5a.get_num_attrs(dataset)
-    if not count:
-        return ()
-    if count > _FEW:
-        return tuple(name.decode() for name in _NAMES if h5a.exists(dataset, name))
-    names: list[bytes] = []
-    h5a.iterate(dataset, names.append)
-    return tuple(name.decode() for name in names if name in _NAMES)
+class Headers:
+    """The object headers of one file. Without a descriptor, none is read."""
+
+    def __init__(self, root: Any, descriptor: int | None, base: int) -> None:
+        self._number, self._descriptor, self.base = root.fileno, descriptor, base
+
+    def plain(self, address: int) -> Header | None:
+        """A header without its attributes. It is None unless none of those is a mark."""
+        if self._descriptor is None:
+            return None
+        return _core.plain_header(self._descriptor, self.base, address, _HASHES)
+
+    def marks(self, dataset: Any) -> tuple[str, ...]:
+        if not h5a.get_num_attrs(dataset):
+            return ()
+        status = h5g.get_objinfo(dataset)
+        if status.fileno == self._number and self.plain(status.objno[0]):
+            return ()
+        names: list[bytes] = []
+        h5a.iterate(dataset, names.append)
+        return tuple(name.decode() for name in names if name in _NAMES)

@@ -9,7 +9,7 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5g, h5l, h5o
+from h5py import h5a, h5d, h5g, h5l, h5o
 
 from ...errors import H5FeedError, printable, quoted, unreadable, where
 from ...files.fork import lazy
@@ -26,7 +26,6 @@ from ...layout.file import File
 from ...layout.layout import Layout
 from ..source import Kind, Source
 from .layouts import Admission
-from .marks import marks_of
 from .references import Addresses
 from .twins import Twins
 from .types import with_booleans
@@ -101,19 +100,19 @@ class Hdf5(Source):
         if "\0" in path:  # HDF5 would stop reading the name there
             return None
         self._lookups += 1
-        header = self._twins.header(_name(path)) if self._lookups > _FEW_DATASETS else b""
+        header = self._twins.header(_name(path)) if self._lookups > _FEW_DATASETS else None
         if not header:
             return self._open(path)
         layout = self._twins.find(header)
-        if layout is None and (layout := self._open(path)):
+        if layout is None and (layout := self._open(path, unmarked=True)):
             self._twins.learn(header, layout)
         return layout
 
     @lazy
     def _twins(self) -> Twins:
-        return Twins(self._id, self.file)
+        return Twins(self._id, self.file, self._admission.headers)
 
-    def _open(self, path: str) -> Layout | None:
+    def _open(self, path: str, unmarked: bool = False) -> Layout | None:
         try:
             dataset = h5d.open(self._id, _name(path))
         except H5PY_ERRORS as error:
@@ -124,7 +123,8 @@ class Hdf5(Source):
             raise self._failure(error, path) from error
         try:
             layout = self._admission.layout(dataset, path)
-            return layout._replace(marks=marks) if (marks := marks_of(dataset)) else layout
+            marks = () if unmarked else self._admission.headers.marks(dataset)
+            return layout._replace(marks=marks) if marks else layout
         except H5PY_ERRORS as error:
             raise self._failure(error, path) from error
 
@@ -195,8 +195,9 @@ class Hdf5(Source):
 
     def attribute(self, path: str, name: str) -> Any:
         with self._explaining(path):
-            attributes = self._root[_name(path)].attrs
-        if encode(name) not in attributes:
+            exists = name and h5a.exists(self._id, encode(name), obj_name=_name(path))
+            attributes = self._root[_name(path)].attrs if exists else None
+        if attributes is None:
             raise KeyError(name)
         try:
             return attributes[encode(name)]
