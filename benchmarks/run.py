@@ -16,13 +16,15 @@ import h5py
 import h5feed
 import workloads
 from augment import JOBS
+from cluster import SLOW, SLOW_COSTS, restart_with_latency
 from contest import contest, in_child, kilobytes
 from conventions import PACKED
 from costs import COSTS
 from layouts import LAYOUTS
 from shapes import SHAPES
 
-WORKLOADS = workloads.WORKLOADS | LAYOUTS | SHAPES | PACKED | JOBS
+WORKLOADS = workloads.WORKLOADS | LAYOUTS | SHAPES | PACKED | JOBS | SLOW
+ALL_COSTS = COSTS | SLOW_COSTS
 
 
 def machine() -> dict[str, Any]:
@@ -42,8 +44,8 @@ def machine() -> dict[str, Any]:
 
 
 def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
-    if name in COSTS:
-        result = COSTS[name](options.folder)
+    if name in ALL_COSTS:
+        result = ALL_COSTS[name](options.folder)
         print(f"{name}: {json.dumps(result)}", flush=True)
         return result
     result = contest(
@@ -61,7 +63,7 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
 
 
 def main() -> None:
-    known = [*WORKLOADS, *COSTS]
+    known = [*WORKLOADS, *ALL_COSTS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(known)}")
     folder = Path(tempfile.gettempdir(), "h5feed-benchmarks")
@@ -72,12 +74,16 @@ def main() -> None:
     parser.add_argument(
         "--reader", help="only the readers whose names match this regular expression"
     )
+    parser.add_argument("--slow", action="store_true", help="those on simulated cluster storage")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.0, help="for each reader in each round")
     options = parser.parse_args()
+    known = [name for name in known if name.startswith("slow-") == options.slow]
     if unknown := set(options.names) - set(known):
-        parser.error(f"unknown names: {', '.join(unknown)}")
+        parser.error(f"unknown names, or names for the other storage: {', '.join(unknown)}")
     options.folder.mkdir(parents=True, exist_ok=True)
+    if options.slow:
+        restart_with_latency(options.folder)
     warnings.simplefilter("ignore", h5feed.FallbackWarning)
 
     exists = options.output and options.output.exists()

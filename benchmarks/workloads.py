@@ -24,10 +24,13 @@ class Workload:
     plain: Callable[[], Any]  # the baseline's dataset, which is the oracle too
     dataset: Callable[[], Any]
     others: Makers = field(default_factory=dict)
+    only_others: bool = False  # whether they take the place of the usual readers
     uncached: bool = False
     matches: Callable[[Any, Any], bool] = np.array_equal  # a delivered sample, and the oracle's
 
     def makers(self) -> Makers:
+        if self.only_others:
+            return self.others
         return {
             **with_workers("h5py", lambda n: stock(self.plain(), self.batch_size, n)),
             "Loader": self.loader,

@@ -14,6 +14,7 @@
 #include "runtime/buffers.h"
 #include "runtime/fork.h"
 #include "runtime/gil.h"
+#include "runtime/overlap.h"
 #include "runtime/pool.h"
 
 namespace py = pybind11;
@@ -336,7 +337,7 @@ class Reads {
     if (state_->tasks) return;
     state_->tasks = state_->plan.tasks();
     pool_ = pool;
-    if (threads > 0) pool->submit(state_->tasks, threads);
+    if (threads > 0) submit(*pool, threads);
   }
 
   bool wait() {
@@ -363,7 +364,7 @@ class Reads {
   bool run(Pool& pool, size_t threads) {
     require(!state_->tasks, "the reads have started");
     state_->tasks = state_->plan.tasks();
-    if (threads > 0 && state_->plan.cost() >= kWorthSharing) pool.submit(state_->tasks, threads);
+    if (state_->plan.cost() >= kWorthSharing || slow()) submit(pool, threads);
     try {
       return wait();
     } catch (const py::error_already_set&) {  // the caller's buffers must not change after this
@@ -379,7 +380,14 @@ class Reads {
     return state_->tasks ? state_->tasks->cost() : std::pair<int64_t, double>{};
   }
 
+  bool slow() const { return state_->plan.slow(); }
+
  private:
+  void submit(Pool& pool, size_t threads) {
+    if (slow()) return start_waiting(state_->tasks, threads + 1);
+    if (threads > 0) pool.submit(state_->tasks, threads);
+  }
+
   std::unique_ptr<Running> state_ = std::make_unique<Running>();
   std::weak_ptr<Pool> pool_;
 };
@@ -450,6 +458,12 @@ PYBIND11_MODULE(_core, module) {
       .def(py::init(&make_files))
       .def("check",
            [](Files& files, int32_t file) { without_gil([&] { read_one(files, {file}); }); })
+      .def("redirect",
+           [](Files& files, int64_t file, std::string path, int64_t inode, int64_t size,
+              int64_t mtime_ns) {
+             without_gil(
+                 [&] { files.redirect(file, std::move(path), {uint64_t(inode), size, mtime_ns}); });
+           })
       .def("gathers", [](Files& files,
                          int64_t file) { return can_gather() && files.acquire(file)->mappable(); })
       .def("duplicate", [](Files& files, int64_t file) { return files.acquire(file)->duplicate(); })
@@ -470,6 +484,7 @@ PYBIND11_MODULE(_core, module) {
       .def("locate", &Reads::locate)
       .def("start", &Reads::start)
       .def("done", &Reads::done)
+      .def("slow", &Reads::slow)
       .def("wait", &Reads::wait)
       .def("run", &Reads::run)
       .def("cost", &Reads::cost);
@@ -488,6 +503,12 @@ PYBIND11_MODULE(_core, module) {
     return py::object(py::make_tuple(py::bytes(found->rest), py::tuple(py::cast(found->shape)),
                                      found->address, found->size));
   });
+  module.def("keeps_inodes", [](const std::string& path) {
+    bool keeps = true;
+    without_gil([&] { keeps = keeps_inodes(path); });
+    return keeps;
+  });
+  module.def("allow_mapping", &allow_mapping);
   module.def("load_codec", &load_codec);
   module.def("set_cache_budget", &ChunkCache::set_budget);
   module.def("shrink_descriptors", &Files::shrink);

@@ -22,6 +22,7 @@ struct ChunkRead {
   std::vector<Range> uses;  // with offsets into the decoded chunk
 
   int64_t cost() const { return 512 + decoding_cost; }
+  bool slow() const { return files->slow(*warmth); }
 };
 
 // Delivers the chunks' boxes, and checks that each file is unchanged.

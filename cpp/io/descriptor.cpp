@@ -12,6 +12,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <thread>
 
 #include "runtime/error.h"
 #include "runtime/fork.h"
@@ -23,12 +24,25 @@ namespace {
 constexpr int64_t kMaxCall = int64_t{1} << 30;  // one pread moves less than 2 GiB
 constexpr int64_t kReadsBeforeMapping = 64;
 
-Identity identify(int fd) {
-  struct stat status;
-  while (fstat(fd, &status) != 0) {
-    if (errno == ESTALE) throw ReadError(Fault::changed, "it was deleted or replaced");
-    if (errno != EINTR) throw ReadError(Fault::system, "fstat", errno);
+constexpr int kMostRetries = 8;
+
+std::atomic<bool> mapping_allowed{true};
+
+// The kind of a file system, or zero where that is not known.
+template <class File>
+uint32_t system_of([[maybe_unused]] File file) {
+#ifdef __linux__
+  struct statfs system;
+  if constexpr (std::is_same_v<File, int>) {
+    if (fstatfs(file, &system) == 0) return uint32_t(system.f_type);
+  } else {
+    if (statfs(file, &system) == 0) return uint32_t(system.f_type);
   }
+#endif
+  return 0;
+}
+
+Identity identify(const struct stat& status) {
 #ifdef __APPLE__
   const timespec& time = status.st_mtimespec;
 #else
@@ -47,28 +61,83 @@ void compare(const Identity& now, const Identity& then) {
   if (now.mtime_ns != then.mtime_ns) throw ReadError(Fault::changed, "it was modified");
 }
 
-}  // namespace
-
-std::shared_ptr<Descriptor> Descriptor::open(const std::string& path, const Identity& identity) {
-  int fd;
-  // O_NONBLOCK means nothing to a regular file, and stops a pipe put in its place from hanging us.
-  while ((fd = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) < 0) {
-    if (errno == ENOENT || errno == ENOTDIR || errno == ESTALE) {
-      throw ReadError(Fault::changed, "it was deleted or moved");
-    }
-    if (errno != EINTR) throw ReadError(Fault::system, "open", errno);
+int open_for_reading(const char* path) {
+  // O_NONBLOCK stops a pipe that was put in the file's place from hanging us. But a file that is
+  // leased, as by a file server, must be waited for, and Lustre's reads would fail with that flag.
+  int fd, flags = O_RDONLY | O_CLOEXEC | O_NONBLOCK;
+  while ((fd = ::open(path, flags)) < 0) {
+    if (errno != EINTR && !(errno == EWOULDBLOCK && flags & O_NONBLOCK)) return -1;
+    if (errno == EWOULDBLOCK) flags &= ~O_NONBLOCK;
   }
-  auto descriptor = std::make_shared<Descriptor>(fd, identity);
-  const Identity now = identify(fd);
-  if (now.inode != identity.inode) throw ReadError(Fault::changed, "it was replaced");
-  compare(now, identity);
-  return descriptor;
+  fcntl(fd, F_SETFL, 0);
+  return fd;
 }
 
-Descriptor::Descriptor(int fd, const Identity& identity)
-    : fd_(fd), identity_(identity), born_(generation()) {
+// Throws `changed` unless `path` still names the file that was indexed.
+int open_indexed(const std::string& path, const Identity& identity) {
+  const int fd = open_for_reading(path.c_str());
+  if (fd < 0 && (errno == ENOENT || errno == ENOTDIR || errno == ESTALE)) {
+    throw ReadError(Fault::changed, "it was deleted or moved");
+  }
+  if (fd < 0) throw ReadError(Fault::system, "open", errno);
+  try {
+    struct stat status;
+    while (fstat(fd, &status) != 0) {
+      if (errno != EINTR) throw ReadError(Fault::system, "fstat", errno);
+    }
+    if (uint64_t(status.st_ino) != identity.inode && keeps_inodes(path)) {
+      throw ReadError(Fault::changed, "it was replaced");
+    }
+    compare(identify(status), identity);
+  } catch (const ReadError&) {
+    close(fd);
+    throw;
+  }
+  return fd;
+}
+
+}  // namespace
+
+bool keeps_inodes(const std::string& path) {
+  switch (system_of(path.c_str())) {
+    case 0x65735546:  // FUSE
+    case 0xFF534D42:  // CIFS
+    case 0xFE534D42:  // SMB2
+    case 0x00004D44:  // FAT
+    case 0x2011BAB0:  // exFAT
+      return false;
+  }
+  return true;
+}
+
+void allow_mapping(bool allow) { mapping_allowed = allow; }
+
+std::shared_ptr<Descriptor> Descriptor::open(const std::string& path, const Identity& identity) {
+  return std::make_shared<Descriptor>(open_indexed(path, identity), path, identity);
+}
+
+Descriptor::Descriptor(int fd, std::string path, const Identity& identity)
+    : fd_(fd), path_(std::move(path)), identity_(identity), born_(generation()) {
+  note_file();
+}
+
+void Descriptor::note_file() const {
   struct stat status;
-  if (fstat(fd, &status) == 0) device_ = uint64_t(status.st_dev);
+  if (fstat(fd_, &status) == 0) device_ = uint64_t(status.st_dev), inode_ = uint64_t(status.st_ino);
+}
+
+void Descriptor::recover(const char* call, int code, int attempt) const {
+  if (code == EINTR) return;
+  if ((code != EAGAIN && code != ESTALE) || attempt > kMostRetries) {
+    throw ReadError(Fault::system, call, code);
+  }
+  if (code == EAGAIN) return std::this_thread::sleep_for(std::chrono::milliseconds(1 << attempt));
+  // The server has forgotten the handle. A new one takes its number, which other threads are using.
+  const int fresh = open_indexed(path_, identity_);
+  dup2(fresh, fd_);
+  fcntl(fd_, F_SETFD, FD_CLOEXEC);
+  close(fresh);
+  note_file();
 }
 
 Descriptor::~Descriptor() {
@@ -82,25 +151,26 @@ bool Descriptor::inherited() const { return born_ != generation(); }
 // devices can have the same inode number.
 bool Descriptor::holds_same_file() const {
   struct stat status;
-  return fstat(fd_, &status) == 0 && uint64_t(status.st_ino) == identity_.inode &&
+  return fstat(fd_, &status) == 0 && uint64_t(status.st_ino) == inode_ &&
          uint64_t(status.st_dev) == device_;
 }
 
-std::shared_ptr<Descriptor> Descriptor::reopen(const std::string& path) {
-  if (!holds_same_file()) return open(path, identity_);
+std::shared_ptr<Descriptor> Descriptor::reopen() {
+  if (!holds_same_file()) return open(path_, identity_);
 #ifdef __linux__
   try {
-    return open("/proc/self/fd/" + std::to_string(fd_), identity_);
+    const int fd = open_indexed("/proc/self/fd/" + std::to_string(fd_), identity_);
+    return std::make_shared<Descriptor>(fd, path_, identity_);
   } catch (const ReadError&) {  // no /proc here
   }
 #endif
   try {
-    return open(path, identity_);
+    return open(path_, identity_);
   } catch (const ReadError&) {
     if (!owned_.exchange(false)) throw;
   }
   // pread does not use the file position that is shared with the parent.
-  return std::make_shared<Descriptor>(fd_, identity_);
+  return std::make_shared<Descriptor>(fd_, path_, identity_);
 }
 
 int Descriptor::duplicate() const {
@@ -109,23 +179,28 @@ int Descriptor::duplicate() const {
   return copy;
 }
 
-void Descriptor::check() const { compare(identify(fd_), identity_); }
+void Descriptor::check() const {
+  struct stat status;
+  for (int attempt = 0; fstat(fd_, &status) != 0; ++attempt) recover("fstat", errno, attempt);
+  compare(identify(status), identity_);
+}
 
 void Descriptor::read(int64_t offset, int64_t size, std::byte* out) const {
-  while (size > 0) {
+  for (int attempt = 0; size > 0;) {
     const ssize_t got = pread(fd_, out, size_t(std::min(size, kMaxCall)), off_t(offset));
     if (got > 0) {
       bytes_read += got;
-      out += got;
-      offset += got;
-      size -= got;
-    } else if (got == 0 || errno != EINTR) {
-      const int code = errno;
+      out += got, offset += got, size -= got, attempt = 0;
+    } else if (const int code = errno; got == 0 || code != EINTR) {
       check();
-      if (got < 0) throw ReadError(Fault::system, "pread", code);
-      throw ReadError(Fault::truncated, "no data at byte " + std::to_string(offset));
+      if (got == 0) throw ReadError(Fault::truncated, "no data at byte " + std::to_string(offset));
+      recover("pread", code, attempt++);
     }
   }
+}
+
+bool Descriptor::read_timed(int64_t offset, int64_t size, std::byte* out, Warmth& warmth) const {
+  return warmth.latency.time(size, [&] { read(offset, size, out); }) > 40000 + 2 * size;
 }
 
 int64_t Descriptor::read_cached([[maybe_unused]] int64_t offset, [[maybe_unused]] int64_t size,
@@ -144,9 +219,11 @@ int64_t Descriptor::read_cached([[maybe_unused]] int64_t offset, [[maybe_unused]
 
 void Descriptor::read_probing(int64_t offset, int64_t size, std::byte* out, Warmth& warmth) {
   const int64_t cached = read_cached(offset, size, out);
-  cached >= 0 && cached < size ? warmth.miss() : warmth.hit(1);
+  if (cached == size) return warmth.hit(1);
   const int64_t done = std::max<int64_t>(cached, 0);
-  read(offset + done, size - done, out + done);
+  // Where the system cannot say what is cached, the clock has to.
+  const bool waited = read_timed(offset + done, size - done, out + done, warmth);
+  waited || cached >= 0 ? warmth.miss() : warmth.hit(1);
 }
 
 void Descriptor::prefetch([[maybe_unused]] int64_t offset, [[maybe_unused]] int64_t size) const {
@@ -160,10 +237,8 @@ bool Descriptor::mappable() const {
   // Under an address-space limit, a mapping would use up what the program needs.
   rlimit limit;
   if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur != RLIM_INFINITY) return false;
-  struct statfs system;
-  if (fstatfs(fd_, &system) != 0) return false;
   // Local file systems only: over a network, mappings crawl.
-  switch (uint32_t(system.f_type)) {
+  switch (mapping_allowed ? system_of(fd_) : 0) {
     case 0x0000EF53:  // ext2, ext3, ext4
     case 0x58465342:  // xfs
     case 0x9123683E:  // btrfs

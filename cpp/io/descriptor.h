@@ -19,19 +19,24 @@ struct Identity {
   int64_t mtime_ns;
 };
 
+// False on file systems that may give an untouched file another inode number at any time.
+bool keeps_inodes(const std::string& path);
+
+void allow_mapping(bool allow);
+
 class Descriptor {
  public:
   // Throws `changed` unless `path` still names the file that was indexed.
   static std::shared_ptr<Descriptor> open(const std::string& path, const Identity& identity);
 
-  Descriptor(int fd, const Identity& identity);
+  Descriptor(int fd, std::string path, const Identity& identity);
   Descriptor(const Descriptor&) = delete;
   Descriptor& operator=(const Descriptor&) = delete;
   ~Descriptor();
 
-  // In a forked child: a descriptor of the child's own for the same file, even if `path` names
+  // In a forked child: a descriptor of the child's own for the same file, even if its path names
   // another by now. Takes over the inherited one where nothing else reaches that file.
-  std::shared_ptr<Descriptor> reopen(const std::string& path);
+  std::shared_ptr<Descriptor> reopen();
 
   bool inherited() const;
   int64_t size() const { return identity_.size; }
@@ -44,6 +49,9 @@ class Descriptor {
 
   // Reads all of the range or throws.
   void read(int64_t offset, int64_t size, std::byte* out) const;
+
+  // Like `read`, and notes its latency. Returns whether it took longer than a cached read would.
+  bool read_timed(int64_t offset, int64_t size, std::byte* out, Warmth& warmth) const;
 
   // Reads as much as the page cache holds, without waiting for the disk. Returns the byte count,
   // or -1 where the system cannot do that.
@@ -65,11 +73,15 @@ class Descriptor {
 
  private:
   bool holds_same_file() const;
+  void note_file() const;
+  // Throws, unless a call that failed with this error is worth making again.
+  void recover(const char* call, int code, int attempt) const;
 
   const int fd_;
+  const std::string path_;
   const Identity identity_;
   const uint64_t born_;
-  uint64_t device_ = 0;
+  mutable std::atomic<uint64_t> device_{0}, inode_{0};
   std::atomic<bool> owned_{true};
   std::atomic<bool> can_probe_{true};
   std::atomic<int64_t> small_reads_{0};

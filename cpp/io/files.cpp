@@ -61,10 +61,10 @@ bool Files::shrink() {
   return true;
 }
 
-std::shared_ptr<Descriptor> Files::open(size_t file) const {
+std::shared_ptr<Descriptor> Files::open(const std::string& path, const Identity& identity) {
   for (int attempt = 1;; ++attempt) {
     try {
-      return Descriptor::open(paths_[file], identities_[file]);
+      return Descriptor::open(path, identity);
     } catch (const ReadError& error) {
       if ((error.code != EMFILE && error.code != ENFILE) || attempt == kOpenAttempts) throw;
       // With nothing cached, other threads may still be about to let go of theirs.
@@ -75,7 +75,8 @@ std::shared_ptr<Descriptor> Files::open(size_t file) const {
 
 std::shared_ptr<Descriptor> Files::acquire(int64_t file) {
   Slot& slot = slots_.at(size_t(file));
-  std::shared_ptr<Descriptor> inherited;
+  std::shared_ptr<Descriptor> inherited, fresh;
+  std::shared_ptr<const Copy> copy;
   {
     Lock lock(fork_lock());
     if (slot.descriptor) {
@@ -83,16 +84,40 @@ std::shared_ptr<Descriptor> Files::acquire(int64_t file) {
       if (!slot.descriptor->inherited()) return slot.descriptor;
       inherited = slot.descriptor;
     }
+    copy = slot.copy;
   }
-  const auto fresh = inherited ? inherited->reopen(paths_[size_t(file)]) : open(size_t(file));
+  latency_.time(0, [&] {
+    try {
+      if (inherited || copy)
+        fresh = inherited ? inherited->reopen() : open(copy->path, copy->identity);
+    } catch (const ReadError&) {
+      if (!copy) throw;
+    }
+    if (!fresh) fresh = open(paths_[size_t(file)], identities_[size_t(file)]);
+  });
   const size_t keep = capacity();
   Closing closing;
   Lock lock(fork_lock());
+  if (slot.copy != copy) return fresh;  // it was redirected meanwhile
   if (!slot.descriptor) slot.place = recent().insert(recent().begin(), &slot);
   closing.push_back(std::move(slot.descriptor));
   slot.descriptor = fresh;
   evict(keep, closing);
   return fresh;
+}
+
+void Files::redirect(int64_t file, std::string path, const Identity& identity) {
+  Slot& slot = slots_.at(size_t(file));
+  require(identity.size == size(file), "a copy has the size of its file");
+  auto copy = std::make_shared<const Copy>(Copy{std::move(path), identity});
+  std::shared_ptr<Descriptor> closing;
+  Lock lock(fork_lock());
+  slot.copy = std::move(copy);
+  if ((closing = std::move(slot.descriptor))) recent().erase(slot.place);
+}
+
+size_t Files::depth(const Warmth& warmth) const {
+  return std::min(std::max(warmth.latency.depth(), latency_.depth()), capacity() / 2);
 }
 
 void Files::close() {

@@ -21,6 +21,20 @@ class Files {
   // `close` or the cache does meanwhile.
   std::shared_ptr<Descriptor> acquire(int64_t file);
 
+  // From now on, reads of a file go to this copy of it, for as long as that can be opened.
+  void redirect(int64_t file, std::string path, const Identity& identity);
+
+  // Whether reads, openings or checks wait long enough to be worth overlapping.
+  bool slow(const Warmth& warmth) const { return warmth.latency.slow() || latency_.slow(); }
+
+  // How many files to work on at a time if they are slow.
+  size_t depth(const Warmth& warmth) const;
+
+  // Throws `changed` if the file of one of its descriptors has changed.
+  void check(const Descriptor& descriptor) {
+    latency_.time(0, [&] { descriptor.check(); });
+  }
+
   // Releases the descriptors. They reopen on demand.
   void close();
 
@@ -34,7 +48,12 @@ class Files {
   static bool shrink();
 
  private:
+  struct Copy {
+    std::string path;
+    Identity identity;
+  };
   struct Slot {
+    std::shared_ptr<const Copy> copy;
     std::shared_ptr<Descriptor> descriptor;
     std::list<Slot*>::iterator place;
   };
@@ -42,12 +61,13 @@ class Files {
 
   static std::list<Slot*>& recent();
   static void evict(size_t keep, Closing& closing);
-  std::shared_ptr<Descriptor> open(size_t file) const;
+  std::shared_ptr<Descriptor> open(const std::string& path, const Identity& identity);
 
   const std::vector<std::string> paths_;
   const std::vector<Identity> identities_;
   const uint64_t id_;
   std::vector<Slot> slots_;
+  Latency latency_;  // of opening and checking
 };
 
 }  // namespace h5feed

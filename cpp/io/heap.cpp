@@ -91,8 +91,12 @@ HeapObject HeapObject::parse(const std::byte* element) {
           int64_t(little_endian(element + 12, 4))};
 }
 
+bool is_known(const Files& files, int64_t file, const HeapObject& object) {
+  return ChunkCache::instance().contains({files.id(), file, object.address, 0});
+}
+
 void prefetch(Files& files, int64_t file, const HeapObject& object) {
-  if (ChunkCache::instance().contains({files.id(), file, object.address, 0})) return;
+  if (is_known(files, file, object)) return;
   files.acquire(file)->prefetch(object.address, kFirstWindow);
 }
 

@@ -25,4 +25,7 @@ void locate(Files& files, int64_t file, HeapObject& object, int64_t size, Warmth
 // Starts the disk on the object's collection, unless that has been walked already.
 void prefetch(Files& files, int64_t file, const HeapObject& object);
 
+// Whether the object's collection has been walked, so that locating it needs no read.
+bool is_known(const Files& files, int64_t file, const HeapObject& object);
+
 }  // namespace h5feed

@@ -6,6 +6,8 @@
 #include <atomic>
 #include <cstdint>
 
+#include "io/latency.h"
+
 namespace h5feed {
 
 class Warmth {
@@ -25,6 +27,9 @@ class Warmth {
     hits_.store(0, kRelaxed);
     missed_.store(true, kRelaxed);
   }
+
+  // Of the reads that the cache did not serve, or that the system would not say that it could.
+  Latency latency;
 
  private:
   static constexpr auto kRelaxed = std::memory_order_relaxed;

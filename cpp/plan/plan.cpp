@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "io/ranges.h"
+#include "runtime/overlap.h"
 
 namespace h5feed {
 namespace {
@@ -16,6 +17,8 @@ constexpr int64_t kLookupCost = 4 << 10;
 constexpr int64_t kTaskCost = 1 << 20;
 // A task prefetches its ranges together, so a longer one keeps the disk's queue deeper.
 constexpr int64_t kColdTaskCost = 8 << 20;
+// On slow storage, a task reads its chunks all at once. This is about 16 MiB of them.
+constexpr int64_t kSlowChunkTaskCost = 256 << 20;
 
 // Makes a task of each stretch of items that costs about `limit`, and returns the total cost.
 template <class T, class Body>
@@ -77,29 +80,36 @@ Plan::PlannedRead& Plan::new_read(const LayoutTable& table, const std::vector<Ca
 }
 
 void HeapLookup::run(int64_t begin, int64_t end, int64_t read) const {
-  // Calls `visit` on each value that lies in a file. Those in memory have their addresses already.
-  const auto for_each = [&](auto visit) {
-    for (int64_t i = begin; i < end; ++i) {
-      const int64_t* array = table->array(arrays[i]);
-      const Encoding& encoding = table->encoding(array);
-      HeapObject object = HeapObject::parse(elements + i * HeapObject::kStoredSize);
-      object.address += encoding.heap_base;
-      try {
-        if (object.length && encoding.storage != Storage::memory) visit(array[kFile], object);
-      } catch (ReadError& error) {
-        error.site = {array[kFile], arrays[i], read};
-        throw;
-      }
-      addresses[i] = object.address, lengths[i] = object.length;
+  // Calls `visit` on a value, if it lies in a file. One in memory has its address already.
+  const auto with_value = [&](int64_t i, auto visit) {
+    const int64_t* array = table->array(arrays[i]);
+    const Encoding& encoding = table->encoding(array);
+    HeapObject object = HeapObject::parse(elements + i * HeapObject::kStoredSize);
+    object.address += encoding.heap_base;
+    try {
+      if (object.length && encoding.storage != Storage::memory) visit(array[kFile], object);
+    } catch (ReadError& error) {
+      error.site = {array[kFile], arrays[i], read};
+      throw;
     }
+    addresses[i] = object.address, lengths[i] = object.length;
   };
   Files& files = *table->files;
-  if (table->warmth.cold()) {
-    for_each([&](int64_t file, HeapObject& object) { prefetch(files, file, object); });
+  Warmth& warmth = table->warmth;
+  const auto find = [&](int64_t file, HeapObject& object) {
+    locate(files, file, object, times(object.length, unit), warmth);
+  };
+  for (int64_t i = begin; i < end && warmth.cold() && !files.slow(warmth); ++i) {
+    with_value(i, [&](int64_t file, HeapObject& object) { prefetch(files, file, object); });
   }
-  for_each([&](int64_t file, HeapObject& object) {
-    locate(files, file, object, times(object.length, unit), table->warmth);
-  });
+  std::vector<int64_t> late;
+  for (int64_t i = begin; i < end; ++i) {
+    with_value(i, [&](int64_t file, HeapObject& object) {
+      files.slow(warmth) && !is_known(files, file, object) ? late.push_back(i) : find(file, object);
+    });
+  }
+  if (late.empty()) return;
+  overlap(late.size(), files.depth(warmth), [&](size_t i) { with_value(late[i], find); });
 }
 
 void Plan::add(const HeapLookup& lookup) {
@@ -146,12 +156,15 @@ std::shared_ptr<Tasks> Plan::tasks() {
   // virtual arrays go back and forth between files.
   const auto by_file = [](const auto& a, const auto& b) { return a.file < b.file; };
   std::vector<Task> tasks;
+  slow_ = std::any_of(reads_.begin(), reads_.end(), [](const PlannedRead& read) {
+    return read.table->files && read.table->files->slow(read.table->warmth);
+  });
   sort(chunks_, by_file);
-  cost_ = add_tasks(chunks_, 4 * kTaskCost, tasks, read_chunks);
+  cost_ = add_tasks(chunks_, slow_ ? kSlowChunkTaskCost : 4 * kTaskCost, tasks, read_chunks);
   for (PlannedRead& read : reads_) {
     const LayoutTable& table = *read.table;
     if (table.sparse.offsets.size) continue;
-    const int64_t limit = table.warmth.cold() ? kColdTaskCost : kTaskCost;
+    const int64_t limit = slow_ || table.warmth.cold() ? kColdTaskCost : kTaskCost;
     if (table.files && table.files->count() > 1) sort(read.from_file, by_file);
     cost_ += add_tasks(read.from_file, limit, tasks, [&](Range* begin, Range* end) {
       read_ranges(*table.files, begin, end, table.warmth, read.number);
@@ -173,12 +186,17 @@ std::shared_ptr<Tasks> Plan::tasks() {
     });
     if (read.unread.empty()) continue;
     tasks.push_back([&] {
+      std::vector<Site> late;
       int32_t checked = -1;
       for (const int32_t array : read.unread) {
         const auto file = int32_t(table.array(array)[kFile]);
-        if (std::exchange(checked, file) != file)
-          read_one(*table.files, {file, array, read.number});
+        if (std::exchange(checked, file) == file) continue;
+        const Site site{file, array, read.number};
+        table.files->slow(table.warmth) ? late.push_back(site) : read_one(*table.files, site);
       }
+      if (late.empty()) return;
+      overlap(late.size(), table.files->depth(table.warmth),
+              [&](size_t i) { read_one(*table.files, late[i]); });
     });
   }
   const size_t early = tasks.size();

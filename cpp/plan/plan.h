@@ -52,6 +52,9 @@ class Plan {
   // Roughly the time that the tasks take, counted in bytes copied.
   int64_t cost() const { return cost_; }
 
+  // Whether the tasks will mostly wait, because the storage has been slow.
+  bool slow() const { return slow_; }
+
  private:
   // The ranges of samples that differ only in the row at which they start.
   struct Rows {
@@ -84,6 +87,7 @@ class Plan {
   std::vector<ChunkRead> chunks_;
   std::unordered_map<ChunkKey, size_t, ChunkKey::Hash> chunk_index_;
   int64_t cost_ = 0;
+  bool slow_ = false;
 };
 
 }  // namespace h5feed

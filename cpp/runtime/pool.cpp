@@ -37,7 +37,7 @@ struct Pool::State {
   std::mutex mutex;
   std::condition_variable wake;
   std::deque<std::shared_ptr<Tasks>> queue;
-  size_t threads = 0;
+  size_t threads = 0, busy = 0;
   bool closed = false;
 
   // Call it with the lock held. It releases the lock while the task runs.
@@ -56,7 +56,9 @@ struct Pool::State {
   void serve() {
     std::unique_lock<std::mutex> lock(mutex);
     while (wake.wait_for(lock, kIdleLimit, [&] { return closed || !queue.empty(); }) && !closed) {
+      ++busy;
       run_one(lock);
+      --busy;
     }
     --threads;
   }
@@ -81,7 +83,7 @@ void Pool::submit(std::shared_ptr<Tasks> tasks, size_t threads) {
   {
     std::lock_guard<std::mutex> lock(state_->mutex);
     try {
-      for (; state_->threads < std::min(threads, wanted + state_->queue.size());
+      for (; state_->threads < std::min(threads, wanted + state_->busy + state_->queue.size());
            ++state_->threads) {
         const BlockedSignals blocked;
         std::thread([state = state_] { state->serve(); }).detach();

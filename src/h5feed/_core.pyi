@@ -21,6 +21,9 @@ class Files:
     def check(self, file: int, /) -> None:
         """Opens the file if need be, and raises unless it is unchanged."""
 
+    def redirect(self, file: int, path: bytes, inode: int, size: int, mtime_ns: int, /) -> None:
+        """Sends later reads to a copy of the file, for as long as that can be opened."""
+
     def gathers(self, file: int, /) -> bool:
         """Whether many small ranges of this file can be read in one system call."""
 
@@ -90,6 +93,9 @@ class Reads:
     def done(self) -> bool:
         """Whether the reads were started and have ended, so that `wait` would return at once."""
 
+    def slow(self) -> bool:
+        """Whether the reads were started on storage that has made earlier ones wait for long."""
+
     def start(self, pool: Pool, threads: int, /) -> None: ...
     def wait(self) -> bool:
         """Works on the started reads until they are done. An interrupt leaves them running."""
@@ -132,6 +138,10 @@ def plain_header(
     """The members of `PlainHeader` in cpp/io/header.h."""
 
 def lookup3(data: bytes, /) -> int: ...
+def keeps_inodes(path: bytes, /) -> bool:
+    """False on file systems that may give an untouched file another inode number at any time."""
+
+def allow_mapping(allow: bool, /) -> None: ...
 def load_codec(number: int, library: str, /) -> str: ...
 def set_cache_budget(size: int, /) -> None: ...
 def shrink_descriptors() -> bool: ...

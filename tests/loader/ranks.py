@@ -63,6 +63,7 @@ def with_accelerate(loader):
     return [[label for batch in loader for label in batch.tolist()] for _ in range(2)]
 
 
+early = BlockShuffleSampler(ds, block_size=7)  # before the process group
 torch.distributed.init_process_group("gloo")
 single = {"num_replicas": 1, "rank": 0} if framework == "accelerate" else {}
 shuffle = {"sampler": DistributedSampler(ds)} if framework == "torch" else {"shuffle": True}
@@ -70,12 +71,20 @@ loaders = {
     "DataLoader": DataLoader(ds, 10, **shuffle),
     "Loader": Loader(negated, 10, **shuffle, prefetch_factor=3, batch_transform=torch.neg),
     "blocks": Loader(ds, 10, sampler=BlockShuffleSampler(ds, block_size=7, **single)),
+    "early blocks": Loader(ds, 10, sampler=early),
 }
 run = {"torch": plain, "lightning": with_lightning, "accelerate": with_accelerate}[framework]
 results = {}
 for name, each in loaders.items():
     reads.clear()
     results[name] = {"epochs": run(each), "reads": len(reads)}
+if framework == "accelerate":
+    import accelerate
+
+    ragged = RowDataset(path, {"row": Field("y", offsets="offsets")})
+    loader = Loader(ragged, 2, batch_transform=lambda batch: [-row for row in batch["row"]])
+    batches = accelerate.Accelerator(cpu=True).prepare(loader)
+    results["ragged"] = [[row.tolist() for row in batch] for batch in batches]
 path.with_name(f"rank{os.environ['RANK']}.json").write_text(json.dumps(results))
 torch.distributed.barrier()
 torch.distributed.destroy_process_group()

@@ -174,9 +174,6 @@ def test_a_state_of_version_1_still_loads(train):
     ("other", "words"),
     [
         (lambda ds: Loader(TensorDataset(torch.ones(9)), 10), "length of 103"),
-        (lambda ds: Loader(ds, 11), "batch size of 10"),
-        (lambda ds: Loader(ds, 10, sampler=DistributedSampler(ds, 2, 0)), "world size of 1"),
-        (lambda ds: Loader(ds, 10, in_order=False), "in_order"),
         (lambda ds: Loader(ds, 10, generator=seeded(1)), "another `generator`"),
     ],
 )

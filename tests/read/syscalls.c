@@ -15,6 +15,9 @@
 #define FAIL(code) (errno = (code), -1)
 
 _Atomic long injected;
+/* With "slow": the requests so far, and the most that were in flight together. */
+_Atomic long requests, most_in_flight;
+static _Atomic long in_flight;
 /* The most ranges that were prefetched in a row, with no read that waits between them. */
 _Atomic long longest_prefetch;
 static _Thread_local long prefetched;
@@ -27,8 +30,29 @@ static int fault(const char* name) {
   return active;
 }
 
+static void request(const char* kind) {
+  if (!fault(kind)) return;
+  const long now = ++in_flight;
+  if (now > most_in_flight) most_in_flight = now;
+  ++requests;
+  usleep(5000);
+  --in_flight;
+}
+
+/* With "stale", a descriptor stays stale until a new one takes its number. */
+static _Atomic char renewed[4096];
+
+int dup2(int from, int to) {
+  renewed[to % 4096] = !fault("for-good");
+  return REAL(dup2)(from, to);
+}
+
 ssize_t pread64(int fd, void* out, size_t size, off64_t offset) {
   prefetched = 0;
+  request("slow-reads");
+  if (!renewed[fd % 4096] && fault("stale")) return FAIL(ESTALE);
+  if (fault("EAGAIN") && (++calls % 50 == 1 || fcntl(fd, F_GETFL) & O_NONBLOCK))
+    return FAIL(EAGAIN);
   if (fault("EIO")) return FAIL(EIO);
   if (fault("EINTR") && ++calls % 3 != 0) return FAIL(EINTR);
   return REAL(pread64)(fd, out, fault("short") ? (size + 2) / 3 : size, offset);
@@ -80,6 +104,7 @@ int open64(const char* path, int flags, ...) {
   va_start(rest, flags);
   const int mode = flags & (O_CREAT | O_TMPFILE) ? va_arg(rest, int) : 0;
   va_end(rest);
+  request("slow-opens");
   if (strncmp(path, "/proc/", 6) == 0 && fault("no-proc")) return FAIL(ENOENT);
   return REAL(open64)(path, flags, mode);
 }

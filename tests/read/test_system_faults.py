@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from builders import ragged
 from oracle import numbers, run_python, write_h5
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="Linux")
@@ -37,6 +38,11 @@ def run(tmp_path_factory):
     np.save(folder / "x.npy", x)
     np.savez(folder / "stored.npz", x=x)
     np.savez_compressed(folder / "deflated.npz", x=x)
+    write_h5(folder / "ragged.h5", {"x": ragged(np.tile(x[:300], 20), "f4")})
+    for i in range(64):
+        write_h5(
+            folder / f"part_{i}.h5", {"x": x[i : i + 1]}, compression="gzip" if i % 2 else None
+        )
     write_h5(folder / "plain.h5", {"x": x})
     write_h5(folder / "chunked.h5", {"x": x}, chunks=(64, 50))
     write_h5(folder / "gzip.h5", {"x": x}, chunks=(64, 50), compression="gzip")
@@ -163,3 +169,97 @@ if os.fork() == 0:
 os.wait()
 """
     assert run(script) == "True\n"
+
+
+SLOW = """
+import torch
+from torch.utils.data import DataLoader
+def counter(name):
+    return ctypes.c_long.in_dll(ctypes.CDLL(None), name)
+most, requests = counter("most_in_flight"), counter("requests")
+def with_most(batch):
+    return torch.stack(batch), most.value
+"""
+
+
+def test_slow_reads_overlap_on_every_layout_and_in_workers(run):
+    """The rows are too far apart to be merged, and each is in chunks of its own."""
+    script = """
+apart = np.arange(0, 2000, 222)
+for name in ("chunked.h5", "gzip.h5", "ragged.h5"):
+    ds = h5feed.RowDataset(f"{folder}/{name}")
+    chosen = apart % len(ds)
+    for fault in ("no-nowait no-mmap slow-reads", "uncached no-mmap no-fadvise slow-reads"):
+        os.environ["FAULT"], most.value = fault, 0
+        assert all(np.array_equal(row[:200], x[i]) for row, i in zip(ds[chosen], chosen))
+        print(most.value)
+    os.environ["FAULT"] = ""
+os.environ["FAULT"], most.value = "no-nowait no-mmap slow-reads", 0
+ds = h5feed.RowDataset(f"{folder}/plain.h5")
+((batch, in_worker),) = DataLoader(ds, batch_sampler=[apart], num_workers=1, collate_fn=with_most)
+assert np.array_equal(batch, x[apart])
+print(in_worker)
+"""
+    counts = list(map(int, run(SLOW + script).split()))
+    assert len(counts) == 7
+    assert min(counts) >= 4
+
+
+def test_a_loader_keeps_small_batches_in_flight_and_merges_near_rows(run):
+    script = """
+ds = h5feed.RowDataset(f"{folder}/plain.h5")
+os.environ["FAULT"] = "no-nowait no-mmap slow-reads"
+order = np.random.default_rng(0).permutation(2000)[:300]
+assert np.array_equal(torch.cat(list(h5feed.Loader(ds, 1, sampler=order))), x[order])
+print(most.value)
+requests.value = 0
+assert np.array_equal(ds[::20], x[::20])
+print(requests.value)
+"""
+    most, requests = map(int, run(SLOW + script).split())
+    assert most >= 8
+    assert requests <= 3
+
+
+def test_slow_openings_overlap(run):
+    script = """
+for pattern in ("part_*[02468].h5", "part_*[13579].h5"):
+    for cache in (False, True):
+        os.environ["FAULT"] = ""
+        ds = h5feed.RowDataset(f"{folder}/{pattern}", h5feed.Field("x", cache=cache))
+        ds._contents.fields[0].table.files.core.close()
+        os.environ["FAULT"], most.value = "slow-opens", 0
+        assert np.array_equal(ds[:], x["1" in pattern : 64 : 2])
+        print(most.value)
+"""
+    assert min(map(int, run(SLOW + script).split())) >= 8
+
+
+def test_a_stale_descriptor_is_reopened_or_named(run):
+    script = """
+native = arrays(True)
+for fault in ("no-nowait no-mmap EAGAIN", "no-nowait no-mmap stale"):
+    os.environ["FAULT"] = fault
+    check(native)
+os.environ["FAULT"] = ""
+held = h5feed.open(f"{folder}/part_0.h5")["x"]
+os.environ["FAULT"] = "no-nowait stale for-good"
+try:
+    for _ in range(2):
+        held[0]
+        ours = next(n for n in range(99) if "part_0" in os.path.realpath(f"/proc/self/fd/{n}"))
+        ctypes.CDLL(None).dup2(ours, ours)  # in case an earlier file with this number was renewed
+except OSError as error:
+    print(error.errno == errno.ESTALE and "part_0.h5" in str(error))
+"""
+    assert run(script) == "True\n"
+
+
+def test_mapping_can_be_turned_off(run):
+    script = """
+for setting in ("0", "1"):
+    os.environ["H5FEED_MMAP"] = setting
+    check(kept := arrays(True))
+    print("plain.h5" in open("/proc/self/maps").read())
+"""
+    assert run(script).split()[0] == "False"

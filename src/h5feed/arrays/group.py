@@ -101,6 +101,8 @@ class Group(Mapping[str, Any]):
         return list(index.listings[self._path])
 
     def __contains__(self, key: object) -> bool:
+        if isinstance(key, h5py.Reference):
+            return bool(key) and self.get(key) is not None
         if not isinstance(key, str) or not key:
             return False
         path = join(self._path, key)

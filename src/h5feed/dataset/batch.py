@@ -62,10 +62,15 @@ class FlatDataset:
     ) -> None:
         self.datasets = datasets
         self.contents = [dataset._contents for dataset in datasets]
+        self.stages = [each.stage for each in self.contents if each.stage]
         self.in_order = in_order  # whether the positions are known to rise with the sample numbers
         self._positions = positions
         widths = [each.draws for each in self.contents if each.draws is not None]
         self.draws = max(widths, default=None)  # as in `Contents`
+
+    def tend_stages(self) -> None:
+        for stage in self.stages:
+            stage.tend()
 
     def positions(self, indices: Any) -> Integers:
         if self._positions:
@@ -149,6 +154,8 @@ class Batch:
     def __init__(self, flat: FlatDataset, indices: Any, allocate: memory.Allocate) -> None:
         self.reads = Reads()
         self._flat, self._parts, self._allocate = flat, flat.split(indices), allocate
+        if flat.stages:
+            flat.tend_stages()
         self.size = 0
         for part in self._parts:
             self.size += part.samples.size

@@ -130,7 +130,10 @@ def trace(steps: Sequence[Step], reader: FieldReader, shape: list[PerSample], cu
         return Trace([Stage([*shape], torch.uint8)], 0, {}, bool(shape) and not is_dict)
     view = View([*shape, *inner])
     if sequences or -1 in cut.window:  # any two lengths that differ stand for theirs
-        view.axes[:1] = [ViewAxis(0, np.arange(1, 3), known=False)]
+        view.axes[:1] = [
+            ViewAxis(n, np.arange(1, 3) if length < 0 else length, known=length >= 0)
+            for n, length in enumerate(reader.row_shape)
+        ]
     fixed = view.axes[len(shape) :]
     first = reader.targets[0].casts[0]
     stored = np.dtype(first.dtype if first.unpacked_in is None else first.unpacked_in)

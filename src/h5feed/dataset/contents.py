@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import unreadable, where
+from ..files.staging import Stage, staging_folder
+from ..formats.source import parts
 from ..index import patterns
 from ..index.axes import SampleAxes
-from ..index.cache import load_or_scan, without_cache
-from ..index.categories import with_common_codes
+from ..index.cache import load_or_scan, load_staged, without_cache
+from ..index.categories import is_categorical, with_common_codes
+from ..index.cells import with_common_cells
 from ..index.index import EVERY_ARRAY, FileIndex, IndexEntries, IndexField, IndexQuery
 from ..index.patches import PatchOptions
 from ..index.rows import RowIndex
@@ -24,11 +27,20 @@ from .cautions import warn_of_conventions, warn_of_fallbacks
 from .cuts import make_cut
 from .draws import DrawColumns
 from .field_types import common_dtype
-from .fields import Attr, Field, Mask, Origin
+from .fields import Attr, Field, Mask, Origin, tidy_decode
 from .own_values import column_field, is_column, numbering_for
 from .sampling import Sampling, build_index, position_shape, unpadded_rows
 from .structure import Branch, Structure, parse
 from .transformed_field import TransformedField
+
+
+class Access(NamedTuple):
+    """The arguments that every dataset has for how its files are read."""
+
+    index_cache: patterns.Path | None
+    native: bool
+    decode: bool | None
+    stage: patterns.Path | None
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,7 @@ class Contents:
     place: str  # the files, for a message
     draws: int | None  # the random numbers that a sample needs; None if no field has transforms
     categories: dict[str, list[Any]]  # by each categorical field's key
+    stage: Stage | None
 
     def describe(self, entry: int, position: Position) -> str:
         """A sample's file and position, for a message."""
@@ -85,6 +98,13 @@ class _IndexFields:
     def __init__(self, files: list[str], decode: bool | None) -> None:
         self.files, self._decode = [files], decode
         self.fields: dict[IndexField, int] = {}
+
+    def decodes_entries(self) -> bool:
+        """A field that is the entry itself decides, if there is one."""
+        own = [
+            each.decode for each in self.fields if each.key in (None, ".") and not each.attribute
+        ]
+        return any(own or [self._decode])
 
     def _others(self, files: patterns.Files) -> int:
         own, others = self.files[0], patterns.find_files(files, "file")
@@ -169,14 +189,21 @@ def _describe_files(entries: IndexEntries) -> str:
     return where(entries.files[0]) + (f" and {others:,} more" if others else "")
 
 
-def _unite_categories(fields: list[IndexField], scanned: FileIndex) -> dict[str, list[Any]]:
-    """Replaces the tables of categoricals with ones that give common codes."""
-    found = {}
+def _unite(fields: list[IndexField], scanned: FileIndex) -> dict[str, list[Any]]:
+    """Replaces the tables whose files have to agree on something. Returns each key's categories."""
+    categoricals: dict[str, list[tuple[dict[str, LayoutTable], str]]] = {}
     for field, tables in zip(fields, scanned.tables, strict=True):
         for name, table in tables.items():
-            tables[name], categories = with_common_codes(table)
-            if categories is not None:
-                found[table.keys[0] if field.key is None else name] = categories
+            tables[name] = with_common_cells(table)
+            if is_categorical(table):
+                is_root = field.key is None and not len(scanned.entries.keys)
+                key = "/".join(parts(table.keys[0] if is_root else name)).removesuffix("/codes")
+                categoricals.setdefault(key, []).append((tables, name))
+    found = {}
+    for key, places in categoricals.items():
+        united, found[key] = with_common_codes([tables[name] for tables, name in places])
+        for (tables, name), table in zip(places, united, strict=True):
+            tables[name] = table
     return found
 
 
@@ -185,10 +212,11 @@ def build_contents(
     fields: Any,
     keys: str | list[str] | None,
     sampling: Sampling,
-    index_cache: patterns.Path | None,
-    native: bool,
-    decode: bool | None,
+    access: Access,
 ) -> Contents:
+    index_cache, native, decode, stage = access._replace(
+        native=bool(access.native), decode=tidy_decode(access.decode)
+    )
     if is_column(fields):
         raise TypeError(
             f"`fields` is a {type(fields).__name__}, which would be a column of your own values. "
@@ -203,11 +231,13 @@ def build_contents(
         return 0
 
     parse(fields, find)
-    scanned = load_or_scan(
-        IndexQuery(wanted.files, keys, list(wanted.fields), bool(native), bool(decode)), index_cache
-    )
+    query = IndexQuery(wanted.files, keys, list(wanted.fields), native, wanted.decodes_entries())
+    if stage is None:
+        scanned, staged = load_or_scan(query, index_cache), None
+    else:
+        scanned, staged = load_staged(query, index_cache, staging_folder(stage))
     scanned.files.hold()
-    categories = _unite_categories(list(wanted.fields), scanned)
+    categories = _unite(list(wanted.fields), scanned)
     structure, leaves = _bind(fields, found, scanned)
     arrays = [(field, table) for field, table in leaves if table]
     for _, table in arrays:
@@ -240,4 +270,4 @@ def build_contents(
     warn_of_conventions([table for _, table in arrays])
     columns.forget_lengths()
     draws = columns.width if any(isinstance(each, TransformedField) for each in bound) else None
-    return Contents(scanned.entries, index, structure, bound, place, draws, categories)
+    return Contents(scanned.entries, index, structure, bound, place, draws, categories, staged)

@@ -24,8 +24,8 @@ from . import memory
 from .array_field import ArrayField
 from .batch import Batch, FlatDataset, transform_note
 from .collate import Handover, collate_ragged
-from .contents import build_contents
-from .fields import tidy_axes, tidy_decode
+from .contents import Access, build_contents
+from .fields import tidy_axes
 from .sampling import Sampling
 from .structure import labels, sample_of
 from .transforms import whole_numbers
@@ -54,16 +54,12 @@ class FileDataset(Dataset[Any]):
         keys: str | list[str] | None,
         sampling: Sampling,
         transform: Transform | None,
-        index_cache: Path | None,
-        native: bool,
-        decode: bool | None,
+        access: Access,
     ) -> None:
         if transform is not None and not callable(transform):
             raise TypeError(f"`transform` must be a function of one sample, not {transform!r}.")
         self.transform = transform
-        self._contents = build_contents(
-            files, fields, keys, sampling, index_cache, native, tidy_decode(decode)
-        )
+        self._contents = build_contents(files, fields, keys, sampling, access)
         self._handover = Handover()
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -110,12 +106,12 @@ class FileDataset(Dataset[Any]):
     def categories(self, key: str) -> list[Any]:
         """What the codes of a categorical field stand for: the sorted categories of all files."""
         known = self._contents.categories
-        for name, categories in known.items():
-            if parts(key) in (parts(name), parts(name.removesuffix("/codes"))):
-                return list(categories)
+        if (name := "/".join(parts(key)).removesuffix("/codes")) in known:
+            return list(known[name])
         raise KeyError(
-            f"{self._contents.place}: no categorical field has the key {quoted(key)} (the dataset "
-            f"has {some(list(known))}). Add it to `fields`, with `decode=True`."
+            f"{self._contents.place}: no field with the key {quoted(key)} is a categorical (the "
+            f"dataset has {some(list(known))}). It has to be among `fields`, with `decode=True`, "
+            "and at least one file has to store it as a categorical and not as plain values."
         )
 
     def explain(self) -> str:
@@ -162,6 +158,8 @@ class FileDataset(Dataset[Any]):
 
     def _sample(self, index: int) -> Any:
         """For small contiguous rows, a bare pread for each field beats a batch of one sample."""
+        if self._contents.stage:
+            self._contents.stage.tend()
         entry, row = self._contents.index.locate(index)
         fields: list[Any] = self._contents.fields
         plain = (type(field) is ArrayField and field.row_reader for field in fields)
@@ -206,6 +204,8 @@ class RowDataset(FileDataset):
             every unpadded field fits in its own array.
         decode: True gives the values that the format's own library would, such as xarray for a
             netCDF file. False gives the stored ones. So does the default, with a warning.
+        stage: A folder on a fast local disk. The files are copied there in the background, from
+            the first read on, and each copy is read once it is whole.
     """
 
     def __init__(
@@ -222,6 +222,7 @@ class RowDataset(FileDataset):
         across_files: bool = False,
         lengths: Lengths = "equal",
         decode: bool | None = None,
+        stage: Path | None = None,
     ) -> None:
         if not hasattr(stride, "__index__"):
             raise TypeError(f"`stride` is a whole number of rows, not {stride!r}.")
@@ -236,7 +237,9 @@ class RowDataset(FileDataset):
                 'With `lengths="shortest"`, the fields would drift apart at the end of each file, '
                 "so `across_files` cannot join them. Drop one of the two options."
             )
-        super().__init__(files, fields, keys, options, transform, index_cache, native, decode)
+        super().__init__(
+            files, fields, keys, options, transform, Access(index_cache, native, decode, stage)
+        )
 
 
 def _patch_lengths(value: Any, argument: str, rank: int | None) -> tuple[int, ...]:
@@ -281,6 +284,7 @@ class PatchDataset(FileDataset):
         native: bool = True,
         lengths: Lengths = "equal",
         decode: bool | None = None,
+        stage: Path | None = None,
     ) -> None:
         if centers is not None and stride is not None:
             raise ValueError(
@@ -298,9 +302,7 @@ class PatchDataset(FileDataset):
             tidy_keys(groups, "groups"),
             options,
             transform,
-            index_cache,
-            native,
-            decode,
+            Access(index_cache, native, decode, stage),
         )
 
 
@@ -321,6 +323,9 @@ class ItemDataset(FileDataset):
         index_cache: Path | None = None,
         native: bool = True,
         decode: bool | None = None,
+        stage: Path | None = None,
     ) -> None:
         tidy = tidy_keys(keys, "keys")
-        super().__init__(files, fields, tidy, None, transform, index_cache, native, decode)
+        super().__init__(
+            files, fields, tidy, None, transform, Access(index_cache, native, decode, stage)
+        )

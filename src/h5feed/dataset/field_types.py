@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import cmath
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -30,11 +31,16 @@ class Target(NamedTuple):
 
 def _member(stored: np.dtype[Any], names: tuple[str, ...]) -> tuple[Cast, tuple[int, ...]]:
     """The cast that picks a member out of a stored element, and the member's shape."""
-    element = values = np.empty(1, stored)
+    offset, axes = 0, list[tuple[int, int]]()  # each axis has a length and a stride
     for name in names:
-        values = values[name]
-    offset = values.ctypes.data - element.ctypes.data if values.size else 0
-    return Cast(values.dtype, offset, values.strides[1:], names=names), values.shape[1:]
+        stored, start = stored.fields[name][:2]  # type: ignore[index]
+        offset += start
+        while stored.subdtype:
+            for i, length in enumerate(stored.shape):
+                axes.append((length, math.prod(stored.shape[i + 1 :]) * stored.base.itemsize))
+            stored = stored.base
+    shape, strides = (tuple(axis[i] for axis in axes) for i in (0, 1))
+    return Cast(stored, offset if all(shape) else 0, strides, names=names), shape
 
 
 class FieldType(abc.ABC):
@@ -181,6 +187,8 @@ class Members(FieldType):
 
     @property
     def outcome(self) -> Hashable:
+        if self.single and not self.shapes[0]:
+            return self.members[0][1].outcome
         return frozenset(zip(self.members, self.shapes, strict=True))
 
     @property
@@ -241,7 +249,7 @@ def _require_members(stored: np.dtype[Any], names: Sequence[str]) -> None:
     if not stored.names:
         raise TypeError(f"its dtype {stored} is not compound, so it has no columns to name")
     for name in names:
-        if name not in stored.names:
+        if name not in (stored.fields or ()):
             raise KeyError(f"it has no member {quoted(name)} (it has {some(stored.names, 40)})")
 
 

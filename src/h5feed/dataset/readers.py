@@ -30,6 +30,7 @@ class FieldReader(NamedTuple):
     targets: list[Target]
     selection: Selection  # what `Field.select` picks, on the array's axes
     shape: tuple[int, ...] | None  # None where each array's own shape applies
+    row_shape: tuple[int, ...] = (-1,)  # as in `Decoding`
 
     def geometry(self) -> Hashable:
         """Equal for readers that take the same elements, whatever their types."""
@@ -174,7 +175,13 @@ def make_readers(
                 selected = _select(field, cut, roles[number], selected.shape)
         dtype, shape = table.encodings[number].dtype, None if differ else selected.shape
         reader = FieldReader(
-            dtype, roles[number], types[number], targets[number], selected.selection, shape
+            dtype,
+            roles[number],
+            types[number],
+            targets[number],
+            selected.selection,
+            shape,
+            table.encodings[number].decoding.row_shape,
         )
         numbers.append(readers.setdefault(reader.identity(), (len(readers), reader))[0])
     different = [reader for _, reader in readers.values()]

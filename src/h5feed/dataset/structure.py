@@ -64,6 +64,16 @@ def samples_of(structure: Structure, stacks: Sequence[Stack], split: Split) -> l
     return list(map(structure.kind, *children))
 
 
+def columns_of(structure: Structure, samples: Sequence[Any]) -> Iterator[list[Any]]:
+    """The inverse of `samples_of`: each field's values, in the fields' order."""
+    if isinstance(structure, int):
+        yield list(samples)
+        return
+    names = structure.names if structure.kind is dict else range(len(structure.names))
+    for name, child in zip(names, structure.children, strict=True):
+        yield from columns_of(child, [sample[name] for sample in samples])
+
+
 def batch_of(structure: Structure, stacks: Sequence[Stack], in_tuple: bool = False) -> Any:
     """What `default_collate` would make of the samples."""
     if isinstance(structure, int):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from .. import _core
 from ..errors import changed, damaged, where
 from ..layout.file import File
+from . import limits
 from .fork import Lazy, lazy
 from .names import Names
 
@@ -30,12 +32,23 @@ def explain_fault(fault: _core.Fault, place: str) -> OSError:
     return damaged(place, f"it is truncated, with {detail}" if kind == 2 else detail)
 
 
+def open_for_reading(path: str) -> int:
+    """It does not wait for a pipe, but it does for a file on which a file server holds a lease."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except BlockingIOError:
+        return os.open(path, os.O_RDONLY)
+    os.set_blocking(descriptor, True)  # or else Lustre's reads can fail with EAGAIN
+    return descriptor
+
+
 class FileSet(Lazy):
     """Numbered files, with descriptors that belong to the calling process."""
 
     def __init__(self, paths: Names, identities: NDArray[np.int64]) -> None:
         self.paths = paths
         self.identities = identities
+        self.copies: dict[int, File] = {}  # the staged ones, which are read in place of their files
 
     @classmethod
     def of(cls, files: Sequence[File]) -> FileSet:
@@ -54,7 +67,18 @@ class FileSet(Lazy):
 
     @lazy
     def core(self) -> _core.Files:
-        return _core.Files([os.fsencode(path) for path in self.paths], self.identities)
+        _core.allow_mapping(limits.may_map())
+        core = _core.Files([os.fsencode(path) for path in self.paths], self.identities)
+        for number, copy in list(self.copies.items()):
+            core.redirect(number, os.fsencode(copy.path), *copy[1:])
+        return core
+
+    def redirect(self, number: int, copy: File) -> None:
+        self.copies[number] = copy  # first, so that a descriptor of the copy is known for one
+        self.core.redirect(number, os.fsencode(copy.path), *copy[1:])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "copies": self.copies.copy()}  # a thread may add to it
 
     @contextlib.contextmanager
     def explaining(self, number: int, key: str | None = None) -> Iterator[None]:
@@ -78,6 +102,8 @@ class FileSet(Lazy):
             yield descriptor
         finally:
             try:
-                self[number].check(descriptor, key)
+                copy = self.copies.get(number)
+                if copy is None or copy.difference(descriptor):
+                    self[number].check(descriptor, key)
             finally:
                 os.close(descriptor)

@@ -76,13 +76,13 @@ def explain_failure(error: Exception, place: str) -> Exception:
 
 
 def make_room(error: Exception) -> bool:
-    """If the error is a lack of descriptors, closes some. Returns whether to try again."""
-    if _errno(error) not in (errno.EMFILE, errno.ENFILE):
+    """If descriptors ran out, or one went stale, closes some. Returns whether to try again."""
+    if (code := _errno(error)) not in (errno.EMFILE, errno.ENFILE, errno.ESTALE):
         return False
     handles = _HANDLES.get()
     had_handles = bool(handles)
     handles.clear()
-    return _core.shrink_descriptors() or had_handles
+    return (code != errno.ESTALE and _core.shrink_descriptors()) or had_handles
 
 
 def open_hdf5(path: str) -> h5py.File:
@@ -248,9 +248,12 @@ _VERSIONS: PerProcess[dict[int, tuple[Any, ...]]] = PerProcess(lambda known: dic
 _OWNERS: weakref.WeakSet[FileSet] = weakref.WeakSet()
 
 
-def handle_for(files: FileSet, number: int, key: str | None, written: bool = False) -> Handle:
+def handle_for(
+    files: FileSet, number: int, key: str | None, written: bool = False, copy: File | None = None
+) -> Handle:
+    """With `copy`, it opens that staged copy of the file."""
     handles = _HANDLES.get()
-    name = (id(files), number)
+    name = (id(files), ~number if copy else number)
     handle = handles.pop(name, None)
     if handle is None or (written and handle.apart):
         if files not in _OWNERS:
@@ -259,7 +262,7 @@ def handle_for(files: FileSet, number: int, key: str | None, written: bool = Fal
         with contextlib.suppress(KeyError):  # another thread emptied it
             while len(handles) >= min(_MOST_FILES, max(limits.most_descriptors() // 8, 1)):
                 handles.popitem(last=False)
-        handle = Handle(files[number], key, written)
+        handle = Handle(copy or files[number], key, written)
     handles[name] = handle
     return handle
 

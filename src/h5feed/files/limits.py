@@ -4,10 +4,12 @@ import contextlib
 import functools
 import math
 import os
+import re
 import resource
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from .fork import generation
 
@@ -43,22 +45,56 @@ def _cpu_quota() -> float:
     return min(quotas)
 
 
-def _ranks(*variables: str) -> int:
-    values = [os.environ.get(name, "").partition("(")[0] for name in variables]  # Slurm: "4(x2)"
-    return max([1, *(int(value) for value in values if value.isdecimal())])
+def _number(*variables: str) -> int:
+    """The first of these that is set to a number, or else 0. Slurm writes 4 tasks as "4(x2),3"."""
+    found = (re.match("[0-9]+", os.environ.get(name, "")) for name in variables)
+    return next((int(match[0]) for match in found if match), 0)
+
+
+def _launched_ranks() -> int:
+    """The ranks that one launcher started on this machine. Lightning's does not say how many."""
+    if ranks := _number("LOCAL_WORLD_SIZE"):
+        return ranks
+    world, rank = _number("WORLD_SIZE"), _number("RANK")
+    group: Any = sys.modules.get("torch.distributed")
+    if group and group.is_available() and group.is_initialized():
+        world, rank = group.get_world_size(), group.get_rank()
+    if world < 2:
+        return 1
+    if node := _number("NODE_RANK", "GROUP_RANK"):
+        world = (rank - _number("LOCAL_RANK")) // node or world
+    elif nodes := _number("SLURM_NNODES", "SLURM_JOB_NUM_NODES"):
+        world = -(-world // nodes)
+    elif (torch := sys.modules.get("torch")) and (devices := torch.cuda.device_count()) > 1:
+        world = min(world, devices)
+    return max(world, _number("LOCAL_RANK") + 1)
+
+
+def _scheduled_ranks() -> int:
+    """The tasks that Slurm or MPI started on this machine."""
+    names = ("SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE", "SLURM_TASKS_PER_NODE")
+    slurm = _number(*names) or -(-_number("SLURM_NTASKS") // (_number("SLURM_NNODES") or 1))
+    return max(slurm, _number("OMPI_COMM_WORLD_LOCAL_SIZE"), 1)
 
 
 def default_threads() -> int:
     """This rank's share of the cores that affinity and control groups allow."""
     machine = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
-    ranks = _ranks("LOCAL_WORLD_SIZE")
-    if allowed == machine:  # otherwise Slurm or MPI has already given each rank its own cores
-        ranks = max(
-            ranks,
-            _ranks("SLURM_NTASKS_PER_NODE", "SLURM_TASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-        )
+    tasks = _scheduled_ranks()
+    if tasks > 1 and allowed < (_number("SLURM_CPUS_ON_NODE") or machine):
+        ranks = _number("LOCAL_WORLD_SIZE") or 1  # each task has been given cores of its own
+    else:
+        ranks = max(tasks, _launched_ranks())
     return max(1, min(math.ceil(min(allowed, _cpu_quota())) // ranks, _MOST_THREADS))
+
+
+def may_map() -> bool:
+    """Reads H5FEED_MMAP."""
+    text = os.environ.get("H5FEED_MMAP", "").strip()
+    if text not in ("", "0", "1"):
+        raise ValueError(f"H5FEED_MMAP is {text!r}. Set it to 0, which turns mapping off, or to 1.")
+    return text != "0"
 
 
 @functools.cache
@@ -87,7 +123,7 @@ def available_memory() -> float:
         if limit and limit[0].isdecimal():
             words = _words(group / "memory.stat")
             # The page cache is not counted, because the kernel frees it on demand.
-            held = ("anon", "shmem", "total_rss", "total_shmem")
+            held = ("total_rss", "total_shmem") if "total_rss" in words else ("anon", "shmem")
             used = sum(int(words[i + 1]) for i in range(0, len(words) - 1, 2) if words[i] in held)
             bounds.append(int(limit[0]) - used)
     address_space = resource.getrlimit(resource.RLIMIT_AS)[0]

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from ..errors import FormatError, where
 from ..files import handles
-from ..files.fileset import FileSet
+from ..files.fileset import FileSet, open_for_reading
 from ..layout.file import File
 from . import npy, npz
 from .hdf5 import source as hdf5
@@ -56,7 +56,7 @@ def _describe(start: bytes) -> str:
 def _opened(path: str) -> Iterator[int]:
     while True:
         try:
-            descriptor = os.open(path, os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK)
+            descriptor = open_for_reading(path)
             break
         except OSError as error:
             if not handles.make_room(error):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import FormatError, printable, quoted, some, where
+from ..files.fork import lazy
 from ..layout.file import File
 from ..layout.layout import Layout
 
@@ -98,6 +99,11 @@ class Source(Hierarchy):
     def written(self) -> bool:
         """Whether this process has the file open for writing."""
         return False
+
+    @lazy
+    def notes(self) -> dict[Hashable, Any]:
+        """Whatever conventions want to remember while the file is open."""
+        return {}
 
     @abc.abstractmethod
     def layout(self, path: str) -> Layout | None:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import errno
+import functools
 import hashlib
 import json
 import math
@@ -27,6 +28,8 @@ from ..errors import where
 from ..files.fileset import FileSet
 from ..files.handles import OPEN_FOR_WRITING
 from ..files.names import Names
+from ..files.staging import Stage
+from ..files.waiting import map_requests
 from ..formats.codecs import load_codec
 from ..formats.hdf5.outside import SEARCH_PATHS
 from ..layout import dtypes
@@ -169,7 +172,8 @@ def _is_current(index: FileIndex) -> bool:
         for encoding in _encodings(index)
     ):
         return False
-    return not any(index.files[number].difference() for number in range(len(index.files)))
+    files = index.files
+    return not any(map_requests(lambda number: files[number].difference(), range(len(files))))
 
 
 def _read(path: str) -> bytes:
@@ -224,16 +228,39 @@ def without_cache(files: list[str], cache: Path | None) -> list[str]:
     return [file for file in files if file != path] if path in files and _read(path) else files
 
 
-def load_or_scan(query: IndexQuery, cache: Path | None) -> FileIndex:
-    if cache is None:
-        return scan(query)
-    path, fingerprint = os.path.realpath(absolute(cache)), _fingerprint(query)
-    content = _read(path)
+def _load(content: bytes, fingerprint: str) -> FileIndex | None:
     with contextlib.suppress(ValueError, LookupError, TypeError, StopIteration):
         index = _decode(memoryview(content), fingerprint)
         if _is_current(index):
             return index
+    return None
+
+
+def load_or_scan(query: IndexQuery, cache: Path | None) -> FileIndex:
+    if cache is None:
+        return scan(query)
+    path, fingerprint = os.path.realpath(absolute(cache)), _fingerprint(query)
+    if index := _load(_read(path), fingerprint):
+        return index
     index = scan(query)
     _read(path)  # the scan may have taken long enough for another file to appear
     _write(path, _encode(index, fingerprint))
     return index
+
+
+def load_staged(
+    query: IndexQuery, cache: Path | None, folder: str
+) -> tuple[FileIndex, Stage | None]:
+    """Unless the user has a cache, one is kept beside the copies to spare later runs the scan."""
+    fingerprint, save = _fingerprint(query), None
+    path, index = os.path.join(folder, f"{os.getuid()}-{fingerprint[:32]}.index"), None
+    with contextlib.suppress(OSError):
+        if cache is None and os.stat(path).st_uid == os.getuid():
+            index = _load(_read(path), fingerprint)
+    if index is None:
+        index = load_or_scan(query, cache)
+        if cache is None:
+            save = functools.partial(_write, path, _encode(index, fingerprint))
+    if any(encoding.reason == OPEN_FOR_WRITING for encoding in _encodings(index)):
+        return index, None  # what is on disk may not be what h5py reads
+    return index, Stage(index.files, folder, save)

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import fnmatch
 import io
+import itertools
 import os
 import re
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from ..errors import where
 from ..files.names import decode
+from ..files.waiting import map_requests
 from ..formats.detect import SUFFIXES, is_data
 from ..formats.source import Hierarchy, Kind, join, parts
 from ..layout.file import absolute
@@ -20,6 +25,7 @@ Path = str | os.PathLike[str]
 Files = Path | Iterable[Path]
 Keys = str | Iterable[str]
 
+_MANY_NAMES = 128
 _DIGITS = re.compile("[0-9]+")
 _MAGIC = re.compile(r"[*?\[]")
 
@@ -99,19 +105,38 @@ def _no_files(path: str, cause: str) -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, f"{where(path)} {cause}. Check the path.")
 
 
-def _literal(path: str) -> list[str]:
-    if not os.path.isdir(path):
-        return [path]
+def _folders_among(paths: list[str]) -> set[str]:
+    """On a cluster, listing a folder once is much quicker than asking about many names in it."""
+    asks: dict[str, Callable[[], bool]] = {path: partial(os.path.isdir, path) for path in paths}
+    for parent, count in Counter(map(os.path.dirname, asks)).items():
+        if count >= _MANY_NAMES:
+            with contextlib.suppress(OSError), os.scandir(parent) as entries:
+                plain = (each for each in entries if each.path in asks and not each.is_symlink())
+                asks.update((each.path, each.is_dir) for each in plain)
+    return set(itertools.compress(asks, map_requests(lambda ask: ask(), list(asks.values()))))
+
+
+def _without_folders(paths: list[str]) -> list[str]:
+    folders = _folders_among(paths)
+    return [path for path in paths if path not in folders]
+
+
+def _is_data_file(path: str) -> bool:
+    return path.lower().endswith(SUFFIXES) or (os.path.exists(path) and is_data(path))
+
+
+def _in_folder(path: str) -> list[str]:
     names = naturally(name for name in os.listdir(path) if not name.startswith("."))
-    found = [
-        each
-        for each in (os.path.join(path, name) for name in names)
-        if not os.path.isdir(each)
-        and (each.lower().endswith(SUFFIXES) or (os.path.exists(each) and is_data(each)))
-    ]
+    paths = _without_folders([os.path.join(path, name) for name in names])
+    found = list(itertools.compress(paths, map_requests(_is_data_file, paths)))
     if not found:
         raise _no_files(path, "is a directory with no HDF5, npz or npy file directly in it")
     return found
+
+
+def _literally(paths: list[str]) -> list[str]:
+    folders = _folders_among(paths)
+    return [each for path in paths for each in (_in_folder(path) if path in folders else [path])]
 
 
 def _listed(entries: Any, argument: str, kinds: Any) -> list[Any]:
@@ -133,13 +158,13 @@ def find_files(files: Files, argument: str = "files") -> list[str]:
     if not isinstance(files, str | bytes | os.PathLike):
         paths = [absolute(entry) for entry in _listed(files, argument, str | bytes | os.PathLike)]
         paths = naturally(paths) if isinstance(files, set | frozenset) else paths
-        return [found for path in paths for found in _literal(path)]
+        return _literally(paths)
     if not os.fspath(files):
         raise FileNotFoundError(errno.ENOENT, f"`{argument}` is an empty string. Give a path.")
     path = absolute(files)
     if os.path.lexists(path) or not is_glob(os.fsdecode(files)):
-        return _literal(path)
-    found = [f"/{each}" for each in match(_Disk(path), path) if not os.path.isdir(f"/{each}")]
+        return _literally([path])
+    found = _without_folders([f"/{each}" for each in match(_Disk(path), path)])
     if not found:
         raise _no_files(path, "matches no file")
     return found

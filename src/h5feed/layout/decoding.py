@@ -22,6 +22,7 @@ class Decoding(NamedTuple):
     member: str | None = None  # the one member of the view that holds the values
     # The members that are missing from the view because they cannot be read, and the reasons.
     refused: tuple[tuple[str, str], ...] = ()
+    row_shape: tuple[int, ...] = (-1,)  # of a ragged row, with -1 for each length that varies
 
     # A number stands for `value * scale + offset`, or for NaN if it is one of the missing values.
     packing: tuple[float, ...] = ()  # the scale, the offset, and any missing values
@@ -50,6 +51,7 @@ class Decoding(NamedTuple):
             axes=None if flat.axes is None else tuple(flat.axes),
             view=flat.view and dtypes.from_json(flat.view),
             refused=tuple(map(tuple, flat.refused)),
+            row_shape=tuple(flat.row_shape),
             packing=tuple(flat.packing),
         )
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from typing import Any, NamedTuple
 
+from .. import _core
 from ..errors import changed, where
 
 
@@ -22,6 +24,11 @@ def absolute(path: str | bytes | os.PathLike[Any]) -> str:
     return os.path.abspath(name)
 
 
+def keeps_inodes(path: str) -> bool:
+    """False on a FUSE mount, for example, which may number an untouched file anew at any time."""
+    return _core.keeps_inodes(os.fsencode(path))
+
+
 class File(NamedTuple):
     """A file as it was when indexed. Device numbers are left out: they differ between nodes."""
 
@@ -32,7 +39,10 @@ class File(NamedTuple):
 
     @classmethod
     def of(cls, path: str, descriptor: int | None = None) -> File:
-        status = os.stat(path if descriptor is None else descriptor)
+        return cls.from_status(path, os.stat(path if descriptor is None else descriptor))
+
+    @classmethod
+    def from_status(cls, path: str, status: os.stat_result) -> File:
         return cls(path, _wrapped(status.st_ino), status.st_size, _wrapped(status.st_mtime_ns))
 
     def difference(self, descriptor: int | None = None) -> str | None:
@@ -41,10 +51,14 @@ class File(NamedTuple):
             now = File.of(self.path, descriptor)
         except (FileNotFoundError, NotADirectoryError):
             return "it was deleted or moved"
-        if now == self:
-            return None
-        if now.inode != self.inode:
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+            return "it was deleted or replaced" if descriptor is None else self.difference()
+        if now.inode != self.inode and keeps_inodes(self.path):
             return "it was replaced"
+        if now[2:] == self[2:]:
+            return None
         if now.size != self.size:
             return f"its size went from {self.size} to {now.size} bytes"
         return "it was modified"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any, Protocol
 
@@ -62,6 +63,25 @@ class LoaderIterator:
         # Python handles signals only at calls and loops, and there are none from here on.
         order.position = order.delivered = number + 1
         return batch
+
+
+class LateIterator:
+    """Begins its epoch at the first `next`."""
+
+    def __init__(self, begin: Callable[[], LoaderIterator], sampler: Any) -> None:
+        self._begin, self._sampler = begin, sampler
+        self._batches: LoaderIterator | None = None
+
+    def __iter__(self) -> LateIterator:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __next__(self) -> Any:
+        if self._batches is None:
+            self._batches = self._begin()
+        return self._batches.__next__()  # `next` would let an interrupt in as the batch is returned
 
 
 class MeteredIterator:

@@ -2,43 +2,39 @@
 
 from __future__ import annotations
 
-import copy
-import functools
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import distributed
-from torch.utils.data import DataLoader, IterableDataset, MapDataPipe
+from torch.utils.data import DataLoader
 
 from ..dataset.flatten import flatten
-from .indices import index_batches
-from .iterator import Executor, LoaderIterator, MeteredIterator
+from .iterator import Executor, LateIterator, LoaderIterator, MeteredIterator
 from .order import NOT_BEGUN, Order, SavedOrder
 from .rng import GlobalState, SamplerState, draw_seed, generator_at, next_seed
-from .stages import CollateAndTransform, Stages
+from .stages import CollateAndTransform, CollateRagged, Stages
+from .state import batch_source, fit_state, is_iterable, make_state, rank_and_world
 from .stats import LoaderStats, Meter
 from .threads import ThreadExecutor, can_pin
 from .workers import WorkerExecutor, Workers
 
-_STATE_VERSION = 1
+
+def _unwatched(method: Any) -> Any:
+    """While a hook runs, Lightning wraps the methods of each loader class to record the arguments.
+    If this class is first imported in the hook, it would record those given to `DataLoader`."""
+    name, own = method.__name__, vars(DataLoader)
+    watched = f"__old{name}" in own and getattr(method, "__func__", None) is own[name]
+    return own[f"__old{name}"].__get__(method.__self__) if watched else method
 
 
-def _rank_and_world(samplers: list[Any]) -> tuple[int, int]:
-    for sampler in samplers:
-        if hasattr(sampler, "num_replicas") and hasattr(sampler, "rank"):
-            return int(sampler.rank), int(sampler.num_replicas)
-    if distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    return 0, 1
+class _EpochNote:
+    """Stands as `set_epoch` on a sampler that has none, to hear which epoch a trainer is in."""
 
+    epoch: int | None = None
 
-def _length(sized: Any) -> int | None:
-    try:
-        return len(sized)
-    except TypeError:
-        return None
+    def __call__(self, epoch: int) -> None:
+        self.epoch = int(epoch)
 
 
 class Loader(DataLoader[Any]):
@@ -80,7 +76,14 @@ class Loader(DataLoader[Any]):
         for name, value in (("num_threads", num_threads), ("prefetch_factor", prefetch_factor)):
             if value is not None and operator.index(value) < 0:
                 raise ValueError(f"`{name}` must not be negative, and is {value}.")
-        super().__init__(
+        flat = (
+            flatten(dataset)
+            if collate_fn is None and (batch_size or batch_sampler is not None)
+            else None
+        )
+        if flat and (any(flat.varies) or any(field.ragged for field in flat.fields)):
+            collate_fn = CollateRagged(flat)
+        _unwatched(super().__init__)(
             dataset,
             batch_size,
             shuffle,
@@ -104,10 +107,14 @@ class Loader(DataLoader[Any]):
         if batch_transform is None and isinstance(collate_fn, CollateAndTransform):
             batch_transform = collate_fn.transform  # it comes from a loader that is being rebuilt
         self.batch_transform = batch_transform
-        self._ahead = 2 if prefetch_factor is None else prefetch_factor
+        self._ahead = prefetch_factor
         self._workers: Workers | None = None  # they are kept only if they are persistent
         self._order: Order | None = None
         self._loaded: SavedOrder | None = None  # for the next epoch, whose seed is already drawn
+        self._loaded_epochs: list[int] = []  # what `_epochs` gave just after loading
+        self._note = _EpochNote()
+        if sampler is None and batch_sampler is None:
+            vars(self.sampler)["set_epoch"] = self._note
         self._global = GlobalState()
         self._meter: Meter | None = None
 
@@ -115,7 +122,7 @@ class Loader(DataLoader[Any]):
         """Keeps `batch_transform` inside `collate_fn` too. `CollateAndTransform` says why."""
         if name == "batch_transform" and value is not None and not callable(value):
             raise TypeError(f"`batch_transform` must be a function of one batch, not {value!r}.")
-        super().__setattr__(name, value)
+        _unwatched(super().__setattr__)(name, value)
         if name in ("collate_fn", "batch_transform") and "batch_transform" in vars(self):
             collate, transform = self.collate_fn, self.batch_transform
             collate = collate.collate if isinstance(collate, CollateAndTransform) else collate
@@ -126,15 +133,27 @@ class Loader(DataLoader[Any]):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_workers": None, "_order": None, "_meter": None}
 
+    def _epochs(self) -> list[int]:
+        """The epochs that the samplers have been set to."""
+        heard = self._note.epoch
+        return SamplerState(self).epochs() + ([] if heard is None else [heard])
+
     def __iter__(self) -> Any:
-        if isinstance(self.dataset, IterableDataset | MapDataPipe):
+        if is_iterable(self):
             batches = super().__iter__()
             self._meter = Meter(self.num_workers, fallback=False)
             return MeteredIterator(batches, self._meter)
+        if self._loaded_epochs:  # Lightning calls `set_epoch` after `iter`
+            return LateIterator(self._begin, self._index_sampler)
+        return self._begin()
+
+    def _begin(self) -> LoaderIterator:
+        if self._loaded and any(map(operator.gt, self._epochs(), self._loaded_epochs)):
+            self._loaded = None  # the trainer has left that epoch unfinished
         flat = None if self.batch_sampler is None else flatten(self.dataset)
         stages = Stages(self.dataset, flat, self.collate_fn, self.batch_sampler is not None)
-        sampler = self.sampler if self.batch_sampler is None else self.batch_sampler
-        start: Any = functools.partial(index_batches if flat else iter, sampler)
+        if inner := flat or flatten(self.dataset, overridden_too=True):
+            inner.tend_stages()  # here, because workers come and go
 
         self._global.review()
         # A DataLoader draws a seed for its workers, even if it has none. It is the epoch's seed.
@@ -146,7 +165,8 @@ class Loader(DataLoader[Any]):
             draw_seed(seeds)  # a DataLoader would not, but the draws must not depend on the workers
         elif self._workers:  # the user's own functions may still call a built-in transform
             seed += self._workers.epochs
-        rank = _rank_and_world(samplers.samplers)[0]
+        start = batch_source(self, samplers, self._loaded, as_arrays=flat is not None)
+        rank = rank_and_world(samplers)[0]
         order = Order(start, samplers, self._global, self._loaded, seed, rank)
         executor: Executor
         if flat and not self.num_workers:
@@ -159,31 +179,17 @@ class Loader(DataLoader[Any]):
             self._workers = workers if self.persistent_workers else None
             executor = WorkerExecutor(workers, order, seeds)
         meter = Meter(self.num_workers, any(f.falls_back for f in flat.fields) if flat else False)
-        iterator = LoaderIterator(order, executor, sampler, meter)
+        iterator = LoaderIterator(order, executor, self._index_sampler, meter)
         # This comes last, so that an interrupt in this method leaves a loaded position in place.
-        self._order, self._loaded, self._meter = order, None, meter
+        self._order, self._loaded, self._loaded_epochs, self._meter = order, None, [], meter
         return iterator
 
     def stats(self) -> LoaderStats:
         """What the latest iterator has done. Printed, it names the bottleneck and the remedy."""
-        return self._meter.stats() if self._meter else LoaderStats()
-
-    def _setting(self, samplers: SamplerState) -> dict[str, int | None]:
-        """What a state is valid for."""
-        if not self.in_order:
-            raise ValueError(
-                "A loader with `in_order=False` cannot continue an epoch, because its order is not "
-                "repeatable. Leave `in_order` at its default."
-            )
-        if isinstance(self.dataset, IterableDataset | MapDataPipe):
-            raise ValueError("Only a loader over a map-style dataset can be resumed.")
-        batch_size = getattr(self.batch_sampler, "batch_size", None)
-        return {
-            "length": _length(self.dataset),
-            "batch size": None if batch_size is None else int(batch_size),
-            "world size": _rank_and_world(samplers.samplers)[1],
-            "number of batches": _length(self),
-        }
+        flat = flatten(self.dataset, overridden_too=True)
+        each = [stage.progress() for stage in set(flat.stages if flat else ())]
+        staging = sum(done for done, _ in each), sum(total for _, total in each)
+        return (self._meter or Meter(0, fallback=False)).stats(staging)
 
     def _draws(self) -> bool:
         """Whether the epoch's seed may be of use to any transform."""
@@ -193,15 +199,13 @@ class Loader(DataLoader[Any]):
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches that the latest iterator delivered, on this rank."""
         samplers, order = SamplerState(self), self._order
-        setting = self._setting(samplers)
         progress = self._loaded
         if order and not order.finished():
-            progress = order.saved()
+            progress = order.saved_by_sampler() or order.saved()
         elif self._workers and not self._workers.stages.is_random:  # they draw no second seed
             progress = NOT_BEGUN
         now = samplers.snapshot(self._global)
         if progress and progress["drawing"]:
-            now["generators"] = progress["drawing"]["generators"]
             now["epochs"] = progress["drawing"]["epochs"]
             # A private copy of the global generator is no use if the training loop draws from it.
             left = order.left_global if order else None
@@ -210,39 +214,16 @@ class Loader(DataLoader[Any]):
             unused = all(step is None or step["global"] is None for step in steps)
             if shared or (unused and not self._draws()):
                 now["global"] = None
-        state = {
-            "version": _STATE_VERSION,
-            "setting": setting,
-            "rank": _rank_and_world(samplers.samplers)[0],
-            "now": now,
-            "progress": progress,
-        }
-        return copy.deepcopy(state)
+        return {**make_state(self, samplers, now, progress), "heard epoch": self._note.epoch}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Makes the next iterator continue from a state, without reading what came before."""
         samplers = SamplerState(self)
-        setting = self._setting(samplers)
-        version = state.get("version") if isinstance(state, dict) else None
-        if version != _STATE_VERSION or not {"setting", "rank", "now", "progress"} <= state.keys():
-            raise ValueError(
-                f"This is not a `Loader` state of version {_STATE_VERSION} (its version is "
-                f"{version}). Pass what `state_dict` returned, or upgrade h5feed."
-            )
-        for name, value in setting.items():
-            if state["setting"].get(name) != value:
-                raise ValueError(
-                    f"The state was saved with a {name} of {state['setting'].get(name)}, and this "
-                    f"loader's is {value}. Build it as before, or start without the state."
-                )
-        if not samplers.fits(state["now"]):
-            raise ValueError(
-                "The state was saved with another `generator` or sampler. Use the same ones."
-            )
-        state = copy.deepcopy(state)
-        samplers.restore(state["now"])
-        self._order, self._workers, self._loaded = None, None, state["progress"]
-        if self._loaded and state["rank"] != _rank_and_world(samplers.samplers)[0]:
-            self._loaded["first"] = None  # another rank has the same position, but other indices
-        self._global = GlobalState(state["now"]["global"])
+        now, progress = fit_state(state, self, samplers)
+        if now:
+            samplers.restore(now)
+        self._order, self._workers, self._loaded = None, None, progress
+        self._note.epoch = state.get("heard epoch") if now else None
+        self._loaded_epochs = self._epochs()
+        self._global = GlobalState(now["global"] if now else None)
         self._global.review()

@@ -5,24 +5,47 @@ Nothing here writes to torch's global generator, which other threads may be draw
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils.data import DataLoader
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from .sampler import BlockShuffleSampler
 
 # "generators", "epochs" and "advancing" are lists, and "global" is a generator's state or None.
+# "own", which 0.1.0 did not save, lists what the samplers' own `state_dict` gave, or is None.
 Snapshot = dict[str, Any]
 
 _MOST_DRAWS_BETWEEN = 32
+# After their first index, these draw nothing from the global generator.
+_DRAWING_AT_START = (
+    BatchSampler,
+    BlockShuffleSampler,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+)
 # The torch functions and methods that draw random numbers, and take a `generator`.
 _DRAWING = {"rand", "randn", "randint", "randperm", "multinomial", "bernoulli", "normal", "poisson"}
 _DRAWING |= {"random_", "uniform_", "normal_", "bernoulli_", "exponential_", "cauchy_", "binomial"}
 _DRAWING |= {"geometric_", "log_normal_", "_sample_dirichlet", "_standard_gamma"}
 # Older versions of torch have no `generator` for these, so these in-place methods draw instead.
 _LIKE = {"rand_like": "uniform_", "randn_like": "normal_", "randint_like": "random_"}
+
+
+def _plain(states: Any) -> Any:
+    """A long tensor or array would be printed only in part."""
+    return tree_map_only((torch.Tensor, np.ndarray), lambda values: values.tolist(), states)
 
 
 def generator_at(state: torch.Tensor) -> torch.Generator:
@@ -85,26 +108,63 @@ class SamplerState:
         self._counting = [each for each in self.samplers if hasattr(each, "epoch")]
         self._counting = [each for each in self._counting if hasattr(each.epoch, "__index__")]
 
+        # A `BlockShuffleSampler`'s epoch says all that is needed.
+        self._stateful = [
+            each
+            for each in self.samplers
+            if hasattr(each, "state_dict")
+            and hasattr(each, "load_state_dict")
+            and not isinstance(each, BlockShuffleSampler)
+        ]
+        self.draw_at_start = all(type(each) in _DRAWING_AT_START for each in self.samplers)
+
+    def epochs(self) -> list[int]:
+        return [int(sampler.epoch) for sampler in self._counting]
+
+    def own_states(self) -> list[Any]:
+        """It is empty if they cannot be had now. The samplers are then replayed, as any others."""
+        try:
+            return copy.deepcopy([sampler.state_dict() for sampler in self._stateful])
+        except (AttributeError, TypeError, ValueError, RuntimeError):
+            return []
+
+    def own_bytes(self) -> bytes | None:
+        """Those states, for comparing."""
+        states = self.own_states()
+        return repr(_plain(states)).encode() if states else None
+
+    def load_own(self, states: list[Any]) -> None:
+        for sampler, state in zip(self._stateful, copy.deepcopy(states), strict=True):
+            sampler.load_state_dict(state)
+
     def snapshot(self, global_state: GlobalState) -> Snapshot:
         return {
             "generators": [generator.get_state() for generator in self._generators],
-            "epochs": [int(sampler.epoch) for sampler in self._counting],
+            "epochs": self.epochs(),
             "advancing": [bool(getattr(sampler, "_advances", False)) for sampler in self._counting],
             "global": global_state.state(),
+            "own": self.own_states() or None,
         }
 
     def fits(self, snapshot: Snapshot) -> bool:
         counts = (len(snapshot["generators"]), len(snapshot["epochs"]))
-        return counts == (len(self._generators), len(self._counting))
+        own = snapshot.get("own") or self._stateful
+        return (*counts, len(own)) == (
+            len(self._generators),
+            len(self._counting),
+            len(self._stateful),
+        )
 
     def restore(self, snapshot: Snapshot) -> None:
         """Leaves the global generator alone."""
+        if snapshot.get("own"):
+            self.load_own(snapshot["own"])
         for generator, state in zip(self._generators, snapshot["generators"], strict=True):
             generator.set_state(state.cpu())
         counts = zip(self._counting, snapshot["epochs"], snapshot["advancing"], strict=True)
         for sampler, epoch, advancing in counts:
             if isinstance(sampler, BlockShuffleSampler):
-                sampler.epoch, sampler._advances = epoch, advancing
+                sampler.load_state_dict({"epoch": epoch, "advances": advancing, "position": None})
             elif not hasattr(sampler, "set_epoch"):
                 sampler.epoch = epoch
             else:

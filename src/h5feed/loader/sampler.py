@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,6 +26,42 @@ def _positive(value: int | None, argument: str) -> int | None:
     return value
 
 
+def _has_group() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
+class _Indices(Iterator[int]):
+    """One epoch. It begins at the first index, because a DataLoader with workers makes an iterator
+    that it never uses. torchdata saves its state along with the sampler's."""
+
+    def __init__(self, sampler: BlockShuffleSampler) -> None:
+        self._sampler, self._indices = sampler, iter(list[int]())
+        self.epoch: int | None = None
+        self._given, self.ended = 0, False
+
+    def _go_to(self, epoch: int, given: int) -> None:
+        buffers = self._sampler._buffers_from(epoch, given)
+        self._indices = itertools.chain.from_iterable(buffer.tolist() for buffer in buffers)
+        self.epoch, self._given = epoch, given
+
+    def __next__(self) -> int:
+        if self.epoch is None:
+            self._go_to(*self._sampler._begin_epoch())
+        for index in self._indices:
+            self._given += 1
+            return index
+        self.ended = True
+        raise StopIteration
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epoch": self.epoch, "given": self._given}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["epoch"] is not None:
+            self._sampler._loaded = None
+            self._go_to(state["epoch"], state["given"])
+
+
 class BlockShuffleSampler(DistributedSampler[int]):
     """Shuffles blocks of neighbouring rows, and then the rows of a few blocks together.
 
@@ -36,9 +74,13 @@ class BlockShuffleSampler(DistributedSampler[int]):
             the patches that start in one.
         buffer_blocks: How many blocks are mixed. The default fills at most half the chunk cache.
         seed: Must be the same on every rank.
-        num_replicas: By default, the size of the process group, or 1 without one.
+        num_replicas: By default, the size of the process group, even one that is made later, or 1.
         rank: By default, this process's rank in the group, or 0 without one.
     """
+
+    _follows_group = False
+    _loaded: dict[str, Any] | None = None  # the position that the next epoch starts from
+    _latest: _Indices | None = None
 
     def __init__(
         self,
@@ -50,7 +92,8 @@ class BlockShuffleSampler(DistributedSampler[int]):
         num_replicas: int | None = None,
         rank: int | None = None,
     ) -> None:
-        if not (distributed.is_available() and distributed.is_initialized()):
+        self._follows_group = num_replicas is None and rank is None and not _has_group()
+        if not _has_group():
             if num_replicas not in (None, 1) and rank is None:
                 raise ValueError("There is no process group, so `num_replicas` needs a `rank`.")
             num_replicas, rank = 1 if num_replicas is None else num_replicas, rank or 0
@@ -65,18 +108,63 @@ class BlockShuffleSampler(DistributedSampler[int]):
         self.buffer_blocks = _positive(buffer_blocks, "buffer_blocks") or default
         self._advances = True
 
+    def _follow_group(self) -> None:
+        """Shards a sampler that was built before the process group. Accelerate shards by itself."""
+        if not self._follows_group or not _has_group():
+            return
+        accelerate = getattr(sys.modules.get("accelerate.state"), "PartialState", None)
+        if not getattr(accelerate, "_shared_state", None):
+            self.num_replicas, self.rank = distributed.get_world_size(), distributed.get_rank()
+            self.num_samples = -(-int(self._bounds[-1]) // self.num_replicas)
+            self.total_size = self.num_samples * self.num_replicas
+
+    def __len__(self) -> int:
+        self._follow_group()
+        return self.num_samples
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_latest": None}
+
     def set_epoch(self, epoch: int) -> None:
         self.epoch, self._advances = epoch, False
 
+    def state_dict(self) -> dict[str, Any]:
+        """The epoch, and how many of its indices the latest iterator has given."""
+        position = self._loaded
+        if self._latest and self._latest.epoch is not None and not self._latest.ended:
+            position = self._latest.state_dict()
+        return {"epoch": self.epoch, "advances": self._advances, "position": position}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Makes the next iterator continue from there."""
+        self.epoch, self._advances = int(state["epoch"]), bool(state["advances"])
+        self._loaded, self._latest = state["position"], None
+
     def __iter__(self) -> Iterator[int]:
-        # A generator, because a DataLoader with workers makes an iterator that it never uses.
-        for buffer in self.buffers():
-            yield from buffer.tolist()
+        self._latest = _Indices(self)
+        return self._latest
+
+    def _begin_epoch(self) -> tuple[int, int]:
+        """The epoch to give, and how many of its indices to skip."""
+        loaded, self._loaded = self._loaded, None
+        if loaded and (self._advances or loaded["epoch"] == self.epoch):
+            return loaded["epoch"], loaded["given"]
+        self.epoch += self._advances
+        return self.epoch - self._advances, 0
 
     def buffers(self) -> Iterator[Integers]:
         """The indices of one epoch, a buffer at a time."""
-        seed = [*divmod(self.seed % 2**64, 2**32), self.epoch % 2**32]
-        self.epoch += self._advances
+        yield from self._buffers_from(*self._begin_epoch())
+
+    def _buffers_from(self, epoch: int, skipped: int) -> Iterator[Integers]:
+        for buffer in self._buffers(epoch):
+            if skipped < len(buffer):
+                yield buffer[skipped:]
+            skipped = max(skipped - len(buffer), 0)
+
+    def _buffers(self, epoch: int) -> Iterator[Integers]:
+        self._follow_group()
+        seed = [*divmod(self.seed % 2**64, 2**32), epoch % 2**32]
         if not self.num_samples:
             return
         # NumPy keeps this generator's stream fixed, so a saved position means the same later.

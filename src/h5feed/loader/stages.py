@@ -14,8 +14,12 @@ import torch
 from torch.utils.data import default_collate
 
 from ..dataset.batch import Batch, Collate, FlatDataset
+from ..dataset.collate import collate_ragged
+from ..dataset.column import Column
 from ..dataset.draws import with_generator
-from ..dataset.memory import Allocate
+from ..dataset.memory import Allocate, private
+from ..dataset.stacks import Ragged
+from ..dataset.structure import batch_of, columns_of
 from ..errors import add_note, call_user
 from ..read.buffers import keep_temporaries
 from .rng import draw_seed
@@ -74,6 +78,25 @@ class CollateAndTransform:
         return call_user(self.transform, batch, **options)
 
 
+class CollateRagged:
+    """A loader's default `collate_fn`, if a field varies in shape. Only the loaders that copy it
+    call it, such as Accelerate's, which `default_collate` would fail in."""
+
+    def __init__(self, flat: FlatDataset) -> None:
+        self._flat = flat
+
+    def __call__(self, samples: Any) -> Any:
+        flat, contents = self._flat, self._flat.contents[0]
+        if not flat.untouched or not flat.varies:
+            return collate_ragged(samples)
+        columns = zip(columns_of(contents.structure, samples), flat.varies, strict=True)
+        stacks: list[Any] = [
+            Ragged(values) if varies else Column(values, len(values), private)
+            for values, varies in columns
+        ]
+        return batch_of(contents.structure, stacks)
+
+
 class Planned(NamedTuple):
     job: Job
     batch: Batch
@@ -87,6 +110,8 @@ class Stages:
         self.dataset, self.flat, self._batched = dataset, flat, batched
         self.last = collate if isinstance(collate, CollateAndTransform) else None
         self.collate: Collate = self.last.collate if self.last else collate
+        if isinstance(self.collate, CollateRagged) and flat:
+            self.collate = default_collate
         if self.last and self.collate is not default_collate:
             self.collate = self.last.collate_only
 

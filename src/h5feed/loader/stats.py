@@ -71,6 +71,8 @@ class LoaderStats(Mapping[str, float]):
     order_seconds: float = 0.0
     seconds: float = 0.0
     waiting: float = 0.0
+    bytes_staged: int = 0
+    bytes_to_stage: int = 0  # in all, so with those that are staged already
     _workers: int = 0
     _fallback: bool = False
 
@@ -96,8 +98,8 @@ class LoaderStats(Mapping[str, float]):
                 )
             if self.bytes_read < _SLOW_READING * self.read_seconds:
                 return (
-                    "The storage or the decompression is slow. Raise `num_threads`, copy the files "
-                    "to a local disk, or run `h5feed repack` if they are compressed."
+                    "The storage or the decompression is slow. Copy the files to a local disk with "
+                    "`stage`. If they are compressed, raise `num_threads` or run `h5feed repack`."
                 )
             return "Raise `num_threads` if cores are free, or deliver a smaller `dtype`."
         return {
@@ -119,10 +121,12 @@ class LoaderStats(Mapping[str, float]):
         verdict = f"The bottleneck is the loader's {slowest} stage. {self._remedy(slowest)}"
         if self.waiting < _LITTLE_WAITING:
             verdict = "The bottleneck is the training step. The loader keeps up, so leave it be."
+        staging = f"{amount(self.bytes_staged)} of {amount(self.bytes_to_stage)} staged.\n"
         return (
             f"{self.samples:,} samples in {self.seconds:.2f} s, of which the loop spent "
             f"{self.waiting:.0%} waiting for the loader.\n"
             f"{amount(self.bytes_read)} read, and {amount(self.bytes_delivered)} delivered.\n"
+            f"{staging if self.bytes_to_stage else ''}"
             f"Seconds in each stage: {', '.join(f'{k} {v:.3f}' for k, v in stages.items())}.\n"
             f"{verdict}"
         )
@@ -148,8 +152,8 @@ class Meter:
     def _totals(self) -> list[Any]:
         return [*map(sum, zip(*self._costs, strict=True))]
 
-    def stats(self) -> LoaderStats:
+    def stats(self, staging: tuple[int, int]) -> LoaderStats:
         seconds = self._ended - self._began
         waiting = seconds and self._waited / seconds
-        figures: Any = (*self._totals(), self._ordering, seconds, waiting, *self._setting)
+        figures: Any = (*self._totals(), self._ordering, seconds, waiting, *staging, *self._setting)
         return LoaderStats(*figures)

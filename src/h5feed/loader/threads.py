@@ -25,6 +25,8 @@ from .order import NoBatch, Order
 from .stages import Planned, Stages
 from .stats import Cost
 
+_SLOW_SAMPLES = 256
+
 
 def can_pin() -> bool:
     """Warns where it cannot, as DataLoader does."""
@@ -60,12 +62,13 @@ def _run_ahead(
 
 class ThreadExecutor:
     def __init__(
-        self, stages: Stages, order: Order, threads: int | None, prefetch: int, pin: bool
+        self, stages: Stages, order: Order, threads: int | None, prefetch: int | None, pin: bool
     ) -> None:
         """Without a number of threads, each core gets one. `prefetch` is for each thread."""
         assert stages.flat is not None
         self._stages, self._flat, self._order, self._pin = stages, stages.flat, order, pin
-        cores = limits.default_threads()
+        cores, self._deepens = limits.default_threads(), prefetch is None
+        prefetch = 2 if prefetch is None else prefetch
         # The iterating thread reads while it would wait, but it runs no transform ahead of time.
         self._threads = max(cores - 1, 1) if threads is None else threads
         helpers = min(self._threads, any(field.needs_python for field in self._flat.fields))
@@ -93,9 +96,11 @@ class ThreadExecutor:
         work = functools.partial(_run_ahead, stages, planned, self._turns, whole, self._pin)
         return _Ahead(planned, self._helpers.submit(work), whole)
 
-    def _look_ahead(self, number: int, samples: int) -> None:
+    def _look_ahead(self, number: int, samples: int, slow: bool) -> None:
         size = max(samples * self._flat.sample_bytes + self._made_bytes, 1)
-        depth = min(self._depth, max(self._budget // size, 1))
+        # On slow storage, small batches have to be many to keep enough requests in flight.
+        depth = min(max(_SLOW_SAMPLES // max(samples, 1), 4), 64) if slow else 0
+        depth = min(max(depth, self._depth), max(self._budget // size, 1))
         for later in range(number + 1, number + depth + 1):
             if later in self._ahead:
                 continue
@@ -123,7 +128,7 @@ class ThreadExecutor:
         if ahead is None or (ahead.whole and not self._stages.run_anywhere):
             ahead = self._ahead[number] = self._start(number)
         planned, future, whole = ahead
-        self._look_ahead(number, planned.batch.size)
+        self._look_ahead(number, planned.batch.size, self._deepens and planned.batch.reads.slow())
         if self._advances:
             self._advance()
         wait: Callable[[], Any] = future.result if future else planned.batch.reads.finish

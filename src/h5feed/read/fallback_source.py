@@ -57,7 +57,11 @@ def _once(
 ) -> NDArray[Any]:
     encoding, key = table.encoding(number), table.keys[number]
     written = encoding.reason == handles.OPEN_FOR_WRITING
-    handle = handles.handle_for(table.files, int(table.arrays[number, FILE]), key, written)
+    file_number = int(table.arrays[number, FILE])
+    # HDF5 would look for any other files beside the copy.
+    copy = None if len(table.chunk_rows(number)) else table.files.copies.get(file_number)
+    copy = None if copy is None or copy.difference() else copy
+    handle = handles.handle_for(table.files, file_number, key, written, copy)
     files = {table.files[file]: is_source for file, _, _, is_source in others.tolist()}
     try:
         handle.lock(key)

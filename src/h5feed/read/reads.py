@@ -105,6 +105,9 @@ class Reads:
         self._core.start(pool, threads)
         self._pool = pool, threads
 
+    def slow(self) -> bool:
+        return self._core.slow() or any(each.slow() for each in self._rounds)
+
     def advance(self) -> bool:
         """Begins any round that can begin without waiting. Returns whether all have ended."""
         if not self._fallbacks:

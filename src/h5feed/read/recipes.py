@@ -78,10 +78,12 @@ def _cells(rows: DerivedRows, block: NDArray[Any]) -> Rounds[None]:
     starts = np.cumsum(sizes) - sizes
     values = np.empty(sizes.sum(), h5py.check_vlen_dtype(block.dtype))
     yield decoding_reads(sources, len(numbers), numbers, (), values, starts)
+    empty = np.maximum(rows.table.encoding(of_samples(rows.arrays, 0)).decoding.row_shape, 0)
     for i, (number, each) in enumerate(zip(numbers, np.split(values, starts[1:]), strict=True)):
         axes = sources.encoding(number).axes
         moved = np.moveaxis(each.reshape(shapes[i]), axes, range(len(axes)))
-        block[i] = moved.reshape(moved.shape[: len(axes)])
+        shape = moved.shape[: len(axes)] + (1,) * (len(empty) - len(axes))
+        block[i] = moved.reshape(shape if each.size else empty)
 
 
 # Each function fills a block that has a row for each of the rows.

@@ -56,10 +56,16 @@ def test_numbers_can_be_categories(tmp_path):
     files = [write(tmp_path / f"{i}.h5ad", n=pd.Categorical(x)) for i, x in enumerate(lists)]
     ds = RowDataset(files[:2], "obs/n")
     assert (ds.categories("/obs/n"), ds[:].tolist()) == ([9, 10, 100], [1, 0, 2])
-    with pytest.raises(KeyError, match=r'the key "X" \(the dataset has obs/n\)'):
+    with pytest.raises(KeyError, match=r'the key "X" is a categorical \(the dataset has obs/n\)'):
         ds.categories("X")
     with pytest.raises(ValueError, match=r"2\.h5ad.* has text as its categories"):
         RowDataset(files, "obs/n")
+
+
+def test_fields_with_one_key_share_their_categories(tmp_path):
+    first, second = (write(tmp_path / f"{x}.h5ad", kind=pd.Categorical([x])) for x in "ba")
+    ds = RowDataset(first, ("obs/kind", Field("obs/kind", file=second)))
+    assert [ds.categories("obs/kind")[code] for code in ds[0]] == ["b", "a"]
 
 
 def test_stored_codes_warn_only_where_the_categories_differ(donors):

@@ -93,6 +93,14 @@ def test_a_cell_of_matrices_keeps_their_shapes(save, native, tmp_path):
     assert_travels(lambda **more: RowDataset(path, field, native=native, **more), tmp_path)
 
 
+def test_the_cells_of_all_files_get_one_rank_and_dtype(save):
+    lists = [np.ones((1, 4), "f4"), np.zeros((0, 4))], [np.ones((2, 4), "i2")], [np.zeros((0, 0))]
+    files = [save(f"{i}.mat", c=cell(*each)) for i, each in enumerate(lists)]
+    assert_equal(RowDataset(files, "c")[:], [np.ones((n, 4), "f4") for n in (1, 0, 2, 0)])
+    padded = RowDataset(files, Field("c", transform=[Pad(2), Pad(5, axis=1)]))[:]
+    assert (padded.shape, padded.sum()) == ((4, 2, 5), 12)
+
+
 @pytest.mark.parametrize(
     ("value", "message"),
     [
@@ -127,6 +135,7 @@ def test_references_are_keys(save, native):
     *arrays, struct = (group["#refs#"][each] for each in group["c"][:, 0])
     assert [each[0, 0] for each in arrays] == list(range(12))
     assert list(struct) == ["a"]
+    assert group["c"][0, 0] in group
     with pytest.raises(ValueError, match=r"a\.mat.*a null reference"):
         group[h5py.Reference()]
     with h5py.File(path) as file:

@@ -203,7 +203,14 @@ def test_what_xarray_writes_by_default_needs_no_option(tmp_path):
     x = numbers((4, 3))
     xarray.Dataset({"x": (("a", "b"), x)}).to_netcdf(path := tmp_path / "a.nc")
     assert_values(RowDataset(path)[:], x)
-    assert ItemDataset(path, keys="*", decode=True).keys == ["x"]
+    assert ItemDataset(path, Field(".", decode=True), keys="*").keys == ["x"]
+
+
+def test_text_has_the_encoding_that_its_file_names(tmp_path):
+    data = xarray.Dataset({"x": ("n", ["é", "ab"])})
+    data.x.encoding.update(dtype="S1", _Encoding="latin-1")
+    data.to_netcdf(path := tmp_path / "a.nc")
+    assert RowDataset(path, decode=True)[:] == ["é", "ab"]
 
 
 @pytest.mark.parametrize("engine", ["netcdf4", "h5netcdf"])

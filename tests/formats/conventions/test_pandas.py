@@ -74,9 +74,11 @@ def test_numbered_columns_and_an_index_of_several_levels(save):
     assert list(RowDataset(path, "df")[0]) == ["a", "größe", "b", "z", "flag"]
 
 
-def test_a_series_gives_its_values(save, native):
+def test_a_series_gives_its_values(save, native, tmp_path):
     series = pd.Series([True, False, True], name="y")
-    assert_values(RowDataset(save(series), "df", native=native)[:], series.to_numpy())
+    series.to_hdf(other := tmp_path / "other.h5", key="df")
+    for files in ([save(series), other], [other, save(series, "b.h5")]):
+        assert_values(RowDataset(files, "df", native=native)[:], np.tile(series, 2))
 
 
 def test_an_empty_frame_has_no_rows(tmp_path):

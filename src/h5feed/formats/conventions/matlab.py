@@ -45,6 +45,10 @@ def _long_axis(stored: Layout) -> tuple[int]:
     return (stored.shape.index(math.prod(stored.shape)),)
 
 
+def _reversed(stored: Layout) -> tuple[int, ...]:
+    return tuple(range(len(stored.shape)))[::-1]
+
+
 def _is_vector(shape: tuple[int, ...]) -> bool:
     return len(shape) <= 2 and math.prod(shape) in shape
 
@@ -59,7 +63,7 @@ def _viewed(stored: Layout, kind: str) -> Layout:
 
 
 def _numbers(source: Source, path: str, stored: Layout, kind: str) -> Layout:
-    axes, saved = tuple(range(len(stored.shape)))[::-1], _python_shape(source, path)
+    axes, saved = _reversed(stored), _python_shape(source, path)
     if saved is not None and len(saved) < 2 and math.prod(saved) == math.prod(stored.shape):
         axes = _long_axis(stored)[: len(saved)] if _is_vector(stored.shape) else axes
     return _viewed(stored, kind).decoded(axes=axes)
@@ -115,22 +119,16 @@ def _cells(source: Source, path: str, stored: Layout) -> Layout:
     dtypes = {each.encoding.decoded_dtype for each in filled}
     if all(dtype.kind == "S" for dtype in dtypes) and all(math.prod(x.shape) < 2 for x in filled):
         return in_memory(np.array([each.data for _, each in elements], "S"), source.file)
-    ranks = {len(each.encoding.axes) for each in filled}
-    if any(dtype.kind not in "biufc" for dtype in dtypes) or (len(ranks) > 1 and max(ranks) > 2):
+    if any(dtype.kind not in "biufc" for dtype in dtypes):
         problem = "it is a MATLAB cell that mixes kinds of values, and a field has one kind"
         raise refusal(source, path, f"{problem}. Save each kind in a cell of its own")
     dtype = np.result_type(*dtypes).newbyteorder("=")
-    shapes = [[each.shape[axis] for axis in each.encoding.axes] for each in filled]
-    # Vectors that all lie the same way become flat rows, as other ragged rows are.
-    flat = any(all(len(x) < 2 or (len(x) == 2 and x[n] == 1) for x in shapes) for n in (0, 1))
-    nothing = in_memory(np.zeros(0 if flat else [0, *shapes[0][1:]], dtype), source.file)
-
-    def as_row(each: Layout) -> Layout:
-        if not each.nbytes:
-            return nothing
-        return each.decoded(axes=_long_axis(each) if flat else tuple(range(len(each.shape)))[::-1])
-
-    rows = [(name, as_row(each)) for name, each in elements]
+    # Each element gets MATLAB's axes here. index/cells.py may flatten them, as it sees all files.
+    nothing = in_memory(np.zeros(0, dtype), source.file)
+    rows = [
+        (name, each.decoded(axes=_reversed(each)) if each.nbytes else nothing)
+        for name, each in elements
+    ]
     return derived(Recipe.CELLS, h5py.vlen_dtype(dtype), (len(rows),), rows)
 
 

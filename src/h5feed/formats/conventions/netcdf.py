@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import where
+from ...errors import quoted, where
 from ...layout.layout import Layout, in_memory
 from ..source import Source, join
 from .common import USE_STORED, Convention, attribute, refusal, single_number, text_attribute
@@ -104,25 +104,37 @@ def _last_dimension(source: Source, path: str, stored: Layout) -> list[str]:
     ]
 
 
-def _holds_strings(source: Source, path: str, stored: Layout) -> bool:
-    """Whether the last axis counts characters. It does if every variable on it is such text."""
-    if stored.encoding.dtype != "S1":
-        return False
-    try:
-        (dimension,) = _last_dimension(source, path, stored)
-        uses = attribute(source, dimension, "REFERENCE_LIST", ())
-        users = map(source.layout, source.follow([use[0] for use in uses], dimension))
-    except (LookupError, ValueError, TypeError):  # these are not netCDF's own attributes
-        return False
+def _counts_characters(source: Source, dimension: str) -> bool:
+    """It does if it has no variable, and is the last axis of nothing but arrays of characters."""
+    uses = attribute(source, dimension, "REFERENCE_LIST", ())
+    users = map(source.layout, source.follow([use[0] for use in uses], dimension))
     return text_attribute(source, dimension, "NAME").startswith(_BARE) and all(
         user and user.encoding.dtype == "S1" and use[1] == len(user.shape) - 1
         for user, use in zip(users, uses, strict=True)
     )
 
 
+def _holds_strings(source: Source, path: str, stored: Layout) -> bool:
+    if stored.encoding.dtype != "S1":
+        return False
+    try:
+        (dimension,) = _last_dimension(source, path, stored)
+        if (note := (_NAME, dimension)) not in source.notes:
+            source.notes[note] = _counts_characters(source, dimension)
+    except (LookupError, ValueError, TypeError):  # these are not netCDF's own attributes
+        return False
+    return bool(source.notes[note])
+
+
 def _join_characters(source: Source, path: str, stored: Layout) -> Layout:
     *shape, width = stored.shape
     text = source.values(path).view(f"S{width}") if width else np.zeros(shape, "S1")
+    if encoding := text_attribute(source, path, "_Encoding"):
+        try:
+            text = np.char.encode(np.char.decode(text, encoding), "utf-8").astype("S")
+        except (LookupError, UnicodeError):
+            problem = f"its text is not in its `_Encoding`, {quoted(encoding)}. {USE_STORED}"
+            raise refusal(source, path, problem) from None
     return in_memory(text.reshape(shape), source.file)
 
 

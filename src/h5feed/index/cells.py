@@ -1,0 +1,43 @@
+"""Gives the rows of a field's MATLAB cells one dtype and one number of axes, in all its files."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import h5py
+import numpy as np
+
+from ..layout.layout import Encoding, Recipe
+from ..read.table import ENCODING, SHAPE, LayoutTable
+
+
+def _changed(encoding: Encoding, **changes: Any) -> Encoding:
+    return replace(encoding, decoding=encoding.decoding._replace(**changes))
+
+
+def with_common_cells(table: LayoutTable) -> LayoutTable:
+    """Vectors that all lie the same way become flat rows, as other ragged rows are."""
+    if all(encoding.recipe != Recipe.CELLS for encoding in table.encodings):
+        return table
+    assert table.sources is not None
+    sources, arrays = table.sources, table.sources.arrays
+    ranks = np.array([each.ndim for each in sources.encodings])[arrays[:, ENCODING]]
+    width = int(ranks.max())
+    # The shapes in MATLAB's order, in which any missing axes have length 1.
+    axes = ranks[:, None] - 1 - np.arange(width)
+    shapes = np.where(axes < 0, 1, np.take_along_axis(arrays[:, SHAPE:], axes.clip(0), 1))
+    filled = shapes.all(axis=1)
+    shapes, encodings = shapes[filled], sources.encodings
+    row = (-1, *(int(each[0]) if np.ptp(each) == 0 else -1 for each in shapes.T[1:]))
+    if width == 2 and len(shorts := np.flatnonzero((shapes == 1).all(axis=0))):
+        long = {2: (int(shorts[0]),)}
+        encodings = tuple(_changed(each, axes=long.get(each.ndim)) for each in encodings)
+        row = (-1,)
+    kinds = [encodings[n].decoded_dtype for n in np.unique(arrays[filled, ENCODING])] or [float]
+    dtype = h5py.vlen_dtype(np.result_type(*kinds).newbyteorder("="))
+    own = tuple(
+        replace(_changed(each, row_shape=row), dtype=dtype) if each.recipe == Recipe.CELLS else each
+        for each in table.encodings
+    )
+    return replace(table, encodings=own, sources=replace(sources, encodings=encodings))

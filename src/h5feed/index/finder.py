@@ -1,0 +1,212 @@
+"""Opens one file, and finds its entries and the layouts that a query asks for in each."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Generator
+from typing import NamedTuple
+
+import h5py
+
+from ..errors import quoted, some, where
+from ..formats.conventions.common import plain_array, ragged
+from ..formats.conventions.lookup import DecodedTree, layout_for, serves_others
+from ..formats.detect import Container
+from ..formats.source import Hierarchy, Kind, Source, join, parts
+from ..layout.file import File
+from ..layout.layout import Layout, in_memory
+from . import patterns
+from .index import EVERY_ARRAY, IndexField, IndexQuery
+
+MOST_LISTED = 20
+
+
+class Opened(NamedTuple):
+    """It comes before the entries of a file."""
+
+    files: list[File]  # the dataset's own, and any that are matched with it
+    candidates: int  # there are at most so many entries
+
+
+class Absence(NamedTuple):
+    """An entry that lacks something."""
+
+    path: str
+    file: str
+    cause: str  # it is given only for the first, since it takes time to work out
+
+
+# An entry, and each of its arrays: the number of its field, its name, and its layout.
+Found = tuple[str, list[tuple[int, str, Layout]]]
+Finding = Opened | Absence | Found
+
+
+class _Missing(Exception):
+    """The arguments are a source, and the path that it lacks."""
+
+
+def _attribute_layout(source: Source, path: str, name: str) -> Layout:
+    if source.kind(path) is None:
+        raise _Missing(source, path)
+    place = where(source.file.path, path or "/")
+    try:
+        value = source.attribute(path, name)
+    except KeyError:
+        present = some(source.attribute_names(path))
+        raise KeyError(f"{place} has no attribute {quoted(name)} (it has {present}).") from None
+    array = plain_array(value)
+    if array.dtype.hasobject:
+        kind = "empty" if isinstance(value, h5py.Empty) else "made of references or sequences"
+        raise TypeError(f"{place}: the attribute {quoted(name)} is {kind}. Use numbers or text.")
+    return in_memory(array, source.file)
+
+
+def _layout(source: Source, path: str, decode: bool | None, stored: Layout | None = None) -> Layout:
+    layout = layout_for(source, path, stored or source.layout(path), decode)
+    if layout is None:
+        raise _Missing(source, path)
+    return layout
+
+
+def _arrays(source: Source, entry: str, decode: bool | None) -> list[str]:
+    if source.kind(entry) is None:
+        raise _Missing(source, entry)
+    tree = DecodedTree(source) if decode else source
+    names = ["."] if tree.kind(entry) is Kind.ARRAY else tree.arrays(entry)
+    if not names:
+        raise ValueError(f"{where(source.file.path, entry or None)} holds no array. Leave it out.")
+    return names
+
+
+def _only_array(source: Source, entry: str, decode: bool | None) -> str:
+    names = _arrays(source, entry, decode)
+    if len(names) > 1 and not decode:  # they may be the parts of a sparse matrix
+        with contextlib.suppress(ValueError):
+            (name,) = _arrays(source, entry, True)
+            return name
+    if len(names) > 1:
+        raise ValueError(
+            f"{where(source.file.path, entry or None)} holds {len(names):,} arrays: "
+            f'{some(names, MOST_LISTED)}. Choose with `fields`, or pass "*" for all of them.'
+        )
+    return names[0]
+
+
+class Finder:
+    """All that it learns from one file for the next is what "*" stands for. So once it has seen
+    the first file, copies of it can work on the others."""
+
+    def __init__(self, query: IndexQuery) -> None:
+        self._query = query
+        self._every: dict[int, dict[str, None]] = {}  # the names, for each field that is "*"
+        self._explained = False
+        own = [field for field in query.fields if field.files == 0]
+        arrays = [field.key for field in own if field.attribute is None]
+        named = [field.key for field in own if field.key not in (None, EVERY_ARRAY)]
+        # Whether the fields need each entry to be an array or a group. A glob skips other kinds.
+        self._needs_array = "." in arrays
+        self._needs_group = any(key and parts(key) and key[0] != "/" for key in named)
+        self._reads_itself = self._needs_array or None in arrays
+
+    def _tree(self, source: Source) -> Hierarchy:
+        """Where the fields are inside the entries, a group stays a group."""
+        return DecodedTree(source) if self._query.decode and not self._needs_group else source
+
+    def _candidates(self, source: Source) -> tuple[list[str], bool]:
+        """The entries of a file, and whether a glob found them."""
+        keys = self._query.keys
+        if not isinstance(keys, str):
+            return keys or [""], False
+        if source.kind(keys) or not patterns.is_glob(keys):
+            return [keys], False
+        found = patterns.match(self._tree(source), keys)
+        if "**" in keys and self._reads_itself and not self._needs_group:
+            # Leave out the groups. Their arrays match too, and would otherwise appear twice.
+            above = {key[:at] for key in found for at, char in enumerate(key) if char == "/"}
+            found = [key for key in found if key not in above]
+        return found, True
+
+    def _suits(self, source: Source, entry: str, itself: Layout | None) -> bool:
+        kind = Kind.ARRAY if itself else self._tree(source).kind(entry)
+        if kind is None:
+            return bool(source.lost(entry))  # a broken external link is kept, to be reported
+        if self._query.decode and serves_others(source, entry, itself):
+            return False
+        if self._needs_array or self._needs_group:
+            return kind is (Kind.ARRAY if self._needs_array else Kind.GROUP)
+        return True
+
+    def _names(self, number: int, field: IndexField, source: Source, entry: str) -> list[str]:
+        """The arrays of "*"."""
+        names = _arrays(source, entry, field.decode)
+        known = self._every.setdefault(number, dict.fromkeys(names))
+        if extra := [name for name in names if name not in known]:
+            raise ValueError(
+                f"{where(source.file.path, entry or None)} holds {some(extra)}, which the first "
+                'file or group does not, so "*" is ambiguous. Name arrays in `fields`.'
+            )
+        return list(known)
+
+    def _found(self, sources: list[Source], entry: str, own: Layout | None) -> Found:
+        """`own` is the entry's own layout, if that is at hand."""
+        arrays = []
+        for number, field in enumerate(self._query.fields):
+            source, itself = sources[field.files], None if field.files else own
+            if field.key is None:
+                names = ["." if itself else _only_array(source, entry, field.decode)]
+            elif field.key == EVERY_ARRAY:
+                names = self._names(number, field, source, entry)
+            else:
+                names = [field.key or "."]
+            for name in names:
+                path = join(entry, name)
+                if field.attribute is not None:
+                    layout = _attribute_layout(source, path, field.attribute)
+                else:
+                    layout = _layout(source, path, field.decode, itself if name == "." else None)
+                if field.offsets is not None:
+                    offsets = join(entry, field.offsets)
+                    cuts = offsets, _layout(source, offsets, False)
+                    layout = ragged(source, (path, layout), cuts)
+                arrays.append((number, name, layout))
+        if not arrays and sources[0].kind(entry) is None:
+            raise _Missing(sources[0], entry)
+        return entry, arrays
+
+    def _absence(self, source: Source, path: str) -> Absence:
+        cause = "" if self._explained else f"{source.place()}: {source.why_missing(path)}."
+        self._explained = True
+        return Absence(path, source.file.path, cause)
+
+    def find(self, number: int) -> Generator[Finding, None, None]:
+        """`number` is that of a file in the query."""
+        with contextlib.ExitStack() as stack:
+            opening = (
+                Container(each[number], self._query.native).open() for each in self._query.files
+            )
+            sources = [stack.enter_context(each) for each in opening]
+            source, any_suits = sources[0], False
+            candidates, matched = self._candidates(source)
+            yield Opened([each.file for each in sources], len(candidates))
+            for entry in candidates:
+                itself = source.layout(entry) if self._reads_itself and entry else None
+                if matched and not self._suits(source, entry, itself):
+                    continue
+                any_suits = True
+                try:
+                    yield self._found(sources, entry, itself)
+                except _Missing as missing:
+                    yield self._absence(*missing.args)
+            if not any_suits:
+                raise self._no_match(source)
+
+    def _no_match(self, source: Source) -> KeyError:
+        pattern = str(self._query.keys)
+        segments = parts(pattern)
+        above = "/".join(segments[: [*map(patterns.is_glob, segments)].index(True)])
+        if source.kind(above) is Kind.GROUP:
+            hint = f"{quoted(above) if above else 'the file'} has {some(source.children(above))}"
+        else:
+            hint = source.why_missing(join(above, pattern))
+        kind = "array" if self._needs_array else "group" if self._needs_group else "key"
+        return KeyError(f"{source.place()}: no {kind} matches {quoted(pattern)} ({hint}).")
