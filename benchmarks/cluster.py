@@ -1,4 +1,4 @@
-"""Workloads on simulated cluster storage. `run.py --slow` preloads latency.c, which simulates it."""
+"""Workloads on cluster storage. `run.py --slow` preloads latency.c, which simulates it."""
 
 import os
 import subprocess

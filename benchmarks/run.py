@@ -84,6 +84,7 @@ def main() -> None:
     options.folder.mkdir(parents=True, exist_ok=True)
     if options.slow:
         restart_with_latency(options.folder)
+        warnings.filterwarnings("ignore", "This DataLoader will create")
     warnings.simplefilter("ignore", h5feed.FallbackWarning)
 
     exists = options.output and options.output.exists()
