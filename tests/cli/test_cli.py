@@ -3,8 +3,6 @@ import os
 import shutil
 import subprocess
 import sys
-import types
-import warnings
 import zipfile
 
 import h5py
@@ -13,25 +11,11 @@ import pytest
 
 import h5feed
 from builders import npy, write_zip
-from h5feed.cli import main
 from h5feed.index.rows import RowIndex
 from h5feed.index.samples import Samples
 from oracle import assert_same, numbers, patch, run_python, write_h5
 
 X = numbers((40, 6, 5), ">i4")
-
-
-@pytest.fixture
-def cli(capsys, monkeypatch):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["h5feed", *map(str, arguments)])
-        monkeypatch.setattr("signal.signal", lambda *_: None)
-        with pytest.raises(SystemExit) as stop, warnings.catch_warnings():
-            main()
-        out, err = capsys.readouterr()
-        return types.SimpleNamespace(code=stop.value.code, out=out, err=err)
-
-    return run
 
 
 @pytest.fixture
@@ -200,3 +184,25 @@ def test_bench_stops_at_a_wrong_value(cli, train, monkeypatch):
     result = cli("bench", train.path, "x")
     assert result.code == 1
     assert "wrong values" in result.err
+
+
+@pytest.mark.parametrize("command", [["inspect"], ["verify"], ["bench"], ["repack", "a.h5"]])
+@pytest.mark.parametrize("blank", ["", " "])
+def test_a_blank_path_is_never_the_working_directory(cli, slow, monkeypatch, command, blank):
+    monkeypatch.chdir(os.path.dirname(slow))
+    result = cli(*command, blank)
+    assert (result.code, result.out) == (2, "")
+    assert f"Path {len(command)} is blank" in result.err
+
+
+def test_verify_takes_directories(cli, tmp_path):
+    for name in ("a_10.npz", "a_2.npz"):
+        np.savez(tmp_path / name, x=X)
+    (tmp_path / "notes.txt").write_text("notes")
+    (tmp_path / "empty").mkdir()
+    assert "2 of 2 files are OK" in cli("verify", tmp_path).out
+    patch(tmp_path / "a_10.npz", 1000, b"\xff")
+    result = cli("verify", "--json", tmp_path / "empty", tmp_path)
+    verdicts = [(os.path.basename(each["file"]), each["ok"]) for each in json.loads(result.out)]
+    assert verdicts == [("empty", False), ("a_2.npz", True), ("a_10.npz", False)]
+    assert result.code == 1

@@ -6,12 +6,16 @@ import typer
 
 from ..errors import amount
 from .output import Json, print_json, print_table, progress, say
+from .paths import expand, refuse_blanks
 
 
 def _show(report: dict[str, Any], name: str) -> None:
+    files, found = len(report["files"]), report["files_found"]
+    scope = f" in {files:,} of its {found:,} files" if found > 1 else ""
     say(
-        f"{name}: {', '.join(report['keys'])}; {report['rows']:,} rows of "
-        f"{amount(report['row_bytes'])}, in shuffled batches of {report['batch_size']}"
+        f"{name}: timing {', '.join(report['keys'])}{scope}; {report['rows']:,} "
+        f"{report['sample']}s of {amount(report['row_bytes'])}, in shuffled batches of "
+        f"{report['batch_size']}"
     )
     print_table(
         ("reader", ">workers", ">samples/s", ">spread", ">MB/s", f">vs {report['baseline']}"),
@@ -34,11 +38,14 @@ def _show(report: dict[str, Any], name: str) -> None:
 
 def bench(
     file: Annotated[
-        str | None, typer.Argument(metavar="[FILE]", help="Without one, a demo file is made.")
+        str | None,
+        typer.Argument(
+            metavar="[PATH]", help="A file or directory. Without one, a demo file is made."
+        ),
     ] = None,
     keys: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[KEY]...", help="By default, the largest array and its labels."),
+        typer.Argument(metavar="[KEY]...", help="By default, the bulk of the data and its labels."),
     ] = None,
     batch_size: Annotated[
         int | None, typer.Option(min=1, help="By default, it suits the rows.")
@@ -48,6 +55,7 @@ def bench(
     """Time shuffled loading with h5feed, beside h5py."""
     from ..layout.file import absolute
 
+    refuse_blanks([] if file is None else [file])
     with progress() as show, tempfile.TemporaryDirectory(prefix="h5feed-") as folder:
         show("Starting", 0)
         from . import contest as bench
@@ -55,7 +63,7 @@ def bench(
         path = os.path.join(folder, "demo.h5") if file is None else absolute(file)
         if file is None:
             bench.write_demo(path)
-        report = bench.bench(path, keys or [], batch_size, show)
+        report = bench.bench(path, expand(path), keys or [], batch_size, show)
     if json:
         print_json(report)
     else:

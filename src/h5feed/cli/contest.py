@@ -1,31 +1,33 @@
-"""Shuffled loading of one file's rows, through h5feed and through h5py or NumPy."""
+"""Shuffled loading of the same samples, through h5feed and through h5py or NumPy."""
 
 from __future__ import annotations
 
 import math
-import os
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import h5py
 import numpy as np
 
-from ..dataset.datasets import RowDataset
-from ..dataset.memory import TORCH_DTYPES
-from ..errors import FormatError, H5FeedError, where
-from ..formats.detect import Container
+from ..dataset.collate import collate_ragged
+from ..dataset.datasets import ItemDataset, RowDataset
+from ..dataset.fields import Field
+from ..errors import H5FeedError, where
 from ..layout import advice
 from ..layout.dtypes import same_values
-from ..layout.layout import Layout
+from ..layout.layout import Recipe
 from ..loader.loader import Loader
-from .survey import survey
-from .timing import Plain, Shuffle, limited, run, stock, summary
+from .baseline import Baseline
+from .catalog import catalog
+from .holding import is_text, options_for
+from .plan import Plan, Series
+from .timing import Shuffle, limited, run, stock, summary
+from .workload import workload
 
 _ROUNDS = 3
 _SECONDS = 0.8
-_MOST_KEYS = 4
 _BATCH_BYTES = 8 << 20
 _BATCH_SECONDS = 0.1  # for the baseline, on files where one row takes it long
 
@@ -37,86 +39,103 @@ def write_demo(path: str) -> None:
         file["y"] = random.integers(0, 10, 50_000)
 
 
-def _has_rows(layout: Layout | FormatError) -> bool:
-    if isinstance(layout, FormatError) or layout.encoding.problem:
-        return False
-    return (
-        bool(layout.shape and layout.nbytes)
-        and layout.encoding.dtype.newbyteorder("=") in TORCH_DTYPES
-    )
+def _field(plan: Plan, series: Series) -> Field:
+    if is_text(series.first.encoding.dtype):
+        return Field(series.key, dtype=bytes)
+    return Field(series.key, **(options_for(plan.layouts(series)) or {}))
 
 
-def _choose(container: Container) -> list[str]:
-    """The largest array of numbers, and a few beside it that have as many rows."""
-    arrays: dict[str, Any] = {k: each for k, each in survey(container).items() if _has_rows(each)}
-    if not arrays:
-        raise ValueError(f"{where(container.path)} has no rows of numbers. See `h5feed inspect`.")
-    keys = sorted(arrays, key=lambda key: -arrays[key].nbytes)
-    kinds = [(os.path.dirname(key), arrays[key].shape[0]) for key in keys]
-    return [key for key, kind in zip(keys, kinds, strict=True) if kind == kinds[0]][:_MOST_KEYS]
+def _dataset(plan: Plan) -> Any:
+    paths = [file.container.path for file in plan.used_files]
+    fields = tuple(_field(plan, each) for each in plan.series)
+    if plan.items:
+        return ItemDataset(paths, fields, keys=plan.keys, decode=False)
+    return RowDataset(paths, fields, groups=plan.keys, axis=plan.axis, decode=False)
 
 
-class _Swapping(Plain):
-    """torch refuses the other byte order."""
+def _is_ragged(plan: Plan, series: Series) -> bool:
+    dtype = series.first.encoding.dtype
+    shapes = {each.shape[0 if plan.items else 1 :] for each in plan.layouts(series)}
+    return len(shapes) > 1 or (dtype.kind == "O" and not is_text(dtype))
 
-    def __getitem__(self, index: int) -> Any:
-        return [each.astype(each.dtype.newbyteorder("=")) for each in super().__getitem__(index)]
+
+class _Counted:
+    """Puts the size before each batch. The clock takes the length of a batch's first value, which
+    is not the size if that value is a dict."""
+
+    def __init__(self, loader: Any, size: int) -> None:
+        self._loader, self._size, self.batch_sampler = loader, size, loader.batch_sampler
+
+    def __iter__(self) -> Iterator[Any]:
+        return ((range(self._size), batch) for batch in self._loader)
 
 
-def _batch_size(plain: Plain, row_bytes: int) -> int:
-    plain[0]
+def _batch_size(plain: Baseline, row_bytes: int) -> int:
+    plain[len(plain) // 2 - 1 if len(plain) > 1 else 0]  # which opens the file
     start = time.perf_counter()
     plain[len(plain) // 2]
     fitting = min(_BATCH_BYTES / row_bytes, _BATCH_SECONDS / (time.perf_counter() - start), 256)
     return 1 << int(math.log2(max(fitting, 1)))
 
 
-def _check(loader: Any, plain: Plain, name: str) -> None:
+def _same(batch: Any, samples: Sequence[Any]) -> bool:
+    """Whether one field of a batch holds what the baseline read."""
+    if isinstance(batch, dict):
+        return all(_same(batch[name], [each[name] for each in samples]) for name in batch)
+    if isinstance(samples[0], bytes):
+        return list(batch) == list(samples)
+    values = [each.numpy() for each in batch]
+    return len(values) == len(samples) and all(
+        same_values(got, np.asarray(expected).astype(got.dtype))
+        for got, expected in zip(values, samples, strict=True)
+    )
+
+
+def _check(loader: _Counted, plain: Baseline, place: str) -> None:
     """Also starts the loader's workers."""
-    (batch,) = limited(loader, 0, 1)
-    rows = loader.batch_sampler.latest.tolist()
-    for got, expected in zip(batch, zip(*map(plain.__getitem__, rows), strict=True), strict=True):
-        if not same_values(got.numpy(), np.stack(expected).view(got.numpy().dtype)):
-            raise H5FeedError(
-                f"{where(plain.path)}: {name} gave wrong values. Run `h5feed verify`."
-            )
+    ((_, batch),) = limited(loader, 0, 1)
+    samples = map(plain.__getitem__, loader.batch_sampler.latest.tolist())
+    for got, expected in zip(batch, zip(*samples, strict=True), strict=True):
+        if not _same(got, expected):
+            raise H5FeedError(f"{place} gave wrong values. Run `h5feed verify`.")
 
 
 def bench(
-    path: str, keys: Sequence[str], batch_size: int | None, show: Callable[[str, float], None]
+    path: str,
+    files: Sequence[str],
+    keys: Sequence[str],
+    batch_size: int | None,
+    show: Callable[[str, float], None],
 ) -> dict[str, Any]:
-    """`show` is told what is running, and the share that is done."""
-    container = Container(path)
-    keys = list(keys) or _choose(container)
-    ds = RowDataset(path, tuple(keys))
-    with container.open() as source:
-        layouts: list[Any] = [source.layout(key) for key in keys]
-    for key, layout in zip(keys, layouts, strict=True):
-        if not layout or not _has_rows(layout):
-            raise ValueError(
-                f"{where(path, key)} has no rows of numbers to time. Name another key."
-            )
-    row_bytes = sum(layout.nbytes for layout in layouts) // len(ds)
-    kind = Plain if all(layout.encoding.dtype.isnative for layout in layouts) else _Swapping
-    oracle, baseline = kind(path, keys, len(ds)), "h5py" if container.format == "hdf5" else "NumPy"
+    """`path` stands for the files. `show` is told what is running, and the share that is done."""
+    catalogs = []
+    for number, file in enumerate(files):
+        show("Looking at the files", number / len(files))
+        catalogs.append(catalog(file))
+    plan = workload(catalogs, keys)
+    ds, oracle = _dataset(plan), Baseline(plan)
+    baseline = "h5py" if plan.files[0].container.format == "hdf5" else "NumPy"
+    row_bytes = max(int(sum(map(plan.nbytes, plan.series))) // len(ds), 1)
     size = min(batch_size or _batch_size(oracle, row_bytes), len(ds))
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This DataLoader will create|The given NumPy array")
         loaders: dict[tuple[str, int], Any] = {}
         for workers in (0, 2):
-            loaders[f"{baseline} + DataLoader", workers] = stock(
-                kind(path, keys, len(ds)), size, workers
-            )
+            loaders[f"{baseline} + DataLoader", workers] = stock(Baseline(plan), size, workers)
         loaders |= {
             ("h5feed + DataLoader", workers): stock(ds, size, workers) for workers in (0, 2)
         }
+        if any(_is_ragged(plan, each) for each in plan.series):
+            for loader in loaders.values():
+                loader.collate_fn = collate_ragged
         loaders["h5feed.Loader", 0] = Loader(ds, batch_sampler=Shuffle(len(ds), size, False))
+        loaders = {name: _Counted(loader, size) for name, loader in loaders.items()}
         runs: dict[Any, list[Any]] = {name: [] for name in loaders}
         for step, name in enumerate([*loaders] * (1 + _ROUNDS)):
             show(name[0], step / len(loaders) / (1 + _ROUNDS))
             if step < len(loaders):
-                _check(loaders[name], oracle, name[0])
+                _check(loaders[name], oracle, f"{where(path)}: {name[0]}")
             else:
                 runs[name].append(run(loaders[name], _SECONDS))
 
@@ -125,10 +144,15 @@ def bench(
         for (reader, workers), each in runs.items()
     ]
     best = max(each["samples_per_second"] for each in results[:2])
+    layouts = [] if plan.items else [each.first for each in plan.series]
     remedies = (advice.remedy(layout.encoding, layout.shape) for layout in layouts)
+    is_sparse = plan.series[0].first.encoding.recipe == Recipe.SPARSE
     return {
         "file": path,
-        "keys": keys,
+        "files": [file.container.path for file in plan.used_files],
+        "files_found": len(files),
+        "keys": [each.place.pattern for each in plan.series],
+        "sample": "item" if plan.items else "dense row" if is_sparse else "row",
         "rows": len(ds),
         "row_bytes": row_bytes,
         "batch_size": size,

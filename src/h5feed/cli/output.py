@@ -4,27 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any
 
 import typer
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Table
+from rich.text import Text
 
 from ..errors import H5FeedError, printable
 
 MISTAKES = (H5FeedError, OSError, ValueError, TypeError, LookupError, MemoryError)
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
-Files = Annotated[list[str], typer.Argument(metavar="FILE...", help="HDF5, npz or npy files.")]
+Files = Annotated[
+    list[str],
+    typer.Argument(metavar="PATH...", help="HDF5, npz or npy files, or directories of them."),
+]
 
 
 def _console(stderr: bool = False) -> Console:
     # Names come from files, so nothing is taken for markup.
     console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
+    if not console.is_terminal and not os.environ.get("COLUMNS", "").isdigit():
         console.width = 1000
     return console
 
@@ -41,6 +47,26 @@ def complain(error: object, title: str = "Error") -> None:
 
 def say(text: str) -> None:
     _console().print(printable(text), soft_wrap=True)
+
+
+def width() -> int:
+    return _console().width
+
+
+def say_wrapped(text: str, indent: int = 0) -> None:
+    """Breaks the text to fit the terminal, and indents the lines that continue it."""
+    console = _console()
+    room = max(console.width - indent - 2, 1)
+    for number, line in enumerate(Text(printable(text)).wrap(console, room, overflow="fold")):
+        margin = " " * (indent + 2 * bool(number))
+        console.print(margin + line.plain.rstrip(), soft_wrap=True)
+
+
+def fits(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> bool:
+    """Whether a table fits the terminal without breaking a cell."""
+    cells = zip([name.lstrip(">") for name in columns], *rows, strict=True)
+    widths = [max(cell_len(printable(cell)) for cell in column) for column in cells]
+    return sum(widths) + 3 * (len(widths) - 1) <= width()
 
 
 def print_json(value: Any) -> None:

@@ -1,8 +1,10 @@
+from collections.abc import Iterator
 from typing import Any
 
 import typer
 
 from .output import MISTAKES, Files, Json, complain, counter, message_of, print_json, progress, say
+from .paths import expand, refuse_blanks
 
 
 def _verify_one(path: str) -> list[dict[str, Any]]:
@@ -19,15 +21,29 @@ def _verify_one(path: str) -> list[dict[str, Any]]:
     return [verdict._asdict() for verdict in verdicts]
 
 
+def _outcomes(arguments: list[str]) -> Iterator[tuple[str, list[dict[str, Any]] | Exception]]:
+    """Each file with its verdicts, or with what kept it from being read."""
+    for argument in arguments:
+        try:
+            paths = expand(argument)
+        except MISTAKES as error:
+            yield argument, error
+            continue
+        for path in paths:
+            try:
+                yield path, _verify_one(path)
+            except MISTAKES as error:
+                yield path, error
+
+
 def verify(files: Files, json: Json = False) -> None:
     """Read every array with h5feed and with h5py or NumPy, and compare, checksums included."""
+    refuse_blanks(files)
     reports: list[dict[str, Any]] = []
-    for path in files:
-        try:
-            arrays = _verify_one(path)
-        except MISTAKES as error:
-            complain(error)
-            reports.append({"file": path, "ok": False, "error": message_of(error)})
+    for path, arrays in _outcomes(files):
+        if isinstance(arrays, Exception):
+            complain(arrays)
+            reports.append({"file": path, "ok": False, "error": message_of(arrays)})
             continue
         compared = [each["ok"] for each in arrays if each["ok"] is not None]
         reports.append({"file": path, "ok": all(compared), "arrays": arrays})
@@ -39,5 +55,7 @@ def verify(files: Files, json: Json = False) -> None:
                     say(f"  {each['key']}: {detail}" if each["ok"] else f"  {detail}")
     if json:
         print_json(reports)
+    elif len(reports) > 1:
+        say(f"{sum(each['ok'] for each in reports):,} of {len(reports):,} files are OK.")
     if not all(each["ok"] for each in reports):
         raise typer.Exit(1)

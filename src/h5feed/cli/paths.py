@@ -1,0 +1,59 @@
+"""Turns the paths on a command line into files, and files back into a short way to name them."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+from collections.abc import Sequence
+
+import typer
+
+from .output import complain
+
+
+def refuse_blanks(arguments: Sequence[str]) -> None:
+    """A blank usually comes from an unset shell variable, and would mean the working directory."""
+    for position, argument in enumerate(arguments, 1):
+        if not argument.strip():
+            complain(f"Path {position} is blank. Give a path, or `.` for the working directory.")
+            raise typer.Exit(2)
+
+
+def expand(argument: str) -> list[str]:
+    """The files that a path, directory or glob stands for, spelled as the user began them."""
+    from ..index.patterns import find_files
+    from ..layout.file import absolute
+
+    found, path = find_files(argument), absolute(argument)
+    if os.path.isdir(path):
+        return [os.path.join(argument, os.path.basename(each)) for each in found]
+    return [argument] if found == [path] else found
+
+
+def _shared_start(names: Sequence[str]) -> str:
+    first, last = min(names), max(names)
+    return next((first[:at] for at in range(len(first)) if first[at] != last[at]), first)
+
+
+def wildcard(names: Sequence[str]) -> str:
+    """A glob that keeps the start and the end that the names share, without their digits."""
+    start = _shared_start(names)
+    end = _shared_start([name[len(start) :][::-1] for name in names])[::-1]
+    digits = "0123456789"
+    return f"{glob.escape(start.rstrip(digits))}*{glob.escape(end.lstrip(digits))}"
+
+
+def shorthand(paths: Sequence[str]) -> str | None:
+    """A path, directory or glob that stands for these files and no others."""
+    from ..index.patterns import find_files
+    from ..layout.file import absolute
+
+    if len(paths) == 1:
+        return paths[0]
+    wanted = sorted(map(absolute, paths))
+    for candidate in (os.path.dirname(paths[0]) or ".", wildcard(paths)):
+        with contextlib.suppress(OSError, ValueError):
+            if sorted(find_files(candidate)) == wanted:
+                return candidate
+    return None
