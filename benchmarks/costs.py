@@ -6,6 +6,7 @@ import operator
 import statistics
 import time
 import tracemalloc
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,7 @@ import workloads
 from contest import in_child, kilobytes
 from conventions import attributes
 from h5feed.cli import timing
+from pipelines import pipelines
 
 _MILLION = 1_000_000
 
@@ -224,10 +226,22 @@ def mixing(folder: Path) -> dict[str, float]:
     }
 
 
+def statistics_pass(folder: Path) -> dict[str, float]:
+    """The speed of `statistics` for each channel or column, over that of a bare epoch."""
+
+    def ratio(work: workloads.Workload) -> float:
+        dataset, loader = work.dataset(), work.loader()
+        epoch, figures = partial(deque, loader, 0), partial(dataset.statistics, "x", keep_axes=0)
+        return statistics.median(_seconds(epoch) / _seconds(figures) for _ in range(7))
+
+    return {name: ratio(workloads.contiguous(name, folder)) for name in workloads.CONTIGUOUS}
+
+
 COSTS = {
     each.__name__: each
     for each in (
         *(single_row, short_slice, small_array, mesh, new_key),
         *(indexing, attributes, memory, training, overlap, mixing),
+        *(statistics_pass, pipelines),
     )
 }

@@ -155,14 +155,14 @@ def sequences(by_offsets: bool, folder: Path) -> Workload:
 CELLS, GENES, EXPRESSED = 50_000, 20_000, 1_500
 
 
-def _write_cells(path: Path) -> None:
+def write_cells(path: Path, count: int = CELLS) -> None:
     rng = np.random.default_rng(0)
     columns = np.concatenate(
-        [np.sort(rng.choice(GENES, EXPRESSED, False)) for _ in range(CELLS)], dtype="i4"
+        [np.sort(rng.choice(GENES, EXPRESSED, False)) for _ in range(count)], dtype="i4"
     )
-    parts = files.noise(columns.shape, "f4", 0) + 1, columns, np.arange(CELLS + 1) * EXPRESSED
-    cells = pd.DataFrame({"y": np.arange(CELLS)}, index=np.arange(CELLS).astype(str))
-    anndata.AnnData(scipy.sparse.csr_matrix(parts, (CELLS, GENES)), cells).write_h5ad(path)
+    parts = files.noise(columns.shape, "f4", 0) + 1, columns, np.arange(count + 1) * EXPRESSED
+    cells = pd.DataFrame({"y": np.arange(count)}, index=np.arange(count).astype(str))
+    anndata.AnnData(scipy.sparse.csr_matrix(parts, (count, GENES)), cells).write_h5ad(path)
 
 
 class Cells(Plain):
@@ -187,7 +187,7 @@ class Backed(Plain):
 
 
 def cells(folder: Path) -> Workload:
-    path, size = files.once(folder / "cells.h5ad", _write_cells), 128
+    path, size = files.once(folder / "cells.h5ad", write_cells), 128
     plain = partial(Cells, str(path), ("X/data", "X/indices", "X/indptr"), CELLS)
     work = Workload(path, size, plain, partial(RowDataset, path, ("X", "obs/y")))
 

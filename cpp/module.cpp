@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "codecs/lookup3.h"
+#include "convert/moments.h"
 #include "io/gather.h"
 #include "io/header.h"
 #include "io/ranges.h"
@@ -424,6 +425,17 @@ void copy_to_row(py::array rows, int64_t row, const py::array& values) {
   publish_streamed();
 }
 
+py::array moments(const py::array& values) {
+  require(plain_array(values).ndim() == 3, "expected three axes");
+  py::array_t<double> out({values.shape(1), py::ssize_t(sizeof(Moments) / sizeof(double))});
+  auto* results = reinterpret_cast<Moments*>(out.mutable_data());
+  const Type type = type_of(values.dtype());
+  const py::ssize_t* shape = values.shape();
+  const std::byte* bytes = bytes_of(values);
+  without_gil([&] { find_moments(bytes, type, shape[0], shape[1], shape[2], results); });
+  return out;
+}
+
 std::shared_ptr<Files> make_files(std::vector<std::string> paths, const py::array& identities) {
   const View<int64_t> numbers = integers(identities);
   std::vector<Identity> list;
@@ -492,6 +504,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("release_abandoned", [](const py::args&) { release_abandoned(); });
   module.def("take_buffer", &take_buffer);
   module.def("copy_to_row", &copy_to_row);
+  module.def("moments", &moments);
   module.def("row_reader", &row_reader);
   module.def("map_shared", &map_shared);
   module.def("generation", &generation);

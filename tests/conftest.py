@@ -1,7 +1,7 @@
 import multiprocessing
+import os
 import types
 
-import hdf5plugin  # noqa: F401 (before netCDF4, whose own filter plugins h5py cannot write with)
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
@@ -12,6 +12,9 @@ from oracle import numbers, write_h5
 patient = settings(deadline=None, suppress_health_check=list(HealthCheck), database=None)
 settings.register_profile("quick", patient, max_examples=200, derandomize=True)
 settings.register_profile("long", patient, max_examples=17_000, derandomize=False)
+
+# Otherwise importing netCDF4 points this at its own filters, which would stand in for hdf5plugin's.
+os.environ.setdefault("HDF5_PLUGIN_PATH", os.path.dirname(__file__))
 
 # Each worker of a fork server would otherwise import torch anew.
 multiprocessing.set_forkserver_preload(["torch", "h5py"])

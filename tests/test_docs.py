@@ -10,11 +10,17 @@ import hdf5storage
 import numpy as np
 import pytest
 import scipy.sparse
+import torch
 
 from oracle import numbers, write_h5
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    ROOT / "CHANGELOG.md",
+    *sorted(ROOT.glob("docs/*.md")),
+]
 
 
 def code_in(page):
@@ -32,7 +38,15 @@ def files(tmp_path, monkeypatch):
         "jets.h5": {"tracks": numbers((5, 8), [("pt", "f4"), ("eta", "f2")])},
         "knee/1.h5": {"kspace": numbers((4, 6), "c8"), "mask": numbers(6)},
         "era5/1.h5": {"fields": numbers((3, 4, 721, 2))},
-        "demos.hdf5": {f"data/demo_0/{key}": numbers((12, 2)) for key in ("obs/image", "actions")},
+        "demos.hdf5": {
+            f"data/demo_{i}/{key}": numbers((12, 2))
+            for i in range(3)
+            for key in ("obs/image", "actions")
+        },
+        **{
+            f"images/{i}.h5": {"x": numbers((8, 3, 40, 40), "u1"), "y": np.arange(8)}
+            for i in (1, 2)
+        },
         "weather/1.nc": {"t2m": numbers((3, 4), "i2")},
         "pde.h5": {"u": numbers((3, 9, 4, 4)), "viscosity": numbers(3)},
         "rl.h5": {"episode_0/observations": numbers((6, 2)), "episode_0/actions": numbers(5)},
@@ -66,7 +80,16 @@ def test_links_lead_somewhere():
             assert (page.parent / target).exists(), (page.name, target)
 
 
-def test_the_digits_example_reaches_the_losses_of_h5py(capsys):
+@pytest.fixture
+def one_core():
+    """torch's own threads crawl while other tests keep the cores busy."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def test_the_digits_example_reaches_the_losses_of_h5py(capsys, one_core):
     runpy.run_path(str(ROOT / "examples" / "digits.py"), run_name="__main__")
     ours, theirs = map(float, re.findall(r"Final loss .*: (.*)", capsys.readouterr().out))
     assert ours < 0.4
@@ -74,6 +97,6 @@ def test_the_digits_example_reaches_the_losses_of_h5py(capsys):
 
 
 @pytest.mark.parametrize("name", ["patches.py", "cells.py"])
-def test_an_example_learns_its_task(name, capsys):
+def test_an_example_learns_its_task(name, capsys, one_core):
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
     assert float(capsys.readouterr().out.split()[-1]) > 0.85

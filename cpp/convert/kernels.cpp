@@ -8,21 +8,6 @@
 namespace h5feed {
 namespace {
 
-#ifdef __x86_64__
-template <auto Kernel, class Result, class... Arguments>
-__attribute__((target("avx2"), flatten)) Result with_avx2(Arguments... arguments) {
-  return Kernel(arguments...);
-}
-#endif
-
-template <auto Kernel>
-decltype(Kernel) best() {
-#ifdef __x86_64__
-  if (vector_loops()) return with_avx2<Kernel>;
-#endif
-  return Kernel;
-}
-
 // A size that is known at compile time makes memcpy one instruction, and a known `Step` (from the
 // source into a packed target) lets the loop be vectorised. Zero means that it is not known.
 template <int64_t Size, int64_t Step = 0>

@@ -10,6 +10,22 @@ namespace h5feed {
 bool vector_loops();
 void use_vector_loops(bool use);
 
+#ifdef __x86_64__
+template <auto Kernel, class Result, class... Arguments>
+__attribute__((target("avx2"), flatten)) Result with_avx2(Arguments... arguments) {
+  return Kernel(arguments...);
+}
+#endif
+
+// The kernel as it is compiled for this CPU.
+template <auto Kernel>
+decltype(Kernel) best() {
+#ifdef __x86_64__
+  if (vector_loops()) return with_avx2<Kernel>;
+#endif
+  return Kernel;
+}
+
 // Copies `count` pieces of `size` bytes, with a stride on each side.
 using Move = void (*)(const std::byte* from, int64_t from_step, std::byte* to, int64_t to_step,
                       int64_t count, int64_t size);

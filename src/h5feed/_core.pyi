@@ -118,6 +118,9 @@ def map_shared(descriptor: int, size: int, /) -> NDArray[np.uint8]:
 def copy_to_row(rows: NDArray[Any], row: int, values: NDArray[Any], /) -> None:
     """Copies the bytes of `values`. If `rows` is large, they are written past the CPU's cache."""
 
+def moments(values: NDArray[Any], /) -> NDArray[np.float64]:
+    """A row of `Moments` (see cpp/convert/moments.h) for each position on the second axis."""
+
 def row_reader(
     table: Table, dtype: np.dtype[Any], shape: Sequence[int], /
 ) -> Callable[..., NDArray[Any]]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import h5py
@@ -16,13 +17,16 @@ from ..files import limits
 from ..files.fork import Lazy, lazy
 from ..formats.conventions.lookup import describe_convention
 from ..formats.detect import Container
+from ..formats.source import parts
 from ..layout.layout import Layout
 from ..layout.selection import AxisSelection, Selected, select
 from ..read import buffers
 from ..read.preload import Decoded, fits_in_cache
 from ..read.reads import explain, read_into, read_value
 from ..read.table import MOST_ROW_READER_BYTES, LayoutTable, RowReader
+from . import views
 from .attributes import Attributes
+from .views import Converted
 
 _BLOCK_BYTES = 8 << 20
 _HUGE_BYTES = 1 << 30
@@ -55,6 +59,50 @@ class Array(Lazy):
     @property
     def ndim(self) -> int:
         return 0 if self._null else len(self._shape)
+
+    @property
+    def size(self) -> int:
+        return None if self._null else math.prod(self._shape)  # type: ignore[return-value]
+
+    @property
+    def nbytes(self) -> int:
+        return self._nbytes
+
+    @property
+    def chunks(self) -> tuple[int, ...] | None:
+        return self._encoding.chunks or None
+
+    @property
+    def name(self) -> str:
+        return "/" + "/".join(parts(self._path))
+
+    def astype(self, dtype: DTypeLike) -> Converted:
+        wanted = np.dtype(dtype)
+        return Converted(self, functools.partial(views.as_hdf5_casts, wanted), wanted)
+
+    def asstr(self, encoding: str | None = None, errors: str = "strict") -> Converted:
+        if self.dtype.kind not in "SU" and not h5py.check_string_dtype(self.dtype):
+            raise TypeError(f"{self._table.place(0)} holds {self.dtype}, which is not text.")
+        convert = functools.partial(
+            views.as_text, self._table.place(0), encoding or "utf-8", errors
+        )
+        return Converted(self, convert, np.dtype(object))
+
+    def fields(self, names: str | Sequence[str]) -> Converted:
+        names = names if isinstance(names, str) else list(names)
+        convert = functools.partial(views.members, names)
+        self._member_sample(names)
+        return Converted(self, convert, convert(np.empty(0, self.dtype)).dtype)
+
+    def read_direct(self, dest: NDArray[Any], source_sel: Any = None, dest_sel: Any = None) -> None:
+        """Reads `a[source_sel]` into `dest[dest_sel]`, with any cast and broadcast."""
+        index, place = (... if each is None else each for each in (source_sel, dest_sel))
+        target, shape = dest[place], select(index, self._shape).shape
+        is_view = isinstance(target, np.ndarray) and np.may_share_memory(target, dest)
+        if is_view and (target.shape, target.dtype) == (shape, self.dtype):
+            self.read(index, out=target)
+        else:
+            dest[place] = views.as_hdf5_casts(dest.dtype, self.read(index))
 
     @property
     def native(self) -> bool:
@@ -178,14 +226,17 @@ class Array(Lazy):
                 table = self._decoded.table
         read_into(table, 0, selected.selection, out)
 
-    def _members(self, names: str | list[str], out: Any) -> Any:
-        """Members of a compound, picked from a block of rows at a time."""
+    def _member_sample(self, names: str | list[str]) -> NDArray[Any]:
         try:
-            sample = np.empty(0, self.dtype)[names]
+            return np.empty(0, self.dtype)[names]
         except (IndexError, KeyError, ValueError) as error:
             listed = some(self.dtype.names or ())
             message = f"{self._table.place(0)} has no member {names!r} (it has {listed})."
             raise type(error)(message) from None
+
+    def _members(self, names: str | list[str], out: Any) -> Any:
+        """Members of a compound, picked from a block of rows at a time."""
+        sample = self._member_sample(names)
         target = self._target(self._shape + sample.shape[1:], sample.dtype, out)
         if not self._shape:
             target[...] = self.read()[names]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import h5py
@@ -15,7 +15,7 @@ from ..files import handles
 from ..files.fileset import FileSet
 from ..files.fork import lazy
 from ..formats.detect import Container
-from ..formats.source import Kind, Source, join
+from ..formats.source import Kind, Source, join, parts
 from ..layout.file import absolute
 from ..read.table import table_of
 from .array import Array
@@ -124,6 +124,21 @@ class Group(Mapping[str, Any]):
     def attrs(self) -> Mapping[str, Any]:
         return Attributes(self._index.container, self._path)
 
+    @property
+    def name(self) -> str:
+        return "/" + "/".join(parts(self._path))
+
+    def visit(self, func: Callable[[str], Any]) -> Any:
+        """Calls a function on the path of each group and array below, until it returns something
+        other than None. As in h5py, soft and external links are not followed."""
+        with self._index.container.open() as source:
+            names = source.objects(self._path)
+        return next((result for result in map(func, names) if result is not None), None)
+
+    def visititems(self, func: Callable[[str, Any], Any]) -> Any:
+        """Like `visit`, but the function also gets the group or array."""
+        return self.visit(lambda name: func(name, self[name]))
+
     def close(self) -> None:
         """Releases the file's descriptors and locks. They reopen if anything is read again."""
         for files in [self._index.files, *self._index.other_files]:
@@ -139,8 +154,13 @@ class Group(Mapping[str, Any]):
         return f"<h5feed.Group {where(self._index.container.path, self._path or '/')}>"
 
 
-def open(path: str | os.PathLike[str], *, native: bool = True) -> Group:
+def open(path: str | os.PathLike[str], mode: str = "r", *, native: bool = True) -> Group:
     """Opens an HDF5, npz or npy file for reading. `native=False` reads through h5py or NumPy."""
+    if mode != "r":
+        raise ValueError(
+            f"{where(os.fsdecode(path))} cannot be opened in the mode {mode!r}, because h5feed "
+            'only reads. Pass "r", or write with h5py.'
+        )
     container = Container(absolute(path), native)
     with container.open() as source:
         files = FileSet.of([source.file])

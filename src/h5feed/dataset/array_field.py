@@ -34,7 +34,7 @@ class ArrayField(BoundField):
     def __init__(self, field: Field, stored: LayoutTable, cut: Cut, index: Index) -> None:
         self.stored, self.cut, self.reads_first = stored, cut, -1 in cut.window
         self._kept: KeptTable | None = None  # if set, it is read instead
-        self._moves, used = field.moves, index.used_entries()
+        self._moves, used = field.moves, self._used(index)
         self._readers, self._reader_of = make_readers(field, self._tables[1], used, cut)
 
         first = self._readers[0]
@@ -50,6 +50,22 @@ class ArrayField(BoundField):
                 "shape of a row, so no window or shift can continue from one to the next. Drop "
                 "`across_files`."
             )
+
+    def _used(self, index: Index) -> Integers:
+        """The entries whose arrays may be read."""
+        used, absent = index.used_entries(), self.stored.absent
+        if absent is None:
+            return used
+        return np.flatnonzero(~absent) if absent[used].all() else used[~absent[used]]
+
+    @property
+    def value_shape(self) -> tuple[int, ...] | None:
+        """`shape`, with the axes that `columns` or an array-valued member add."""
+        return None if self.shape is None else self.shape + self._readers[0].targets[0].shape
+
+    @property
+    def kept(self) -> KeptTable | None:
+        return self._kept
 
     def _bytes(self, reader: FieldReader, shape: tuple[int, ...] | None) -> int:
         element = sum(each.dtype.itemsize * math.prod(each.shape) for each in reader.targets)
@@ -172,7 +188,13 @@ class ArrayField(BoundField):
     @lazy
     def row_reader(self) -> RowReader | None:
         reader, target = self._readers[0], self._only_target
-        if not target or self._moves or reader.selection or reader.axes.along not in ((), (0,)):
+        if (
+            not target
+            or self.default
+            or self._moves
+            or reader.selection
+            or reader.axes.along not in ((), (0,))
+        ):
             return None
         # C's `long long` equals `long` here, but torch takes only the second.
         as_stored = reader.dtype == target.dtype and reader.dtype.char == target.dtype.char

@@ -174,7 +174,7 @@ class Batch:
         samples, reads, allocate = part.samples, self.reads, self._allocate
         return [
             read_jointly([(field, samples, None)], draws, field.shape is None, reads, allocate)
-            if field.reads_first or type(field) is TransformedField
+            if field.reads_first or field.default or type(field) is TransformedField
             else field.read(samples, reads, allocate)
             for field in part.dataset._contents.fields
         ]
@@ -201,8 +201,9 @@ class Batch:
         """The dataset's `transform` runs as the result is iterated."""
         stacks, parts = self.finish(), self._parts
         untouched = all(part.dataset.transform is None for part in parts)
+        numpy = [part.dataset._contents.numpy for part in parts]
         split: Any = torch.unbind
-        if handover and untouched and len(stacks) == 1:
+        if handover and untouched and not any(numpy) and len(stacks) == 1:
             split = functools.partial(offer, handover=handover)
         samples = interleave(
             [
@@ -210,6 +211,13 @@ class Batch:
                 for part, each in zip(parts, stacks, strict=False)
             ]
         )
+        if any(numpy):
+            wanted = interleave(
+                [(p.slots, [each] * p.samples.size) for p, each in zip(parts, numpy, strict=True)]
+            )
+            samples = [
+                memory.as_numpy(x) if each else x for x, each in zip(samples, wanted, strict=True)
+            ]
         return samples if untouched else self._transformed(samples)
 
     def _transformed(self, samples: list[Any]) -> Iterator[Any]:

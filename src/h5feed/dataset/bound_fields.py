@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ class BoundField(Lazy, abc.ABC):
     ragged = False  # whether a batch holds a list of the values
     sample_bytes = 0  # roughly what is read for one sample, on average
     reads_first = False  # whether it has to read something to plan its reads
+    default: Any = None  # a `Default`, if some of its entries lack the array
 
     @property
     def needs_python(self) -> bool:
@@ -67,8 +69,11 @@ class OriginField(MemoryField):
         """`shape` is that of a position."""
         self._kind, self._entries = kind, entries
         self.outcome, self.shape = ("row", shape) if kind in ("row", "corner") else ("name", ())
+        self.outcome = "row" if kind == "index" else self.outcome
 
     def _values(self, samples: Samples) -> Stack:
+        if self._kind == "index":
+            return torch.from_numpy(samples.numbers.copy())
         if self.outcome == "row":
             return torch.from_numpy(samples.rows.T.copy())
         if self._kind == "file":

@@ -2,45 +2,61 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import unreadable, where
+from ..errors import quoted, unreadable, where
+from ..files.fileset import FileSet
 from ..files.staging import Stage, staging_folder
 from ..formats.source import parts
 from ..index import patterns
 from ..index.axes import SampleAxes
 from ..index.cache import load_or_scan, load_staged, without_cache
-from ..index.categories import is_categorical, with_common_codes
-from ..index.cells import with_common_cells
-from ..index.index import EVERY_ARRAY, FileIndex, IndexEntries, IndexField, IndexQuery
+from ..index.index import EVERY_ARRAY, IndexEntries, IndexField, IndexQuery
 from ..index.patches import PatchOptions
 from ..index.rows import RowIndex
 from ..index.samples import Index, Position, describe_position
+from ..index.unite import unite
 from ..read.preload import KeptTable, members_to_keep
 from ..read.table import LayoutTable
 from .array_field import ArrayField
 from .bound_fields import BoundField, MaskField, OriginField
 from .cautions import warn_of_conventions, warn_of_fallbacks
 from .cuts import make_cut
+from .defaults import Default, give_default
 from .draws import DrawColumns
 from .field_types import common_dtype
-from .fields import Attr, Field, Mask, Origin, tidy_decode
+from .fields import Attr, Field, Mask, Origin, Required, tidy_decode
 from .own_values import column_field, is_column, numbering_for
-from .sampling import Sampling, build_index, position_shape, unpadded_rows
+from .sampling import Sampling, build_index, fit_to_index, position_shape, unpadded_rows
 from .structure import Branch, Structure, parse
 from .transformed_field import TransformedField
 
 
 class Access(NamedTuple):
-    """The arguments that every dataset has for how its files are read."""
+    """The arguments that every dataset has beside its files and its fields."""
 
     index_cache: patterns.Path | None
     native: bool
     decode: bool | None
     stage: patterns.Path | None
+    numpy: bool
+
+
+_Tables = dict[str, LayoutTable | None]
+
+
+class _Scan(NamedTuple):
+    """What is kept of a dataset's arguments and its scan, to bind a further field later."""
+
+    files: FileSet
+    tables: dict[IndexField, _Tables]
+    sampling: Sampling
+    native: bool
+    decode: bool | None
 
 
 @dataclass(frozen=True)
@@ -55,6 +71,8 @@ class Contents:
     draws: int | None  # the random numbers that a sample needs; None if no field has transforms
     categories: dict[str, list[Any]]  # by each categorical field's key
     stage: Stage | None
+    numpy: bool  # whether samples hold arrays, and not tensors
+    scan: _Scan
 
     def describe(self, entry: int, position: Position) -> str:
         """A sample's file and position, for a message."""
@@ -119,33 +137,49 @@ class _IndexFields:
 
     def add(self, leaf: Any) -> int | None:
         if isinstance(leaf, Attr):
-            needed = IndexField(leaf.of, leaf.name)
+            needed = IndexField(leaf.of, leaf.name, optional=leaf.default is not Required.REQUIRED)
         elif isinstance(leaf, Field):
             files = 0 if leaf.file is None else self._others(leaf.file)
             decode = self._decode if leaf.decode is None else leaf.decode
-            needed = IndexField(leaf.key, None, files, leaf.offsets, decode)
+            needed = IndexField(
+                leaf.key, None, files, leaf.offsets, decode, leaf.default is not Required.REQUIRED
+            )
         else:
             return None
         return self.fields.setdefault(needed, len(self.fields))
 
 
-def _attribute_field(table: LayoutTable) -> Field:
+def _attribute_field(table: LayoutTable, default: Any) -> Field:
     """`Attr` has no dtype to settle a disagreement, such as 1 in one file and 0.5 in the next."""
     dtypes = [encoding.dtype for encoding in table.encodings]
     numeric = all(dtype.kind in "biufc" for dtype in dtypes)
-    return Field(None, whole=True, dtype=common_dtype(dtypes) if numeric else None)
+    dtype = common_dtype(dtypes) if numeric else None
+    if dtype is not None and table.absent is not None and isinstance(default, int | float):
+        held = dtype.kind in "fc" or np.can_cast(np.min_scalar_type(default), dtype)
+        dtype = dtype if held else np.promote_types(dtype, type(default))
+    return Field(None, whole=True, dtype=dtype, default=default)
+
+
+def _glob_names(leaf: Any, tables: dict[str, Any]) -> tuple[str, ...] | None:
+    """If the field's key is a glob, the name of each match: its path from the first wildcard on."""
+    key = leaf.key if isinstance(leaf, Field) else None
+    if key is None or not patterns.is_glob(key) or (key in tables and key != EVERY_ARRAY):
+        return None
+    fixed = [*map(patterns.is_glob, parts(key))].index(True)
+    return tuple("/".join(parts(name)[fixed:]) or "." for name in tables)
 
 
 def _bind(
-    fields: Any, found: list[tuple[Any, int | None]], scanned: FileIndex
+    fields: Any, found: list[tuple[Any, int | None]], tables: list[_Tables]
 ) -> tuple[Structure, Any]:
     """The structure, and each of its leaves with its table, if it has one."""
     leaves: list[tuple[Any, LayoutTable | None]] = []
     pending = iter(found)
 
     def add(leaf: Any, table: LayoutTable | None) -> int:
+        is_attribute = table and isinstance(leaf, Attr)
         leaves.append(
-            (_attribute_field(table) if table and isinstance(leaf, Attr) else leaf, table)
+            (_attribute_field(table, leaf.default) if table and is_attribute else leaf, table)
         )
         return len(leaves) - 1
 
@@ -153,10 +187,9 @@ def _bind(
         leaf, number = next(pending)
         if number is None:
             return add(leaf, None)
-        tables = scanned.tables[number]
-        numbers = tuple(add(leaf, table) for table in tables.values())
-        every = isinstance(leaf, Field) and leaf.key == EVERY_ARRAY
-        return Branch(dict, tuple(tables), numbers) if every else numbers[0]
+        numbers = tuple(add(leaf, table) for table in tables[number].values())
+        names = _glob_names(leaf, tables[number])
+        return numbers[0] if names is None else Branch(dict, names, numbers)
 
     return parse(fields, bind), leaves
 
@@ -189,22 +222,28 @@ def _describe_files(entries: IndexEntries) -> str:
     return where(entries.files[0]) + (f" and {others:,} more" if others else "")
 
 
-def _unite(fields: list[IndexField], scanned: FileIndex) -> dict[str, list[Any]]:
-    """Replaces the tables whose files have to agree on something. Returns each key's categories."""
-    categoricals: dict[str, list[tuple[dict[str, LayoutTable], str]]] = {}
-    for field, tables in zip(fields, scanned.tables, strict=True):
-        for name, table in tables.items():
-            tables[name] = with_common_cells(table)
-            if is_categorical(table):
-                is_root = field.key is None and not len(scanned.entries.keys)
-                key = "/".join(parts(table.keys[0] if is_root else name)).removesuffix("/codes")
-                categoricals.setdefault(key, []).append((tables, name))
-    found = {}
-    for key, places in categoricals.items():
-        united, found[key] = with_common_codes([tables[name] for tables, name in places])
-        for (tables, name), table in zip(places, united, strict=True):
-            tables[name] = table
-    return found
+def _require_readable(table: LayoutTable) -> None:
+    for holder, number in table.stored_encodings():
+        if problem := holder.encoding(number).problem:
+            raise unreadable(holder.place(number), problem)
+
+
+def _array_field(
+    field: Field,
+    table: LayoutTable,
+    axes: SampleAxes | None,
+    index: Index,
+    columns: DrawColumns,
+    numpy: bool,
+) -> ArrayField:
+    cut = make_cut(field, axes, index)
+    if field._transforms:
+        bound: ArrayField = TransformedField(field, table, cut, index, columns, numpy)
+    else:
+        bound = ArrayField(field, table, cut, index)
+    if table.absent is not None:
+        give_default(bound, field.default)
+    return bound
 
 
 def build_contents(
@@ -214,14 +253,13 @@ def build_contents(
     sampling: Sampling,
     access: Access,
 ) -> Contents:
-    index_cache, native, decode, stage = access._replace(
-        native=bool(access.native), decode=tidy_decode(access.decode)
-    )
+    index_cache, native, decode, stage, numpy = access
     if is_column(fields):
         raise TypeError(
             f"`fields` is a {type(fields).__name__}, which would be a column of your own values. "
             'To name several arrays, use a tuple such as ("x", "y"), or a dict.'
         )
+    decode, native = tidy_decode(decode), bool(native)
     wanted = _IndexFields(without_cache(patterns.find_files(files), index_cache), decode)
     found: list[tuple[Any, int | None]] = []
 
@@ -237,23 +275,20 @@ def build_contents(
     else:
         scanned, staged = load_staged(query, index_cache, staging_folder(stage))
     scanned.files.hold()
-    categories = _unite(list(wanted.fields), scanned)
-    structure, leaves = _bind(fields, found, scanned)
+    tables, categories = unite(query.fields, scanned)
+    structure, leaves = _bind(fields, found, tables)
     arrays = [(field, table) for field, table in leaves if table]
     for _, table in arrays:
-        for holder, number in table.stored_encodings():
-            if problem := holder.encoding(number).problem:
-                raise unreadable(holder.place(number), problem)
+        _require_readable(table)
 
     place = _describe_files(scanned.entries)
     index, axes = build_index(scanned.entries, arrays, sampling)
 
     def bind(leaf: Any, table: LayoutTable | None) -> BoundField:
         if table:
-            cut = make_cut(leaf, axes.get((leaf, table)), index)
-            if leaf._transforms:
-                return TransformedField(leaf, table, cut, index, columns)
-            return ArrayField(leaf, table, cut, index)
+            return _array_field(leaf, table, axes.get((leaf, table)), index, columns, numpy)
+        if isinstance(leaf, Field | Attr):
+            return Default.alone(leaf.default, getattr(leaf, "dtype", None))
         if isinstance(leaf, Origin):
             return OriginField(leaf.kind, scanned.entries, position_shape(index))
         if isinstance(leaf, Mask) and isinstance(index, RowIndex):
@@ -270,4 +305,55 @@ def build_contents(
     warn_of_conventions([table for _, table in arrays])
     columns.forget_lengths()
     draws = columns.width if any(isinstance(each, TransformedField) for each in bound) else None
-    return Contents(scanned.entries, index, structure, bound, place, draws, categories, staged)
+    if isinstance(sampling, PatchOptions):
+        sampling = sampling._replace(centers=None)  # which the index has by now
+    own = {field: each for field, each in zip(query.fields, tables, strict=True) if not field.files}
+    scan = _Scan(scanned.files, own, sampling, native, decode)
+    return Contents(
+        scanned.entries,
+        index,
+        structure,
+        bound,
+        place,
+        draws,
+        categories,
+        staged,
+        bool(numpy),
+        scan,
+    )
+
+
+def _table_for(contents: Contents, field: Field) -> _Tables:
+    """The files are scanned again only for an array that the dataset does not read."""
+    entries, scan = contents.entries, contents.scan
+    wanted = _IndexFields(list(entries.files), scan.decode)
+    wanted.add(field)
+    (needed,) = wanted.fields
+    if needed in scan.tables:
+        return scan.tables[needed]
+    for number in range(len(scan.files)):
+        scan.files[number].check()
+    keys = tuple(list(entries.keys[a:b]) for a, b in itertools.pairwise(entries.firsts.tolist()))
+    query = IndexQuery(wanted.files, keys if len(entries.keys) else None, [needed], scan.native)
+    return unite([needed], load_or_scan(query, None))[0][0]
+
+
+def with_only(contents: Contents, field: Any) -> Contents:
+    """The same samples, with another field as all that they hold."""
+    if not isinstance(field, str | Field | None):
+        raise TypeError(f"`field` is the key of an array or a `Field`, not {field!r}.")
+    field, sampling = _tidy(field, contents.scan.sampling), contents.scan.sampling
+    tables = _table_for(contents, field)
+    table = next(iter(tables.values()))
+    if table is None or _glob_names(field, tables):
+        raise KeyError(f"{contents.place}: {quoted(field.key)} is not one array. Name one.")
+    _require_readable(table)
+    arrays = [each for each in contents.fields if isinstance(each, ArrayField)]
+    others = [each.cut.axes for each in arrays if each.cut.axes]
+    axes, columns = fit_to_index(field, table, sampling, contents.index, others), DrawColumns()
+    bound = _array_field(field, table, axes, contents.index, columns, contents.numpy)
+    kept = [each.kept for each in arrays if each.stored is table and each.kept]
+    for each in kept[:1] or _keep([(field, table)], sampling is not None).values():
+        bound.keep(each)
+    draws = columns.width if field._transforms else None
+    return replace(contents, structure=0, fields=[bound], draws=draws)

@@ -5,31 +5,35 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import Dataset, default_collate, get_worker_info
+from torch.utils.data import Dataset, Subset, default_collate, get_worker_info
 
 from .. import _core
 from ..errors import add_note, call_user, quoted, some
-from ..formats.source import parts
+from ..files import handles
 from ..index.patches import PatchOptions
 from ..index.patterns import Files, Keys, Path, tidy_keys
 from ..index.rows import RowOptions
-from ..index.samples import Position, as_indices, out_of_range
+from ..index.samples import as_indices, out_of_range
+from ..index.unite import category_key
 from ..read.reads import explain
 from . import memory
 from .array_field import ArrayField
 from .batch import Batch, FlatDataset, transform_note
 from .collate import Handover, collate_ragged
-from .contents import Access, build_contents
+from .contents import Access, build_contents, with_only
 from .fields import tidy_axes
 from .sampling import Sampling
+from .split import split_indices
+from .statistics import Statistics, find_statistics
 from .structure import labels, sample_of
 from .transforms import whole_numbers
 
+_Self = TypeVar("_Self")
 Transform = Callable[[Any], Any]
 Lengths = Literal["equal", "shortest"]
 
@@ -45,7 +49,7 @@ def _is_shortest(lengths: Lengths) -> bool:
 
 
 class FileDataset(Dataset[Any]):
-    """What `RowDataset` and `ItemDataset` share."""
+    """What all the datasets share."""
 
     def __init__(
         self,
@@ -98,15 +102,57 @@ class FileDataset(Dataset[Any]):
         """The first sample of each file or group, and then the length."""
         return self._contents.index.offsets
 
-    def locate(self, index: int) -> tuple[str, str | None, Position]:
-        """A sample's file, key, and unshifted row or corner. What does not apply is None."""
-        entry, row = self._contents.index.locate(self._checked(index))
-        return self._contents.entries.file(entry), self._contents.entries.key(entry), row
+    def locate(self, index: Any) -> Any:
+        """A sample's file, key, and unshifted row or corner. What does not apply is None. For a
+        slice, mask or sequence of indices, it is a list of those."""
+        contents = self._contents
+        if not _is_batch(index) and not isinstance(index, tuple):
+            entry, row = contents.index.locate(self._checked(index))
+            return contents.entries.file(entry), contents.entries.key(entry), row
+        samples = contents.index.samples(as_indices(index, len(self), contents.place))
+        entries, keys = samples.each_entry(), contents.entries.keys
+        files = contents.entries.files.take(contents.entries.file_numbers(entries))
+        names: Any = keys.take(entries) if len(keys) else [None] * samples.size
+        return list(zip(files, names, samples.positions(), strict=True))
+
+    def split(
+        self,
+        fractions: Sequence[float],
+        *,
+        by: Literal["sample", "group", "file"] = "sample",
+        seed: int = 0,
+    ) -> list[Subset[Any]]:
+        """Random, disjoint subsets that cover the dataset, with about these shares of its samples.
+        With `by="group"` or `"file"`, none of those is divided."""
+        indices: Any = split_indices(self._contents, fractions, by, operator.index(seed))
+        return [Subset(self, each) for each in indices]
+
+    def statistics(self, field: Any, *, keep_axes: int | Sequence[int] = ()) -> Statistics:
+        """The count, mean, standard deviation and range of a key or `Field` over all samples.
+
+        NaN is skipped. `keep_axes` are the axes of a sample that get figures of their own, such as
+        the channels. The figures broadcast against a sample, as `Normalize` needs them to.
+        """
+        contents = with_only(self._contents, field)
+        bound: Any = contents.fields[0]
+        return find_statistics(
+            contents, whole_numbers(keep_axes, "keep_axes"), bound.stored.place(0)
+        )
+
+    def close(self) -> None:
+        """Releases this process's descriptors and locks. They reopen if anything is read again."""
+        handles.close(self._contents.scan.files)
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def categories(self, key: str) -> list[Any]:
         """What the codes of a categorical field stand for: the sorted categories of all files."""
         known = self._contents.categories
-        if (name := "/".join(parts(key)).removesuffix("/codes")) in known:
+        if (name := category_key(key)) in known:
             return list(known[name])
         raise KeyError(
             f"{self._contents.place}: no field with the key {quoted(key)} is a categorical (the "
@@ -174,6 +220,7 @@ class FileDataset(Dataset[Any]):
             except _core.Fault as fault:
                 raise explain(fault, field.table) from None
         sample = sample_of(self._contents.structure, values)
+        sample = memory.as_numpy(sample) if self._contents.numpy else sample
         try:
             return sample if self.transform is None else call_user(self.transform, sample)
         except Exception as error:
@@ -206,6 +253,7 @@ class RowDataset(FileDataset):
             netCDF file. False gives the stored ones. So does the default, with a warning.
         stage: A folder on a fast local disk. The files are copied there in the background, from
             the first read on, and each copy is read once it is whole.
+        numpy: Samples hold NumPy arrays, for transforms written for h5py. Batches stay tensors.
     """
 
     def __init__(
@@ -223,6 +271,7 @@ class RowDataset(FileDataset):
         lengths: Lengths = "equal",
         decode: bool | None = None,
         stage: Path | None = None,
+        numpy: bool = False,
     ) -> None:
         if not hasattr(stride, "__index__"):
             raise TypeError(f"`stride` is a whole number of rows, not {stride!r}.")
@@ -238,7 +287,12 @@ class RowDataset(FileDataset):
                 "so `across_files` cannot join them. Drop one of the two options."
             )
         super().__init__(
-            files, fields, keys, options, transform, Access(index_cache, native, decode, stage)
+            files,
+            fields,
+            keys,
+            options,
+            transform,
+            Access(index_cache, native, decode, stage, numpy),
         )
 
 
@@ -285,6 +339,7 @@ class PatchDataset(FileDataset):
         lengths: Lengths = "equal",
         decode: bool | None = None,
         stage: Path | None = None,
+        numpy: bool = False,
     ) -> None:
         if centers is not None and stride is not None:
             raise ValueError(
@@ -302,7 +357,7 @@ class PatchDataset(FileDataset):
             tidy_keys(groups, "groups"),
             options,
             transform,
-            Access(index_cache, native, decode, stage),
+            Access(index_cache, native, decode, stage, numpy),
         )
 
 
@@ -324,8 +379,9 @@ class ItemDataset(FileDataset):
         native: bool = True,
         decode: bool | None = None,
         stage: Path | None = None,
+        numpy: bool = False,
     ) -> None:
         tidy = tidy_keys(keys, "keys")
         super().__init__(
-            files, fields, tidy, None, transform, Access(index_cache, native, decode, stage)
+            files, fields, tidy, None, transform, Access(index_cache, native, decode, stage, numpy)
         )

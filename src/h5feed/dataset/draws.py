@@ -71,7 +71,7 @@ class DrawColumns:
         """Compares a field's lengths, which have a row for each entry, with those of the first
         field on this column. Returns an entry where they differ, with that field's row and name."""
         first, other = self._lengths.setdefault(column, (lengths, field))
-        differing = np.flatnonzero((first != lengths).any(axis=1))
+        differing = np.flatnonzero(((first != lengths) & (first >= 0) & (lengths >= 0)).any(axis=1))
         return (int(differing[0]), first[differing[0]], other) if len(differing) else None
 
 

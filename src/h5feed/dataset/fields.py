@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import numbers
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -15,6 +16,12 @@ from ..index.patterns import Files
 from .transforms import Transform, whole_numbers
 
 _MOST_OFFSET = 1 << 60  # so that sums of positions and offsets cannot overflow
+
+
+class Required(enum.Enum):
+    """The default of a field that has none, since None is a default like any other."""
+
+    REQUIRED = "required"
 
 
 def _offset(value: Any, argument: str) -> int:
@@ -60,7 +67,8 @@ class Field:
     """An array, with options for how each sample takes from it.
 
     Args:
-        key: The array's path, relative to the group or item. None is the only array there.
+        key: The array's path, relative to the group or item. None is the only array there, and a
+            glob gives a dict of the arrays that match.
         select: An index into one row or item, applied before reading.
         dtype: A NumPy or torch dtype to cast to. `bytes` keeps text raw.
         window: Row offsets from the sample's position, which become a new leading axis.
@@ -77,6 +85,7 @@ class Field:
         offsets: The key of an array that cuts this one into ragged rows. Row `i` is the part from
             `offsets[i]` up to `offsets[i + 1]`.
         decode: Whether to apply the conventions of the file's format, in place of the dataset's.
+        default: The value where a file or group has no such array. It is not transformed.
     """
 
     key: str | None
@@ -94,6 +103,7 @@ class Field:
     axis: int | Sequence[int] | None = None
     offsets: str | None = None
     decode: bool | None = None
+    default: Any = Required.REQUIRED
 
     def __post_init__(self) -> None:
         if not isinstance(self.key, str | None):
@@ -150,6 +160,8 @@ class Attr:
 
     name: str
     of: str = "."
+    _: KW_ONLY
+    default: Any = Required.REQUIRED
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not isinstance(self.of, str):
@@ -158,13 +170,15 @@ class Attr:
 
 @dataclass(frozen=True)
 class Origin:
-    """Where the sample came from: its file's path, its key, its row, or the corner of its patch."""
+    """The sample's file, key or row, the corner of its patch, or its index in the dataset."""
 
-    kind: Literal["file", "key", "row", "corner"]
+    kind: Literal["file", "key", "row", "corner", "index"]
 
     def __post_init__(self) -> None:
-        if self.kind not in ("file", "key", "row", "corner"):
-            raise ValueError(f'`Origin` takes "file", "key", "row" or "corner", not {self.kind!r}.')
+        if self.kind not in ("file", "key", "row", "corner", "index"):
+            raise ValueError(
+                f'`Origin` takes "file", "key", "row", "corner" or "index", not {self.kind!r}.'
+            )
 
 
 @dataclass(frozen=True)

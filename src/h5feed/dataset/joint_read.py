@@ -6,7 +6,10 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from ..index.samples import Samples
+from ..layout.selection import groups
 from ..read.ragged import Runs, find_runs
 from ..read.reads import Reads
 from ..read.rounds import Rounds
@@ -74,10 +77,23 @@ def _finish(
     return _at_once(unstack(stack))
 
 
+def _with_default(field: BoundField, samples: Samples, slots: Any) -> list[Part]:
+    """Makes a part of its own of the samples whose entries lack the field's array."""
+    if field.default is None or not samples.size:
+        return [(field, samples, slots)]
+    slots = np.arange(samples.size) if slots is None else slots
+    return [
+        (field.default if absent else field, samples.take(these), slots[these])
+        for absent, these in groups(field.default.absent[samples.each_entry()].view(np.uint8))
+    ]
+
+
 def read_jointly(
     parts: Sequence[Part], draws: Draws, ragged: bool, reads: Reads, allocate: Allocate
 ) -> Assemble:
     """Ragged rows are planned in a second round, once the first has found where they lie."""
+    if any(field.default for field, _, _ in parts):
+        parts = [each for part in parts for each in _with_default(*part)]
     if not any(field.reads_first for field, _, _ in parts):
         return _read(parts, [None] * len(parts), draws, ragged, reads, allocate)
     planned: list[Assemble] = []

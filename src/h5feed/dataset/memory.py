@@ -60,3 +60,16 @@ def is_plain(value: Any) -> bool:
         and value.layout == torch.strided
         and not (value.requires_grad or value.is_nested or value.is_quantized)
     )
+
+
+def as_numpy(value: Any) -> Any:
+    """A sample with an array in place of each tensor, unless NumPy lacks its dtype."""
+    if isinstance(value, torch.Tensor):
+        return value.numpy(force=True) if value.dtype in NUMPY_DTYPES else value
+    if type(value) is dict:
+        return {name: as_numpy(each) for name, each in value.items()}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*map(as_numpy, value))
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(as_numpy, value))
+    return value

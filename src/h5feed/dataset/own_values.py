@@ -136,7 +136,7 @@ def is_column(value: Any) -> bool:
     return arraylike or isinstance(value, list | range)
 
 
-def _numbers(value: Any) -> NDArray[Any] | None:
+def as_numbers(value: Any) -> NDArray[Any] | None:
     try:
         array = np.asarray(value)
         if array.dtype == float and isinstance(value, list) and array.size and array.max() >= 2**63:
@@ -164,9 +164,9 @@ def column_field(values: Any, numbering: Numbering) -> BoundField:
         values = values.tolist()
     if values and all(isinstance(value, str) for value in values):
         return _TextColumn(values, numbering)
-    if (array := _numbers(values)) is not None:
+    if (array := as_numbers(values)) is not None:
         return _ArrayColumn(array, numbering)
-    arrays = [each for each in map(_numbers, values) if each is not None]
+    arrays = [each for each in map(as_numbers, values) if each is not None]
     ranks = {each.ndim for each in arrays}
     if len(arrays) == len(values) and len(ranks) == 1 and ranks != {0}:
         return _SequenceColumn(arrays, numbering)

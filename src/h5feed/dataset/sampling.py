@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 
 import numpy as np
 
-from ..index.axes import SampleAxes
+from ..index.axes import SampleAxes, common_extents, lend_extents
 from ..index.index import IndexEntries
 from ..index.patches import PatchIndex, PatchOptions
 from ..index.rows import RowField, RowIndex, RowOptions
@@ -36,6 +37,35 @@ def _warn_of_short_entries(entries: IndexEntries, index: RowIndex) -> None:
         )
 
 
+def _axes_of(field: Field, table: LayoutTable, sampling: RowOptions | PatchOptions) -> SampleAxes:
+    fewer = isinstance(sampling, RowOptions) and field.axis is None
+    return SampleAxes(table, field.axis or sampling.axes, fewer)  # type: ignore[arg-type]
+
+
+def fit_to_index(
+    field: Field, table: LayoutTable, sampling: Sampling, index: Index, others: list[SampleAxes]
+) -> SampleAxes | None:
+    """The sample axes of a field that was not there when the index was built."""
+    if sampling is None or field.whole:
+        return None
+    axes = _axes_of(field, table, sampling)
+    lend_extents([copy.copy(each) for each in others] + [axes])
+    common_extents([*others, axes], sampling.shortest)
+    used = np.flatnonzero(np.diff(index.offsets))
+    if isinstance(index, RowIndex) and field.pad is None and axes.count == index.rank and len(used):
+        ends = (index.offsets[used], index.offsets[used + 1] - 1)
+        firsts, lasts = (np.atleast_2d(index.samples(each).rows)[-1] for each in ends)
+        lengths = axes.extents()[used, -1]
+        if index.starts is not None:
+            firsts, lengths = firsts + index.starts[used], index.starts[-1] - index.starts[used]
+        if (firsts + min(_steps(field)) < 0).any() or (lasts + max(_steps(field)) >= lengths).any():
+            raise ValueError(
+                f"{table.place(used[0])}: the field reaches outside its array at some of the "
+                "dataset's samples. Give it a `pad`, or make it one of the dataset's `fields`."
+            )
+    return axes
+
+
 def build_index(
     entries: IndexEntries, arrays: list[tuple[Field, LayoutTable]], sampling: Sampling
 ) -> tuple[Index, AxesOfFields]:
@@ -43,11 +73,8 @@ def build_index(
     if sampling is None:
         return ItemIndex(entries), {}
     rows = isinstance(sampling, RowOptions)
-    axes = {
-        (field, table): SampleAxes(table, field.axis or sampling.axes, rows and field.axis is None)  # type: ignore[arg-type]
-        for field, table in arrays
-        if not field.whole
-    }
+    axes = {each: _axes_of(*each, sampling) for each in arrays if not each[0].whole}
+    lend_extents(list(axes.values()))
     if not axes:
         raise ValueError(
             f"{entries.place(0)}: no field has {'rows' if rows else 'patches'}. Name an array that "

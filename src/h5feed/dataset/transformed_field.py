@@ -18,6 +18,7 @@ from .compiler import Step, Trace, compiled_reader, is_built_in, make_steps, tra
 from .cuts import Cut
 from .draws import DrawColumns, Draws, disagreement
 from .fields import Field
+from .memory import as_numpy
 from .readers import FieldReader, error_context
 from .selections import FieldSelection
 from .stacks import Stack, unstack
@@ -56,10 +57,16 @@ class _Compiled(NamedTuple):
 
 class TransformedField(ArrayField):
     def __init__(
-        self, field: Field, stored: LayoutTable, cut: Cut, index: Index, columns: DrawColumns
+        self,
+        field: Field,
+        stored: LayoutTable,
+        cut: Cut,
+        index: Index,
+        columns: DrawColumns,
+        numpy: bool,
     ) -> None:
         super().__init__(field, stored, cut, index)
-        self._columns = columns
+        self._columns, self._numpy = columns, numpy
         steps = make_steps(field._transforms, columns)
         entries = self._entries_of_readers(index)
         traces, count = [], len(steps)
@@ -108,7 +115,7 @@ class TransformedField(ArrayField):
         return bool(self._after)
 
     def _entries_of_readers(self, index: Index) -> list[Integers]:
-        used = index.used_entries()
+        used = self._used(index)
         if self._reader_of is None:
             return [used]
         return [used[these] for _, these in groups(self._reader_of[used])]
@@ -122,7 +129,7 @@ class TransformedField(ArrayField):
             if any(each is None for each in found):
                 self._columns.unchecked.add(column)
                 continue
-            lengths = np.zeros((len(self.stored), len(found[0])), np.int64)
+            lengths = np.full((len(self.stored), len(found[0])), -1)
             for these, each in zip(entries, found, strict=True):
                 lengths[these] = np.column_stack(np.broadcast_arrays(*each))
             name = quoted(self.stored.keys[int(entries[0][0])])
@@ -226,7 +233,7 @@ class TransformedField(ArrayField):
                 function: Any = step.function
                 try:
                     if step.column < 0:
-                        value = call_user(function, value)
+                        value = call_user(function, as_numpy(value) if self._numpy else value)
                     else:
                         value = function._tensor(value)
                         numbers = self._draws(step, draws, position, value.shape)

@@ -97,7 +97,25 @@ def open_hdf5(path: str) -> h5py.File:
             mismatch = "don't match" in str(error) or "flag not the same" in str(error)
             del untried[0]
             if not untried or not (mismatch or _errno(error) in _NO_LOCKS):
-                raise explain_failure(error, where(path)) from error
+                failure = explain_failure(error, where(path))
+                if isinstance(failure, BlockingIOError) and _is_written_here(path):
+                    failure = BlockingIOError(
+                        errno.EAGAIN,
+                        f"{where(path)} is locked: this process has it open for writing, through "
+                        "a library such as pandas, PyTables or netCDF4. Close it there first.",
+                    )
+                raise failure from error
+
+
+def _is_written_here(path: str) -> bool:
+    def writes(descriptor: int) -> bool:
+        try:
+            same = os.path.samestat(os.fstat(descriptor), os.stat(path))
+            return same and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
+        except OSError:
+            return False
+
+    return os.path.isdir("/dev/fd") and any(map(writes, map(int, os.listdir("/dev/fd"))))
 
 
 def _open_apart(file: File) -> h5py.File | None:

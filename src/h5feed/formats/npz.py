@@ -174,7 +174,7 @@ class Npz(Source):
             return super().arrays(path)
         return [key for key in self.directory.keys if self.kind(key) is Kind.ARRAY]
 
-    def arrays(self, path: str) -> list[str]:
+    def arrays(self, path: str, aliases: bool = False) -> list[str]:
         return self.members(path)
 
     def holds_arrays(self) -> bool:

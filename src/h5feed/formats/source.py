@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import abc
 import enum
+import operator
+from bisect import bisect_left
+from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
@@ -56,37 +59,66 @@ class Hierarchy(abc.ABC):
         """If the path is an external link that cannot be followed, says why. Otherwise empty."""
         return ""
 
+    def is_link(self, path: str) -> bool:
+        """Whether the path is only another name for something that has a path of its own."""
+        return False
+
     def walk(
-        self, path: str, hidden: bool = True, above: tuple[Hashable, ...] = ()
+        self, path: str, hidden: bool = True, aliases: bool = False
     ) -> Iterator[tuple[str, Kind | None]]:
         """Everything below a group, by relative path, with None as the kind of what is `lost`.
 
-        A link back to an ancestor is left out.
+        Each group is entered once, by its own path if that is below too. With `aliases`, its
+        contents are repeated under its other names, unless those lead back to an ancestor.
         """
-        if len(above) > MOST_DEPTH:
-            raise FormatError(
-                f"{self.place()} nests groups more than {MOST_DEPTH} deep, which is past "
-                "what h5feed searches. Name the keys that you need instead."
-            )
-        if not above:
-            steps = parts(path)
-            above = tuple(self.identity("/".join(steps[:depth])) for depth in range(len(steps)))
-        above = (*above, self.identity(path))
-        for name in self.children(path):
-            if name.startswith(".") and not hidden:
-                continue
-            child = join(path, name)
-            kind = self.kind(child)
-            if kind is Kind.ARRAY or (kind is None and self.lost(child)):
-                yield name, kind
-            elif kind is Kind.GROUP and self.identity(child) not in above:
-                yield name, kind
-                below = self.walk(child, hidden, above)
-                yield from ((f"{name}/{rest}", kind) for rest, kind in below)
+        steps = parts(path)
+        above = {self.identity("/".join(steps[:depth])) for depth in range(len(steps))}
+        entered: dict[Hashable, str] = {self.identity(path): ""}
+        links: deque[str] = deque()
+        found: list[tuple[str, Kind | None]] = []
+        repeats: list[tuple[str, str]] = []
 
-    def arrays(self, path: str) -> list[str]:
+        def enter(name: str) -> None:
+            identity = self.identity(join(path, name))
+            if identity in entered:
+                repeats.append((name, entered[identity]))
+            elif identity not in above:
+                entered[identity] = name
+                found.append((name, Kind.GROUP))
+                list_group(name)
+
+        def list_group(group: str) -> None:
+            if group.count("/") >= MOST_DEPTH:
+                raise FormatError(
+                    f"{self.place()} nests groups more than {MOST_DEPTH} deep, which is past "
+                    "what h5feed searches. Name the keys that you need instead."
+                )
+            for child in self.children(join(path, group or ".")):
+                if hidden or not child.startswith("."):
+                    name = join(group, child)
+                    kind = self.kind(whole := join(path, name))
+                    if kind is Kind.GROUP:
+                        links.append(name) if self.is_link(whole) else enter(name)
+                    elif kind or self.lost(whole):
+                        found.append((name, kind))
+
+        list_group("")
+        while links:
+            enter(links.popleft())
+        yield from found
+        ordered = sorted(found, key=operator.itemgetter(0)) if aliases and repeats else []
+        for name, target in repeats if ordered else ():
+            if target and not name.startswith(f"{target}/"):
+                first, stop = (
+                    bisect_left(ordered, target + end, key=operator.itemgetter(0)) for end in "/0"
+                )
+                yield from (
+                    (name + each[len(target) :], kind) for each, kind in ordered[first:stop]
+                )
+
+    def arrays(self, path: str, aliases: bool = False) -> list[str]:
         """Every array below a group. Broken external links count, so that they get reported."""
-        return [name for name, kind in self.walk(path) if kind is not Kind.GROUP]
+        return [name for name, kind in self.walk(path, aliases=aliases) if kind is not Kind.GROUP]
 
 
 class Source(Hierarchy):
@@ -127,6 +159,14 @@ class Source(Hierarchy):
         """A whole array, as h5py or NumPy reads it. It is for the small ones that describe
         others."""
         raise KeyError(path)
+
+    def objects(self, path: str) -> list[str]:
+        """The groups and arrays below a group, as h5py's `visit` gives them."""
+        return sorted((name for name, kind in self.walk(path) if kind), key=parts)
+
+    def linked_files(self) -> list[File]:
+        """The files that external links have led through, in the lookups so far."""
+        return []
 
     def follow(self, references: Iterable[Any], holder: str) -> list[str]:
         """The paths of the objects that references point to. They were read from `holder`."""

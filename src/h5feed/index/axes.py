@@ -16,6 +16,8 @@ from ..read.table import ENCODING, FILE, SHAPE, LayoutTable
 class SampleAxes:
     """`along` has the stored axes that samples lie along, for each encoding of the table."""
 
+    lent: Integers | None = None  # the extents of other fields, for where its own array is absent
+
     def __init__(self, table: LayoutTable, axes: Sequence[int], fewer: bool = False) -> None:
         """With `fewer`, the arrays may have only the first few of the axes."""
         self.table, self.along = table, list[tuple[int, ...]]()
@@ -51,7 +53,21 @@ class SampleAxes:
     def extents(self) -> Integers:
         """It has a row for each entry."""
         along = np.array(self.along)[self.table.arrays[:, ENCODING]]
-        return np.take_along_axis(self.table.arrays[:, SHAPE:], along, axis=1)
+        extents = np.take_along_axis(self.table.arrays[:, SHAPE:], along, axis=1)
+        if (absent := self.table.absent) is not None:
+            extents[absent] = 0 if self.lent is None else self.lent[absent, : self.count]
+        return extents
+
+
+def lend_extents(fields: Sequence[SampleAxes]) -> None:
+    """An absent array counts as being as long as the longest that is there."""
+    if all(field.table.absent is None for field in fields):
+        return
+    longest = np.zeros((len(fields[0].table), max(field.count for field in fields)), np.int64)
+    for field in fields:
+        np.maximum(longest[:, : field.count], field.extents(), out=longest[:, : field.count])
+    for field in fields:
+        field.lent = longest
 
 
 def common_extents(fields: Sequence[SampleAxes], shortest: bool) -> Integers:
@@ -80,6 +96,7 @@ def common_extents(fields: Sequence[SampleAxes], shortest: bool) -> Integers:
                 f"{own[entry, axis]}{on[1]}. Fields must be of equal length, unless you pass "
                 '`lengths="shortest"`. For an array whose samples lie along other axes, use '
                 "`Field(key, axis=...)`, and for one that every sample shares, `Field(key, "
-                "whole=True)`."
+                "whole=True)`. If the arrays are episodes or subjects, name their groups in "
+                "`groups=`, and one array of a group in `fields`."
             )
     return extents

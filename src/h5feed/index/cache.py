@@ -43,7 +43,7 @@ from .scan import scan
 
 _SIGNATURE = b"\x89h5feed index\r\n\x1a"
 # Raise this whenever the format changes, or what a scan admits to the native path.
-_VERSION = 5
+_VERSION = 6
 
 
 def _fingerprint(query: IndexQuery) -> str:
@@ -198,15 +198,17 @@ class _Occupied(FileExistsError, ValueError):
     """Both a bad argument and a file in the way."""
 
 
-def _write(path: str, pieces: list[Any]) -> None:
-    """Ranks that start together each write a whole file, and the last rename wins."""
+def _write(path: str, pieces: list[Any] | None) -> None:
+    """Ranks that start together each write a whole file, and the last rename wins. Without
+    `pieces`, it only checks that it could write."""
     folder = os.path.dirname(path)
     temporary = os.path.join(folder, f".h5feed-{uuid.uuid4().hex}.tmp")
     try:
         os.makedirs(folder, exist_ok=True)
         with open(temporary, "xb") as file:
-            file.writelines(pieces)
-        os.replace(temporary, path)
+            file.writelines(pieces or ())
+        if pieces:
+            os.replace(temporary, path)
     except OSError as error:
         raise OSError(
             error.errno or errno.EIO,
@@ -242,7 +244,8 @@ def load_or_scan(query: IndexQuery, cache: Path | None) -> FileIndex:
     path, fingerprint = os.path.realpath(absolute(cache)), _fingerprint(query)
     if index := _load(_read(path), fingerprint):
         return index
-    index = scan(query)
+    _write(path, None)  # before the scan, which can take long
+    index = scan(query, watch_links=True)
     _read(path)  # the scan may have taken long enough for another file to appear
     _write(path, _encode(index, fingerprint))
     return index
@@ -258,7 +261,7 @@ def load_staged(
         if cache is None and os.stat(path).st_uid == os.getuid():
             index = _load(_read(path), fingerprint)
     if index is None:
-        index = load_or_scan(query, cache)
+        index = scan(query, watch_links=True) if cache is None else load_or_scan(query, cache)
         if cache is None:
             save = functools.partial(_write, path, _encode(index, fingerprint))
     if any(encoding.reason == OPEN_FOR_WRITING for encoding in _encodings(index)):

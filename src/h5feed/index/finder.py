@@ -7,6 +7,7 @@ from collections.abc import Generator
 from typing import NamedTuple
 
 import h5py
+import numpy as np
 
 from ..errors import quoted, some, where
 from ..formats.conventions.common import plain_array, ragged
@@ -14,17 +15,19 @@ from ..formats.conventions.lookup import DecodedTree, layout_for, serves_others
 from ..formats.detect import Container
 from ..formats.source import Hierarchy, Kind, Source, join, parts
 from ..layout.file import File
-from ..layout.layout import Layout, in_memory
+from ..layout.layout import Encoding, Layout, Storage, in_memory
 from . import patterns
 from .index import EVERY_ARRAY, IndexField, IndexQuery
 
 MOST_LISTED = 20
+_ABSENT = Encoding(Storage.MEMORY, np.dtype(np.uint8), 1, absent=True)
+_USE_GROUPS = "To take samples from each of several groups, name those in `groups=` or `keys=`."
 
 
 class Opened(NamedTuple):
-    """It comes before the entries of a file."""
+    """It comes before the entries of a file, and may come again after them."""
 
-    files: list[File]  # the dataset's own, and any that are matched with it
+    files: list[File]  # the dataset's own, and any that are matched with it or linked from it
     candidates: int  # there are at most so many entries
 
 
@@ -45,13 +48,22 @@ class _Missing(Exception):
     """The arguments are a source, and the path that it lacks."""
 
 
-def _attribute_layout(source: Source, path: str, name: str) -> Layout:
+def _lacks(source: Source, path: str) -> bool:
+    """Whether there is nothing at the path. A broken link on the way to it does not count."""
+    steps = parts(path)
+    above = ["/".join(steps[:depth]) for depth in range(1, len(steps) + 1)]
+    return source.kind(path) is None and not any(map(source.lost, above))
+
+
+def _attribute_layout(source: Source, path: str, name: str, optional: bool) -> Layout:
     if source.kind(path) is None:
         raise _Missing(source, path)
     place = where(source.file.path, path or "/")
     try:
         value = source.attribute(path, name)
     except KeyError:
+        if optional:
+            return Layout(_ABSENT, (0,), source.file)
         present = some(source.attribute_names(path))
         raise KeyError(f"{place} has no attribute {quoted(name)} (it has {present}).") from None
     array = plain_array(value)
@@ -68,11 +80,44 @@ def _layout(source: Source, path: str, decode: bool | None, stored: Layout | Non
     return layout
 
 
+def _field_layout(
+    source: Source, entry: str, name: str, field: IndexField, itself: Layout | None
+) -> Layout:
+    path = join(entry, name)
+    if field.attribute is not None:
+        return _attribute_layout(source, path, field.attribute, field.optional)
+    layout = _layout(source, path, field.decode, itself if name == "." else None)
+    if field.offsets is None:
+        return layout
+    offsets = join(entry, field.offsets)
+    return ragged(source, (path, layout), (offsets, _layout(source, offsets, False)))
+
+
+def _matches(source: Source, entry: str, field: IndexField, required: bool) -> list[str]:
+    """The arrays that fit a field's key. Like it, their paths start at the entry or the root."""
+    key, tree = field.key or "", DecodedTree(source) if field.decode else source
+    base = "" if key.startswith("/") else "/".join(parts(entry))
+    if source.kind(base) is None:
+        raise _Missing(source, entry)
+    found = patterns.match(tree, key, base) if source.kind(base) is Kind.GROUP else []
+    arrays = [
+        path for path in found if DecodedTree(source).kind(path) is Kind.ARRAY or source.lost(path)
+    ]
+    if field.decode:
+        arrays = [path for path in arrays if not serves_others(source, path, source.layout(path))]
+    if required and not arrays:
+        inside = some(source.children(base)) if source.kind(base) is Kind.GROUP else "no keys"
+        there = f"it matches only the groups {some(found)}" if found else f"it has {inside}"
+        place = where(source.file.path, entry or None)
+        raise KeyError(f"{place}: no array matches {quoted(key)} ({there}). {_USE_GROUPS}")
+    return ["/" * key.startswith("/") + path.removeprefix(base).lstrip("/") for path in arrays]
+
+
 def _arrays(source: Source, entry: str, decode: bool | None) -> list[str]:
     if source.kind(entry) is None:
         raise _Missing(source, entry)
     tree = DecodedTree(source) if decode else source
-    names = ["."] if tree.kind(entry) is Kind.ARRAY else tree.arrays(entry)
+    names = ["."] if tree.kind(entry) is Kind.ARRAY else tree.arrays(entry, aliases=True)
     if not names:
         raise ValueError(f"{where(source.file.path, entry or None)} holds no array. Leave it out.")
     return names
@@ -93,12 +138,13 @@ def _only_array(source: Source, entry: str, decode: bool | None) -> str:
 
 
 class Finder:
-    """All that it learns from one file for the next is what "*" stands for. So once it has seen
-    the first file, copies of it can work on the others."""
+    """All that it learns from one file for the next is what each glob stands for. So once it has
+    seen the first file, copies of it can work on the others."""
 
-    def __init__(self, query: IndexQuery) -> None:
-        self._query = query
-        self._every: dict[int, dict[str, None]] = {}  # the names, for each field that is "*"
+    def __init__(self, query: IndexQuery, watch_links: bool) -> None:
+        self._query, self._watch_links = query, watch_links
+        self._globs: dict[int, bool] = {}
+        self._every: dict[int, dict[str, None]] = {}  # the names, for each field that is a glob
         self._explained = False
         own = [field for field in query.fields if field.files == 0]
         arrays = [field.key for field in own if field.attribute is None]
@@ -112,9 +158,10 @@ class Finder:
         """Where the fields are inside the entries, a group stays a group."""
         return DecodedTree(source) if self._query.decode and not self._needs_group else source
 
-    def _candidates(self, source: Source) -> tuple[list[str], bool]:
+    def _candidates(self, source: Source, number: int) -> tuple[list[str], bool]:
         """The entries of a file, and whether a glob found them."""
         keys = self._query.keys
+        keys = keys[number] if isinstance(keys, tuple) else keys
         if not isinstance(keys, str):
             return keys or [""], False
         if source.kind(keys) or not patterns.is_glob(keys):
@@ -136,14 +183,25 @@ class Finder:
             return kind is (Kind.ARRAY if self._needs_array else Kind.GROUP)
         return True
 
+    def _is_glob(self, number: int, key: str, source: Source, entry: str) -> bool:
+        """The first entry decides: a key that exists there is literal."""
+        if number not in self._globs:
+            literal = not patterns.is_glob(key) or source.kind(join(entry, key))
+            self._globs[number] = key == EVERY_ARRAY or not literal
+        return self._globs[number]
+
     def _names(self, number: int, field: IndexField, source: Source, entry: str) -> list[str]:
-        """The arrays of "*"."""
-        names = _arrays(source, entry, field.decode)
+        """The arrays of a glob."""
+        if field.key == EVERY_ARRAY:
+            names = _arrays(source, entry, field.decode)
+        else:
+            names = _matches(source, entry, field, number not in self._every)
         known = self._every.setdefault(number, dict.fromkeys(names))
         if extra := [name for name in names if name not in known]:
             raise ValueError(
                 f"{where(source.file.path, entry or None)} holds {some(extra)}, which the first "
-                'file or group does not, so "*" is ambiguous. Name arrays in `fields`.'
+                f"file or group does not, so {quoted(field.key)} is ambiguous. Name arrays in "
+                f"`fields`. {_USE_GROUPS}"
             )
         return list(known)
 
@@ -154,20 +212,17 @@ class Finder:
             source, itself = sources[field.files], None if field.files else own
             if field.key is None:
                 names = ["." if itself else _only_array(source, entry, field.decode)]
-            elif field.key == EVERY_ARRAY:
+            elif field.attribute is None and self._is_glob(number, field.key, source, entry):
                 names = self._names(number, field, source, entry)
             else:
                 names = [field.key or "."]
             for name in names:
-                path = join(entry, name)
-                if field.attribute is not None:
-                    layout = _attribute_layout(source, path, field.attribute)
-                else:
-                    layout = _layout(source, path, field.decode, itself if name == "." else None)
-                if field.offsets is not None:
-                    offsets = join(entry, field.offsets)
-                    cuts = offsets, _layout(source, offsets, False)
-                    layout = ragged(source, (path, layout), cuts)
+                try:
+                    layout = _field_layout(source, entry, name, field, itself)
+                except _Missing:
+                    if not field.optional or not _lacks(source, join(entry, name)):
+                        raise
+                    layout = Layout(_ABSENT, (0,), source.file)
                 arrays.append((number, name, layout))
         if not arrays and sources[0].kind(entry) is None:
             raise _Missing(sources[0], entry)
@@ -175,6 +230,8 @@ class Finder:
 
     def _absence(self, source: Source, path: str) -> Absence:
         cause = "" if self._explained else f"{source.place()}: {source.why_missing(path)}."
+        if cause and source.kind(path) is Kind.GROUP:
+            cause += f" Name an array in it, or all of them with a glob. {_USE_GROUPS}"
         self._explained = True
         return Absence(path, source.file.path, cause)
 
@@ -186,7 +243,7 @@ class Finder:
             )
             sources = [stack.enter_context(each) for each in opening]
             source, any_suits = sources[0], False
-            candidates, matched = self._candidates(source)
+            candidates, matched = self._candidates(source, number)
             yield Opened([each.file for each in sources], len(candidates))
             for entry in candidates:
                 itself = source.layout(entry) if self._reads_itself and entry else None
@@ -199,6 +256,8 @@ class Finder:
                     yield self._absence(*missing.args)
             if not any_suits:
                 raise self._no_match(source)
+            if self._watch_links:
+                yield Opened([file for each in sources for file in each.linked_files()], 1)
 
     def _no_match(self, source: Source) -> KeyError:
         pattern = str(self._query.keys)

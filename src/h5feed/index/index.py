@@ -24,14 +24,13 @@ class IndexField(NamedTuple):
     attribute: str | None = None
     files: int = 0  # which of the query's lists to look in
     offsets: str | None = None  # the array that cuts it into ragged rows
-    decode: bool | None = (
-        False  # None gives stored values, and notes any convention that is ignored
-    )
+    decode: bool | None = False  # None notes a convention that is ignored
+    optional: bool = False  # whether an entry may lack it
 
 
 class IndexQuery(NamedTuple):
     files: list[list[str]]  # the dataset's own, then any that are matched one to one with them
-    keys: str | list[str] | None
+    keys: str | list[str] | tuple[list[str], ...] | None  # a tuple has a list for each file
     fields: list[IndexField]
     native: bool
     decode: bool = False  # whether `keys` are matched against the arrays that conventions define

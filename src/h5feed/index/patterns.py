@@ -9,6 +9,7 @@ import io
 import itertools
 import os
 import re
+import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import partial
@@ -26,6 +27,10 @@ Files = Path | Iterable[Path]
 Keys = str | Iterable[str]
 
 _MANY_NAMES = 128
+# How the names of backups and of unfinished downloads end.
+_LEFTOVER = re.compile(
+    r"(~|\.(bak|backup|bk|old|orig|save|te?mp)[0-9]*|\.(part|partial|crdownload))$", re.I
+)
 _DIGITS = re.compile("[0-9]+")
 _MAGIC = re.compile(r"[*?\[]")
 
@@ -43,12 +48,12 @@ def _match(tree: Hierarchy, base: str, segments: list[str]) -> Iterator[str]:
     """`base` is a group."""
     head, *rest = segments
     if head == "**":
-        yield from _match(tree, base, rest or ["*"])
-        for name, kind in tree.walk(base, hidden=False):
+        below = [(join(base, name), kind) for name, kind in tree.walk(base, hidden=False)]
+        everything = rest in ([], ["*"])
+        yield from (path for path, kind in below if everything or kind is None)
+        for path, kind in () if everything else [(base, Kind.GROUP), *below]:
             if kind is Kind.GROUP:
-                yield from _match(tree, join(base, name), rest or ["*"])
-            elif kind is None:
-                yield join(base, name)
+                yield from _match(tree, path, rest)
         return
     if tree.kind(join(base, head)) or tree.lost(join(base, head)):
         names = [head]
@@ -74,9 +79,9 @@ def is_glob(pattern: str) -> bool:
     return bool(_MAGIC.search(pattern))
 
 
-def match(tree: Hierarchy, pattern: str) -> list[str]:
+def match(tree: Hierarchy, pattern: str, base: str = "") -> list[str]:
     """The paths that fit a glob, whatever they lead to. A part that exists is taken literally."""
-    return naturally(set(_match(tree, "", parts(pattern))))
+    return naturally(set(_match(tree, base, parts(pattern))))
 
 
 class _Disk(Hierarchy):
@@ -95,7 +100,19 @@ class _Disk(Hierarchy):
         return Kind.ARRAY if os.path.lexists(f"/{path}") else None
 
     def children(self, path: str) -> list[str]:
-        return os.listdir(f"/{path}")
+        try:
+            return os.listdir(f"/{path}")
+        except PermissionError:
+            if os.path.basename(path) != "lost+found":  # which only root may read, on any disk
+                warnings.warn(
+                    f"{where(self._pattern)} passes over {where(f'/{path}')}, which you may not "
+                    "read. If it holds data, ask its owner for access.",
+                    stacklevel=1,
+                )
+            return []
+
+    def is_link(self, path: str) -> bool:
+        return os.path.islink(f"/{path}")
 
     def identity(self, path: str) -> Hashable:
         return os.path.realpath(f"/{path}")
@@ -122,6 +139,8 @@ def _without_folders(paths: list[str]) -> list[str]:
 
 
 def _is_data_file(path: str) -> bool:
+    if _LEFTOVER.search(path):
+        return False
     return path.lower().endswith(SUFFIXES) or (os.path.exists(path) and is_data(path))
 
 
@@ -145,9 +164,14 @@ def _listed(entries: Any, argument: str, kinds: Any) -> list[Any]:
         kind = type(entries).__name__
         raise TypeError(f"`{argument}` takes a path, a glob or a list of paths, not a {kind}.")
     listed = list(entries)
-    for entry in listed:
+    for position, entry in enumerate(listed):
         if not isinstance(entry, kinds):
             raise TypeError(f"`{argument}` must list paths, and {entry!r} is not one.")
+        if not os.fsdecode(entry).strip():
+            raise ValueError(
+                f"`{argument}[{position}]` is blank, which is no path. Remove it. To read a list "
+                "from a file, `text.splitlines()` leaves out the blank after the last line."
+            )
     if not listed:
         raise ValueError(f"`{argument}` is empty. List at least one path.")
     return listed

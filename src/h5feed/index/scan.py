@@ -99,8 +99,9 @@ class _Scan:
         return FileIndex(entries, files, [each.build(entries, files) for each in self._collectors])
 
 
-def scan(query: IndexQuery) -> FileIndex:
-    files = find_in_all(Finder(query), len(query.files[0]))
+def scan(query: IndexQuery, watch_links: bool = False) -> FileIndex:
+    """With `watch_links`, the index lists every file that an external link led through."""
+    files = find_in_all(Finder(query, watch_links), len(query.files[0]))
     with LateProgress("Indexing") as progress, contextlib.closing(files):
         work = _Scan(query, progress)
         for findings in files:

@@ -94,6 +94,7 @@ class Encoding:
     folder: str = ""  # the working directory, if finding the array's other files depends on it
     path: str = ""  # for h5py: where the array is, if that is not at its key
     bytewise: bool = False  # whether its one axis has an element at every byte
+    absent: bool = False  # whether it only holds the place of an array that a file lacks
     recipe: Recipe = Recipe.NONE
     decoding: Decoding = AS_STORED
     # NumPy compares dtypes without their metadata, so text would equal a sequence of numbers.

@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, default_convert
 
 from ..dataset.batch import Batch, Collate, FlatDataset
 from ..dataset.collate import collate_ragged
@@ -90,8 +90,9 @@ class CollateRagged:
         if not flat.untouched or not flat.varies:
             return collate_ragged(samples)
         columns = zip(columns_of(contents.structure, samples), flat.varies, strict=True)
+        convert: Any = default_convert  # for the samples of `numpy=True`
         stacks: list[Any] = [
-            Ragged(values) if varies else Column(values, len(values), private)
+            Ragged(convert(values)) if varies else Column(values, len(values), private)
             for values, varies in columns
         ]
         return batch_of(contents.structure, stacks)

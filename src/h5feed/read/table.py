@@ -53,6 +53,7 @@ class LayoutTable(Lazy):
     memory: NDArray[np.uint8]
     virtuals: NDArray[np.int64] = field(default_factory=lambda: _NO_NUMBERS)
     sources: LayoutTable | None = None  # of the virtual and the derived arrays
+    absent: NDArray[np.bool_] | None = None  # if set, the arrays that are never to be read
 
     def __len__(self) -> int:
         return len(self.arrays)
@@ -127,6 +128,14 @@ class LayoutTable(Lazy):
         used, arrays[:, ENCODING] = np.unique(arrays[:, ENCODING], return_inverse=True)
         encodings = tuple(map(self.encodings.__getitem__, used))
         return replace(self, keys=keys, encodings=encodings, arrays=arrays)
+
+    def without_absent(self) -> LayoutTable | None:
+        """Puts a layout that exists in the place of each absent one. None if there is none."""
+        absent = np.array([each.absent for each in self.encodings])[self.arrays[:, ENCODING]]
+        if absent.all() or not absent.any():
+            return None if absent.any() else self
+        numbers = np.where(absent, absent.argmin(), np.arange(len(self)))
+        return replace(self.take(numbers, self.keys), absent=absent)
 
     def held(self, number: int) -> NDArray[Any]:
         """A view of an array that is in memory."""

@@ -98,8 +98,8 @@ class DecodedTree(Hierarchy):
         names = (name for name in self._source.children(path) if name not in hidden)
         return [name.removeprefix(netcdf.PREFIX) for name in names]
 
-    def arrays(self, path: str) -> list[str]:
-        source, names = self._source, dict.fromkeys(super().arrays(path))
+    def arrays(self, path: str, aliases: bool = False) -> list[str]:
+        source, names = self._source, dict.fromkeys(super().arrays(path, aliases))
         paths = {name: join(path, name) for name in names}
         return [
             name
@@ -112,6 +112,9 @@ class DecodedTree(Hierarchy):
 
     def identity(self, path: str) -> Hashable:
         return self._source.identity(path)
+
+    def is_link(self, path: str) -> bool:
+        return self._source.is_link(path)
 
     def lost(self, path: str) -> str:
         return self._source.lost(path)

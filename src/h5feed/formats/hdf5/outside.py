@@ -20,7 +20,8 @@ from ...layout.file import File, absolute
 from ...layout.layout import MOST_BYTES, OtherFile
 
 # The environment variables that tell HDF5 where to look.
-SEARCH_PATHS = _EXTERNAL_PATH, _SOURCE_PATH = ("HDF5_EXTFILE_PREFIX", "HDF5_VDS_PREFIX")
+SEARCH_PATHS = ("HDF5_EXTFILE_PREFIX", "HDF5_VDS_PREFIX", "HDF5_EXT_PREFIX")
+_EXTERNAL_PATH, _SOURCE_PATH, LINK_PATH = SEARCH_PATHS
 _MOST_NESTING = 8
 
 _Rows = tuple[int, int]
@@ -97,12 +98,12 @@ class Outside:
             self.folder = os.getcwd()
         return found and absolute(found)
 
-    def find_source(self, parent: str, name: str) -> str | None:
-        """Searches in the order that HDF5 does. `parent` is the virtual dataset's own file."""
+    def find_source(self, parent: str, name: str, variable: str = _SOURCE_PATH) -> str | None:
+        """Searches in the order that HDF5 does. `parent` is the file that names the other."""
         if name == ".":
             return parent
         short = os.path.basename(name) if os.path.isabs(name) else name
-        folders = [*_prefixes(_SOURCE_PATH, parent), os.path.dirname(parent), ""]
+        folders = [*_prefixes(variable, parent), os.path.dirname(parent), ""]
         candidates = [name] * os.path.isabs(name) + [os.path.join(f, short) for f in folders]
         return self._first(candidates) or self._first(
             [os.path.join(os.path.dirname(os.path.realpath(parent)), short)]

@@ -24,14 +24,14 @@ from ...files.handles import (
 from ...files.names import decode, encode
 from ...layout.file import File
 from ...layout.layout import Layout
-from ..source import Kind, Source
+from ..source import Kind, Source, join
 from .layouts import Admission
+from .links import MOST_LINKS, files_on_the_way
 from .references import Addresses
 from .twins import Twins
 from .types import with_booleans
 
 _FEW_DATASETS = 8
-_MOST_LINKS = 16  # as many as HDF5 follows
 _KINDS = {h5g.GROUP: Kind.GROUP, h5g.DATASET: Kind.ARRAY}
 # How HDF5 words a path that leads nowhere. Any other failure is damage, a lock or the system's.
 _ABSENT = (
@@ -56,7 +56,8 @@ class Hdf5(Source):
         self._root = root
         self._id = root.id
         self._admission = Admission(root.id, file, native)
-        self._lookups = 0
+        self._lookups, self._number = 0, self._id.fileno
+        self._linked: dict[str, None] = {}  # the paths that have led to other files
 
     @property
     def written(self) -> bool:
@@ -71,9 +72,30 @@ class Hdf5(Source):
         if not any(words in str(error) for words in _ABSENT):
             raise self._failure(error, path) from error
 
+    def _note_file(self, path: str, number: Any) -> None:
+        if number != self._number and not self.kept:
+            self._linked[path] = None
+
+    def linked_files(self) -> list[File]:
+        return files_on_the_way(self._id, map(_name, self._linked))
+
+    def is_link(self, path: str) -> bool:
+        with self._explaining(path):
+            return bool(self._id.links.get_info(_name(path)).type != h5l.TYPE_HARD)
+
+    def objects(self, path: str) -> list[str]:
+        names: list[bytes] = []
+        with self._explaining(path):
+            h5o.visit(h5g.open(self._id, _name(path)), names.append)
+        return [name for name in map(decode, names) if self.kind(join(path, name))]
+
     def kind(self, path: str) -> Kind | None:
         try:
-            return None if "\0" in path else _KINDS.get(h5g.get_objinfo(self._id, _name(path)).type)
+            if "\0" in path:
+                return None
+            status = h5g.get_objinfo(self._id, _name(path))
+            self._note_file(path, status.fileno)
+            return _KINDS.get(status.type)
         except H5PY_ERRORS as error:
             if make_room(error):
                 return self.kind(path)
@@ -85,7 +107,7 @@ class Hdf5(Source):
         if "\0" in path or self.kind(path):
             return ""
         with contextlib.suppress(*H5PY_ERRORS):
-            for _ in range(_MOST_LINKS):
+            for _ in range(MOST_LINKS):
                 kind = self._id.links.get_info(name).type
                 if kind == h5l.TYPE_EXTERNAL:
                     file, inside = map(decode, self._id.links.get_val(name))
@@ -123,6 +145,8 @@ class Hdf5(Source):
             raise self._failure(error, path) from error
         try:
             layout = self._admission.layout(dataset, path)
+            if layout.file is not self.file or layout.others:
+                self._note_file(path, dataset.fileno)
             marks = () if unmarked else self._admission.headers.marks(dataset)
             return layout._replace(marks=marks) if marks else layout
         except H5PY_ERRORS as error:

@@ -1,0 +1,184 @@
+"""The mean, standard deviation and range of a field, in one pass over its samples."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .. import _core
+from ..files import limits
+from ..files.waiting import on_threads
+from ..index.progress import LateProgress
+from . import memory
+from .batch import Batch, FlatDataset
+from .contents import Contents
+from .draws import with_generator
+from .stacks import unstack
+
+_BATCH_BYTES = 2 << 20  # so that a batch is still in the CPU's cache when it is added up
+_MOST_BATCH_BYTES = 64 << 20
+_MOST_SAMPLES = 1 << 16
+_BATCHES_A_TURN = 64
+_CORE_TYPES = tuple(map(np.dtype, ("u1", "i1", "u2", "i2", "i4", "f4", "f8")))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Statistics(Mapping[str, Tensor]):
+    """The figures are attributes, and also the items of a mapping. `std` is the population's."""
+
+    count: Tensor
+    mean: Tensor
+    std: Tensor
+    min: Tensor
+    max: Tensor
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self))
+
+    def __len__(self) -> int:
+        return len(vars(self))
+
+    def __getitem__(self, name: str) -> Tensor:
+        figure: Tensor = vars(self)[name]
+        return figure
+
+
+class _Summary(NamedTuple):
+    """Of some samples. The mean is `shift + offset`, which keeps its last digits."""
+
+    shape: tuple[int, ...]  # of the result
+    number: NDArray[np.float64]
+    shift: NDArray[np.float64]
+    offset: NDArray[np.float64]
+    deviations: NDArray[np.float64]  # the sum of their squares
+    least: NDArray[np.float64]
+    most: NDArray[np.float64]
+
+
+class _Reader(NamedTuple):
+    """All that a batch needs of a dataset."""
+
+    transform: None
+    contents: Contents
+
+    @property
+    def _contents(self) -> Contents:
+        return self.contents
+
+
+class _Survey:
+    def __init__(self, contents: Contents, keep_axes: tuple[int, ...], place: str) -> None:
+        self._flat = FlatDataset([_Reader(None, contents)])  # type: ignore[list-item]
+        self._keep_axes, self._place = keep_axes, place
+
+    def _numbers(self, values: Any) -> NDArray[Any]:
+        if isinstance(values, Tensor):
+            wide = values.float() if values.is_floating_point() and values.itemsize < 4 else values
+            values = wide.numpy(force=True)
+        array = np.asarray(values if hasattr(values, "dtype") or np.isscalar(values) else None)
+        if array.dtype.kind not in "biuf":
+            raise TypeError(
+                f"{self._place} does not give real numbers, so it has no statistics. Pick numbers "
+                "with `select` or `columns`, or make them with a `transform` such as `torch.abs`."
+            )
+        array = array.view(np.uint8) if array.dtype == bool else array
+        return array if array.dtype in _CORE_TYPES else array.astype(np.float64)
+
+    def _of(self, values: NDArray[Any]) -> _Summary:
+        """The samples lie along the first axis."""
+        rank = values.ndim - 1
+        kept = sorted({axis % rank + 1 for axis in self._keep_axes if -rank <= axis < rank})
+        if len(kept) < len(self._keep_axes):
+            raise ValueError(
+                f"{self._place} has samples of shape {values.shape[1:]}, so `keep_axes` cannot be "
+                f"{self._keep_axes}. Name axes of one sample, each only once."
+            )
+        shape = tuple(values.shape[n] if n in kept else 1 for n in range(1, rank + 1) if kept)
+        first = kept[0] if kept else 0
+        values = np.moveaxis(values, kept, range(first, first + len(kept)))
+        lengths = values.shape[:first], shape, values.shape[first + len(kept) :]
+        blocks = np.require(values, None, ["C", "A"]).reshape(*map(math.prod, lengths))
+        number, shift, total, squares, least, most = _core.moments(blocks).T
+        offset = total / np.maximum(number, 1)
+        return _Summary(shape, number, shift, offset, squares - total * offset, least, most)
+
+    def merged(self, a: _Summary | None, b: _Summary | None) -> _Summary | None:
+        if a is None or b is None:
+            return a or b
+        if a.shape != b.shape:
+            raise ValueError(
+                f"{self._place} has samples that differ on the axes {self._keep_axes}, or in their "
+                "number of axes. Keep only axes whose length is fixed, or crop the field."
+            )
+        number, shift = a.number + b.number, np.where(a.number > 0, a.shift, b.shift)
+        step, share = (b.shift - shift) + b.offset - a.offset, b.number / np.maximum(number, 1)
+        deviations = a.deviations + b.deviations + step * step * a.number * share
+        bounds = np.minimum(a.least, b.least), np.maximum(a.most, b.most)
+        return _Summary(a.shape, number, shift, a.offset + step * share, deviations, *bounds)
+
+    def _batch(self, indices: NDArray[np.int64]) -> Iterator[NDArray[Any]]:
+        ((stack,),) = Batch(self._flat, indices, memory.private).finish()
+        if isinstance(stack, Tensor):
+            yield self._numbers(stack)
+            return
+        samples = list(map(self._numbers, unstack(stack)))
+        if self._keep_axes:
+            yield from (each[None] for each in samples)
+        else:
+            yield self._numbers(np.concatenate(samples, axis=None))
+
+    @np.errstate(invalid="ignore", over="ignore")  # an infinite value makes NaN, as in NumPy
+    def of_range(self, start: int, stop: int, size: int) -> _Summary | None:
+        summary = None
+        for first in range(start, stop, size):
+            for values in self._batch(np.arange(first, min(first + size, stop))):
+                summary = self.merged(summary, self._of(values))
+        return summary
+
+
+def _result(summary: _Summary) -> Statistics:
+    shape, number, shift, offset, deviations, least, most = summary
+    mean = np.where(np.isinf(least) | np.isinf(most), least + most, shift + offset)
+    std = np.sqrt(np.maximum(deviations, 0) / number)
+    figures = (np.where(number > 0, each, np.nan) for each in (mean, std, least, most))
+    tensors = (torch.tensor(each).reshape(shape) for each in (number.astype(np.int64), *figures))
+    return Statistics(*tensors)
+
+
+@np.errstate(invalid="ignore", divide="ignore", over="ignore")
+def find_statistics(contents: Contents, keep_axes: tuple[int, ...], place: str) -> Statistics:
+    """`contents` has the one field. The result is the same for any number of threads."""
+    (field,), length = contents.fields, contents.index.length
+    if not length:
+        raise ValueError(f"{place} has no samples, so it has no statistics.")
+    survey, each = _Survey(contents, keep_axes, place), max(field.sample_bytes, 1)
+    # A result with many positions takes long to merge, which a batch of more samples repays.
+    least = min(128, _MOST_BATCH_BYTES // each) if len(keep_axes) > 1 else 1
+    size = min(max(_BATCH_BYTES // each, least, 1), _MOST_SAMPLES)
+    threads = 1 if field.runs_transforms else limits.default_threads()
+    step = size * max(min(_BATCHES_A_TURN, length // size // 16), 1)
+    summary, caller = None, threading.get_ident()
+    with LateProgress("Statistics") as progress:
+
+        def turn(start: int) -> _Summary | None:
+            if threading.get_ident() == caller:
+                progress.show(start / length)
+            generator = torch.Generator().manual_seed(start)
+            return with_generator(
+                generator, survey.of_range, start, min(start + step, length), size
+            )
+
+        starts = range(0, length, step)
+        for i in range(0, len(starts), 8 * threads):
+            for part in on_threads(turn, starts[i : i + 8 * threads], threads):
+                summary = survey.merged(summary, part)
+    assert summary is not None
+    return _result(summary)
