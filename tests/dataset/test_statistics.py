@@ -9,7 +9,7 @@ import torch
 from builders import ragged
 from h5feed import Field, FileChangedError, ItemDataset, PatchDataset, RowDataset
 from h5feed.dataset import statistics
-from h5feed.transforms import CenterCrop, Normalize, Permute
+from h5feed.transforms import CenterCrop, Normalize, Pad, Permute
 from oracle import numbers, write_h5
 
 
@@ -62,6 +62,16 @@ def test_a_large_mean_does_not_hide_a_small_spread(tmp_path, small_batches, dtyp
     assert_statistics(ds.statistics("x", keep_axes=0), x, [0])
 
 
+@pytest.mark.parametrize("dtype", ["u1", "u2", "i2", "i4"])
+@pytest.mark.parametrize("shape", [(2000, 3, 7), (3, 2, 100_001)], ids=str)
+def test_sums_of_the_largest_integers_do_not_overflow(tmp_path, loops, dtype, shape):
+    x = np.full(shape, np.iinfo(dtype).max, dtype)
+    x[-1, -1, -1] = np.iinfo(dtype).min
+    ds = RowDataset(write_h5(tmp_path / "a.h5", {"x": x}))
+    assert_statistics(ds.statistics("x"), x)
+    assert_statistics(ds.statistics("x", keep_axes=0), x, [0])
+
+
 def test_nan_and_infinity(tmp_path):
     x = np.array([[np.nan, np.inf, 1, np.inf], [np.nan, 2, 3, -np.inf]] * 40, "f4")
     got = RowDataset(write_h5(tmp_path / "a.h5", {"x": x})).statistics("x", keep_axes=0)
@@ -108,6 +118,7 @@ def test_ragged_rows_and_columns(tmp_path):
     )
     ds = RowDataset(path, "r")
     assert_statistics(ds.statistics("r"), np.concatenate([np.arange(n) for n in range(9)]))
+    assert ds.statistics(Field("r", transform=Pad())).count == 36
     got = ds.statistics(Field("t", columns=["a", "b"]), keep_axes=-1)
     assert_statistics(got, np.column_stack([table.a, table.b]), [-1])
     with pytest.raises(TypeError, match=r'"t" does not give real numbers.*`columns`'):

@@ -23,11 +23,11 @@ from .contents import Contents
 from .draws import with_generator
 from .stacks import unstack
 
-_BATCH_BYTES = 2 << 20  # so that a batch is still in the CPU's cache when it is added up
+_BATCH_BYTES = 8 << 20
 _MOST_BATCH_BYTES = 64 << 20
 _MOST_SAMPLES = 1 << 16
 _BATCHES_A_TURN = 64
-_CORE_TYPES = tuple(map(np.dtype, ("u1", "i1", "u2", "i2", "i4", "f4", "f8")))
+_CORE_TYPES = tuple(map(np.dtype, ("u1", "u2", "i2", "i4", "f4", "f8")))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -90,7 +90,11 @@ class _Survey:
                 "with `select` or `columns`, or make them with a `transform` such as `torch.abs`."
             )
         array = array.view(np.uint8) if array.dtype == bool else array
-        return array if array.dtype in _CORE_TYPES else array.astype(np.float64)
+        return (
+            array
+            if array.dtype in _CORE_TYPES
+            else array.astype("i2" if array.itemsize == 1 else "f8")
+        )
 
     def _of(self, values: NDArray[Any]) -> _Summary:
         """The samples lie along the first axis."""
@@ -129,8 +133,8 @@ class _Survey:
         if isinstance(stack, Tensor):
             yield self._numbers(stack)
             return
-        samples = list(map(self._numbers, unstack(stack)))
-        if self._keep_axes:
+        samples = [self._numbers(each) for each in unstack(stack) if each is not None]
+        if self._keep_axes or not samples:
             yield from (each[None] for each in samples)
         else:
             yield self._numbers(np.concatenate(samples, axis=None))
@@ -157,8 +161,6 @@ def _result(summary: _Summary) -> Statistics:
 def find_statistics(contents: Contents, keep_axes: tuple[int, ...], place: str) -> Statistics:
     """`contents` has the one field. The result is the same for any number of threads."""
     (field,), length = contents.fields, contents.index.length
-    if not length:
-        raise ValueError(f"{place} has no samples, so it has no statistics.")
     survey, each = _Survey(contents, keep_axes, place), max(field.sample_bytes, 1)
     # A result with many positions takes long to merge, which a batch of more samples repays.
     least = min(128, _MOST_BATCH_BYTES // each) if len(keep_axes) > 1 else 1
@@ -180,5 +182,6 @@ def find_statistics(contents: Contents, keep_axes: tuple[int, ...], place: str) 
         for i in range(0, len(starts), 8 * threads):
             for part in on_threads(turn, starts[i : i + 8 * threads], threads):
                 summary = survey.merged(summary, part)
-    assert summary is not None
+    if summary is None:
+        raise ValueError(f"{place} has no samples, so it has no statistics.")
     return _result(summary)
