@@ -46,6 +46,7 @@ def test_conversions(both, index):
             file["fixed"].asstr(),
             file["g/h/text"].asstr("latin-1"),
         )
+        yield file["t"].astype([("c", "f4"), ("a", "i1")])
         yield from (file["t"].fields("b"), file["t"].fields(["c", "a"]))
 
     for ours, theirs in zip(*map(views, both), strict=True):

@@ -121,6 +121,17 @@ def test_any_other_default_makes_the_batch_a_list(partly, default):
         batches = [batch["mask"] for batch in Loader(dataset, 2, num_workers=dataset is ds)]
         assert_equal(batches, [expected[i : i + 2] for i in range(0, 9, 2)])
     assert ItemDataset(files, Attr("age", default=None))[1] is None
+    if not isinstance(default, dict):
+        ds.transform = dict
+        assert_equal([ds[[1, 2]]["mask"], ds[[2, 1]]["mask"]], [expected[1:3], expected[2:0:-1]])
+
+
+def test_files_that_have_only_defaults_are_named_and_skipped_by_statistics(partly):
+    files, masks = partly
+    with pytest.warns(UserWarning, match=r"1 of 3 files or groups give no sample.*1\.h5"):
+        assert len(RowDataset(files, Field("mask", default=0))) == 6
+    stats = RowDataset(files, ("x", Field("mask", default=0))).statistics("mask")
+    assert stats.mean.item() == pytest.approx(np.mean([each for each in masks if each is not None]))
 
 
 def test_a_default_is_not_transformed_and_shares_no_draw(partly):

@@ -51,6 +51,7 @@ def resumed(loader, state):
         [(2, 5, 3), (3, 4, 2), (4, 3, None)],
         [(4, 3, 2), (4, 5, 1), (1, 7, 2), (3, 2, 0), (2, 9, 1), (2, 9, None)],
         [(3, 1, 34), (7, 2, None)],
+        [(2, 2, 2), (2, 4, 2), (3, 5, 1), (3, 2, 2), (3, 3, 1), (2, 8, None)],
     ],
     ids=str,
 )
@@ -244,6 +245,27 @@ def test_a_samplers_own_state_is_used(ds, make, workers):
         state = loader.state_dict()
     assert seen == expected
     assert sorted(take(resumed(build(10), state))) == list(range(103))
+
+
+class Lazy:
+    """Its state changes all through the epoch, and still holds no position."""
+
+    def __init__(self):
+        self.random = random.Random()
+
+    def __iter__(self):
+        for start in range(0, 103, 8):
+            yield from self.random.sample(block := range(start, min(start + 8, 103)), len(block))
+
+    state_dict, load_state_dict = Seeded.state_dict, Seeded.load_state_dict
+
+
+@pytest.mark.parametrize("kind", [Positioned, Seeded, Lazy])
+def test_a_sampler_with_a_state_is_resumed_at_every_step(ds, kind):
+    for step in range(1, 11):
+        take(batches := iter(loader := Loader(ds, 10, sampler=kind())), step)
+        state = loader.state_dict()
+        assert take(resumed(Loader(ds, 10, sampler=kind()), state)) == take(batches), step
 
 
 def test_the_block_sampler_has_a_state_of_its_own(ds):

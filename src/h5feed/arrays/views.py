@@ -30,6 +30,11 @@ class Converted:
 def as_hdf5_casts(dtype: np.dtype[Any], values: Any) -> Any:
     """Unlike NumPy, HDF5 gives an integer type's nearest value for a number outside its range."""
     array = np.asarray(values)
+    if dtype.names and array.dtype.names:  # it also matches members by name, and not by order
+        cast = np.zeros(array.shape, dtype)
+        for name in dtype.names:
+            cast[name] = as_hdf5_casts(dtype[name].base, array[name])
+        return cast if isinstance(values, np.ndarray) else cast[()]
     if dtype.kind in "iu" and array.dtype.kind in "iuf" and not np.can_cast(array.dtype, dtype):
         limits, exact = np.iinfo(dtype), np.longdouble if array.dtype.kind == "f" else None
         low, high = limits.min, limits.max

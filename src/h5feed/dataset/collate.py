@@ -5,12 +5,14 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import default_convert
 from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
 
@@ -74,12 +76,24 @@ def _take_over(values: Sequence[Tensor], *, collate_fn_map: dict[Any, Any]) -> A
 default_collate_fn_map[FirstView] = _take_over
 
 
-def _stack_or_list(values: Sequence[Any], *, collate_fn_map: dict[Any, Any]) -> Any:
-    if len({value.shape for value in values}) > 1:
-        return list(values)
-    return default_collate_fn_map[Tensor](values, collate_fn_map=collate_fn_map)
+def _form(value: Any) -> Any:
+    """Equal for values that can be stacked."""
+    return () if isinstance(value, int | float) else getattr(value, "shape", type(value))
+
+
+def _stack_or_list(usual: Any, values: Sequence[Any], *, collate_fn_map: dict[Any, Any]) -> Any:
+    if usual and len(set(map(_form, values))) == 1:
+        return usual(values, collate_fn_map=collate_fn_map)
+    convert: Any = default_convert
+    return [convert(value) if hasattr(value, "shape") else value for value in values]
 
 
 def collate_ragged(samples: list[Any]) -> Any:
-    """Like `default_collate`, but tensors that differ in shape stay a list."""
-    return collate(samples, collate_fn_map={**default_collate_fn_map, Tensor: _stack_or_list})
+    """Like `default_collate`, but values that differ in shape, or are None, stay a list."""
+    handlers: dict[Any, Any] = {
+        type(None): None,
+        **default_collate_fn_map,
+        FirstView: default_collate_fn_map[Tensor],
+    }
+    handlers = {kind: functools.partial(_stack_or_list, each) for kind, each in handlers.items()}
+    return collate(samples, collate_fn_map=handlers)

@@ -25,6 +25,7 @@ from ..read.table import LayoutTable
 from .array_field import ArrayField
 from .bound_fields import BoundField, MaskField, OriginField
 from .cautions import warn_of_conventions, warn_of_fallbacks
+from .compiler import Step
 from .cuts import make_cut
 from .defaults import Default, give_default
 from .draws import DrawColumns
@@ -288,7 +289,11 @@ def build_contents(
         if table:
             return _array_field(leaf, table, axes.get((leaf, table)), index, columns, numpy)
         if isinstance(leaf, Field | Attr):
-            return Default.alone(leaf.default, getattr(leaf, "dtype", None))
+            try:
+                return Default.alone(leaf.default, getattr(leaf, "dtype", None))
+            except (TypeError, ValueError) as error:
+                key = quoted(leaf.name if isinstance(leaf, Attr) else leaf.key)
+                raise type(error)(f"{place} has no {key}, and {error}.") from None
         if isinstance(leaf, Origin):
             return OriginField(leaf.kind, scanned.entries, position_shape(index))
         if isinstance(leaf, Mask) and isinstance(index, RowIndex):
@@ -343,6 +348,10 @@ def with_only(contents: Contents, field: Any) -> Contents:
     if not isinstance(field, str | Field | None):
         raise TypeError(f"`field` is the key of an array or a `Field`, not {field!r}.")
     field, sampling = _tidy(field, contents.scan.sampling), contents.scan.sampling
+    if any(each.optional and each.key == field.key for each in contents.scan.tables):
+        field = replace(field, default=None) if field.default is Required.REQUIRED else field
+    # Padding to the longest of a batch leaves a single sample as it is.
+    field = replace(field, transform=[x for x in field._transforms if not Step(x).to_longest])
     tables = _table_for(contents, field)
     table = next(iter(tables.values()))
     if table is None or _glob_names(field, tables):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
+from typing import Any
 
 import numpy as np
 
@@ -33,6 +34,17 @@ def _warn_of_short_entries(entries: IndexEntries, index: RowIndex) -> None:
             f"spans {index.span:,} rows. The first is {entries.place(short[0])}, with "
             f"{index.lengths[short[0]]:,}. To use such rows too, give the fields a `pad`, or "
             "shorten `window` or `shift`.",
+            stacklevel=6,
+        )
+
+
+def _warn_of_entries_without_arrays(entries: IndexEntries, fields: list[SampleAxes]) -> None:
+    absent: list[Any] = [each.table.absent for each in fields]
+    if absent and all(each is not None for each in absent) and (empty := np.all(absent, 0)).any():
+        warnings.warn(
+            f"{empty.sum():,} of {entries.total():,} files or groups give no sample, because they "
+            f"have none of the fields' arrays. The first is {entries.place(int(empty.argmax()))}. "
+            "To give them samples, add a field that they have.",
             stacklevel=6,
         )
 
@@ -75,6 +87,7 @@ def build_index(
     rows = isinstance(sampling, RowOptions)
     axes = {each: _axes_of(*each, sampling) for each in arrays if not each[0].whole}
     lend_extents(list(axes.values()))
+    _warn_of_entries_without_arrays(entries, list(axes.values()))
     if not axes:
         raise ValueError(
             f"{entries.place(0)}: no field has {'rows' if rows else 'patches'}. Name an array that "

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ..errors import amount
 from ..files import limits
+from ..formats.source import parts
 from ..layout.selection import Integers, counting
 from .contents import Contents
 
@@ -40,7 +41,7 @@ def _units(contents: Contents, by: str) -> Integers:
     if by == "file" or not len(entries.keys):
         return units
     known.clear()
-    pairs = zip(units.tolist(), entries.keys, strict=True)
+    pairs = zip(units.tolist(), ("/".join(parts(key)) for key in entries.keys), strict=True)
     return np.array([known.setdefault(pair, len(known)) for pair in pairs])
 
 
@@ -77,8 +78,8 @@ def split_indices(contents: Contents, fractions: Any, by: str, seed: int) -> lis
             f"{contents.place}: {np.count_nonzero(shares)} parts need as many {by}s with samples, "
             f"and there are {len(order)}. Ask for fewer parts, or split by something smaller."
         )
-    parts = [order[a:b] for a, b in itertools.pairwise(_cuts(sizes[order], shares))]
+    pieces = [order[a:b] for a, b in itertools.pairwise(_cuts(sizes[order], shares))]
     if by == "sample":
-        return list(map(np.sort, parts))
-    chosen = (np.flatnonzero(np.isin(units, part)) for part in parts)
+        return list(map(np.sort, pieces))
+    chosen = (np.flatnonzero(np.isin(units, part)) for part in pieces)
     return [offsets[each].repeat(counts[each]) + counting(counts[each]) for each in chosen]

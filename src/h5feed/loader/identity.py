@@ -32,6 +32,8 @@ def _parts(dataset: Any, files: list[str]) -> Iterator[bytes]:
         files += dataset.files
         entries = dataset._contents.entries
         yield from (entries.keys.text.tobytes(), dataset.offsets.astype("<i8").tobytes())
+        if (corners := getattr(dataset._contents.index, "corners", None)) is not None:
+            yield corners.astype("<i8").tobytes()
     elif isinstance(dataset, Subset):
         yield _indices(dataset.indices)
         yield from _parts(dataset.dataset, files)

@@ -122,8 +122,8 @@ class Order:
         return {**self._saved, "delivered": self.delivered, **summary}
 
     def saved_by_sampler(self) -> SavedOrder | None:
-        """The same position, if the sampler keeps its own. One whose state has not changed since
-        the first batch does not, and has to be replayed."""
+        """The same position, with the sampler's own state, if that has changed since the first
+        batch and so may hold the position. It serves where the sampler cannot be replayed."""
         origin = self._saved.get("own")
         if not self.delivered or not self._begun or self._own_after_first is None:
             return None
@@ -134,6 +134,15 @@ class Order:
         waiting -= self._count().samples
         while waiting > 0 and not isinstance(batch := self[number], NoBatch):
             waiting, number = waiting - len(batch), number + 1
+        # A short batch has used the sampler up, and so its state may be that of the next epoch.
+        last, size = (
+            max(self._drawn, default=number),
+            getattr(self._samplers.samplers[0], "batch_size", 0),
+        )
+        if not isinstance(batch := self[last], NoBatch) and operator.length_hint(batch) < (
+            size or 0
+        ):
+            self[last + 1]
         ahead = [self._drawn[n] for n in sorted(self._drawn) if n >= self.delivered]
         batches = [each for each in ahead if not isinstance(each, NoBatch)]
         own = {

@@ -57,17 +57,22 @@ def _resharded(sampler: Any, history: list[Leg]) -> Integers:
     else:
         rest = _on_rank(sampler, 1, 0)
     seen = np.zeros(len(sampler.dataset), bool)
-    for leg in history:
-        shares = _shares(rest, leg["world"], in_blocks)
-        given = shares[:, : leg["samples"]]
-        if leg["checksum"] not in (None, Delivered().after(given[leg["rank"]]).checksum):
+    # While the number of ranks stays the same, each rank goes on with the share that it has.
+    shares, start = _shares(rest, world, in_blocks), 0
+    for leg in [*history, {"world": sampler.num_replicas, "samples": 0, "checksum": None}]:
+        if leg["world"] != len(shares):
+            seen[shares[:, :start]] = True
+            rest = rest[~seen[rest]]
+            rest = rest[np.sort(np.unique(rest, return_index=True)[1])]  # without the padding
+            shares, start = _shares(rest, leg["world"], in_blocks), 0
+        given, start = shares[:, start : start + leg["samples"]], start + leg["samples"]
+        if (
+            leg["checksum"] is not None
+            and leg["checksum"] != Delivered().after(given[leg["rank"]]).checksum
+        ):
             raise not_repeated()
-        seen[given] = True
-        rest = rest[~seen[rest]]
-        rest = rest[np.sort(np.unique(rest, return_index=True)[1])]  # without the padding
-    if sampler.drop_last:
-        rest = rest[: len(rest) - len(rest) % sampler.num_replicas]
-    return _shares(rest, sampler.num_replicas, in_blocks)[sampler.rank]  # type: ignore[no-any-return]
+    stop = len(rest) // len(shares) if sampler.drop_last else None
+    return shares[sampler.rank, start:stop]
 
 
 def _skip(indices: Iterator[Any], history: list[Leg], rank: int) -> None:

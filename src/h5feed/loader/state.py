@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader, IterableDataset, MapDataPipe
 
 from .identity import data_digest
 from .indices import index_batches
-from .order import SavedOrder
+from .order import Order, SavedOrder
 from .rest import after_own_state, can_reshard, rest_of_epoch
-from .rng import SamplerState, Snapshot
+from .rng import GlobalState, SamplerState, Snapshot
 from .sampler import BlockShuffleSampler
 
 # Version 2 is version 1 with a "history" or an "own", without which its position would be wrong.
@@ -118,6 +118,23 @@ def _from_the_start(progress: SavedOrder, **kept: Any) -> SavedOrder:
     return {**rest, **_FROM_THE_START, **kept}
 
 
+def _replays(loader: DataLoader[Any], samplers: SamplerState, progress: SavedOrder) -> bool:
+    """Whether the samplers give the delivered indices again, from their state at the epoch's start.
+    That can be checked, whereas nothing shows whether a later state really holds a position."""
+    legs = progress.get("history", [])
+    leg = {"world": rank_and_world(samplers)[1], "rank": rank_and_world(samplers)[0]}
+    leg |= {"samples": progress["samples"], "checksum": progress["checksum"]}
+    trial = (
+        _from_the_start(progress, history=[*legs, leg])
+        if loader.batch_sampler is not None
+        else progress
+    )
+    order = Order(
+        batch_source(loader, samplers, trial, False), samplers, GlobalState(), trial, 0, 0
+    )
+    return not getattr(order[order.position], "error", None)
+
+
 def fit_state(
     state: State, loader: DataLoader[Any], samplers: SamplerState
 ) -> tuple[Snapshot | None, SavedOrder | None]:
@@ -142,9 +159,7 @@ def fit_state(
             (snapshot or {}).pop("own", None)
     reason = state.get("not repeatable") or _why_not_repeatable(loader)
     if not reason and begun and other_world and not can_reshard(loader.batch_sampler):
-        reason = (
-            f"This sampler {ranks}, as only a `DistributedSampler` or a `BlockShuffleSampler` can"
-        )
+        reason = f"This sampler {ranks}, as only torch's `DistributedSampler` and h5feed's own can"
     if not reason and begun and other_size and loader.batch_sampler is None:
         reason = "A loader without batches cannot continue an epoch that had them"
     if reason:
@@ -154,7 +169,12 @@ def fit_state(
     if reason or not begun:
         return now, _from_the_start(progress)
     earlier = progress.get("earlier", 0) + progress["delivered"]
-    if (own := progress.pop("own", None)) and not other_world and state["rank"] == rank:
+    own, same_rank = progress.pop("own", None), not other_world and state["rank"] == rank
+    if (
+        own
+        and same_rank
+        and not (progress.get("replayable") and _replays(loader, samplers, progress))
+    ):
         return now, _from_the_start(progress, own=own, earlier=earlier)
     if own and not progress.get("replayable"):
         _start_again("The state holds the position of another rank's own sampler")
