@@ -2,6 +2,7 @@ import itertools
 import tracemalloc
 import warnings
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 from builders import ragged
 from h5feed import Field, FileChangedError, ItemDataset, PatchDataset, RowDataset
 from h5feed.dataset import statistics
+from h5feed.files import limits
 from h5feed.transforms import CenterCrop, Normalize, Pad, Permute
 from oracle import numbers, write_h5
 
@@ -146,3 +148,27 @@ def test_memory_is_bounded(tmp_path):
     assert ds.statistics("x").count == 20_000_000
     assert tracemalloc.get_traced_memory()[1] < 16 << 20
     tracemalloc.stop()
+
+
+@pytest.mark.parametrize(("compression", "helpers"), [(None, 0), ("gzip", 3)])
+def test_threads_get_helpers_only_to_decode(
+    tmp_path, small_batches, monkeypatch, compression, helpers
+):
+    x = np.random.default_rng(0).integers(0, 256, (400, 5000), "u1")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=x, compression=compression)
+    ds, granted, ask = RowDataset(tmp_path / "a.h5"), [], limits.helper_threads
+    monkeypatch.setattr(limits, "default_threads", lambda: 4)
+    monkeypatch.setattr(limits, "_helper_threads", lambda *_: 3)
+    monkeypatch.setattr(limits, "helper_threads", lambda: granted.append(n := ask()) or n)
+    assert_statistics(ds.statistics("x"), x)
+    assert set(granted) == {helpers}
+    assert ask() == 3
+
+
+def test_files_that_are_stored_in_different_ways(tmp_path):
+    x = np.random.default_rng(0).normal(size=(40, 6))
+    for n, compression in enumerate([None, None, None, "gzip"]):
+        with h5py.File(tmp_path / f"{n}.h5", "w") as file:
+            file.create_dataset("x", data=x[10 * n : 10 * n + 10], compression=compression)
+    assert_statistics(RowDataset(tmp_path).statistics("x"), x)

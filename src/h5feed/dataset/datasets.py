@@ -135,9 +135,7 @@ class FileDataset(Dataset[Any]):
         """
         contents = with_only(self._contents, field)
         bound: Any = contents.fields[0]
-        return find_statistics(
-            contents, whole_numbers(keep_axes, "keep_axes"), bound.stored.place(0)
-        )
+        return find_statistics(contents, whole_numbers(keep_axes, "keep_axes"), bound.stored)
 
     def close(self) -> None:
         """Releases this process's descriptors and locks. They reopen if anything is read again."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import threading
@@ -17,13 +18,14 @@ from .. import _core
 from ..files import limits
 from ..files.waiting import on_threads
 from ..index.progress import LateProgress
+from ..read.table import LayoutTable
 from . import memory
 from .batch import Batch, FlatDataset
 from .contents import Contents
 from .draws import with_generator
 from .stacks import unstack
 
-_BATCH_BYTES = 8 << 20
+_BATCH_BYTES = 4 << 20  # so that a batch is still in the CPU's cache when it is added up
 _MOST_BATCH_BYTES = 64 << 20
 _MOST_SAMPLES = 1 << 16
 _BATCHES_A_TURN = 64
@@ -158,15 +160,22 @@ def _result(summary: _Summary) -> Statistics:
 
 
 @np.errstate(invalid="ignore", divide="ignore", over="ignore")
-def find_statistics(contents: Contents, keep_axes: tuple[int, ...], place: str) -> Statistics:
-    """`contents` has the one field. The result is the same for any number of threads."""
-    (field,), length = contents.fields, contents.index.length
+def find_statistics(
+    contents: Contents, keep_axes: tuple[int, ...], stored: LayoutTable
+) -> Statistics:
+    """`contents` has the one field, whose arrays are `stored`. The result is the same for any
+    number of threads."""
+    (field,), length, place = contents.fields, contents.index.length, stored.place(0)
     survey, each = _Survey(contents, keep_axes, place), max(field.sample_bytes, 1)
     # A result with many positions takes long to merge, which a batch of more samples repays.
     least = min(128, _MOST_BATCH_BYTES // each) if len(keep_axes) > 1 else 1
     size = min(max(_BATCH_BYTES // each, least, 1), _MOST_SAMPLES)
     threads = 1 if field.runs_transforms else limits.default_threads()
     step = size * max(min(_BATCHES_A_TURN, length // size // 16), 1)
+    starts = range(0, length, step)
+    # Helper threads would only compete with these for the cores, unless there are chunks to decode.
+    compressed = any(table.encoding(n).filters for table, n in stored.stored_encodings())
+    alone = len(starts) >= threads > 1 and not compressed
     summary, caller = None, threading.get_ident()
     with LateProgress("Statistics") as progress:
 
@@ -174,11 +183,10 @@ def find_statistics(contents: Contents, keep_axes: tuple[int, ...], place: str) 
             if threading.get_ident() == caller:
                 progress.show(start / length)
             generator = torch.Generator().manual_seed(start)
-            return with_generator(
-                generator, survey.of_range, start, min(start + step, length), size
-            )
+            stop = min(start + step, length)
+            with limits.without_helpers() if alone else contextlib.nullcontext():
+                return with_generator(generator, survey.of_range, start, stop, size)
 
-        starts = range(0, length, step)
         for i in range(0, len(starts), 8 * threads):
             for part in on_threads(turn, starts[i : i + 8 * threads], threads):
                 summary = survey.merged(summary, part)

@@ -7,6 +7,7 @@ import os
 import re
 import resource
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,13 @@ from .fork import generation
 _MOST_THREADS = 8
 _MOST_PREFETCHED = 512 << 20
 _CGROUPS = Path("/sys/fs/cgroup")
+
+
+class _ThisThread(threading.local):
+    reads_alone = False
+
+
+_THIS_THREAD = _ThisThread()
 
 
 def _words(path: Path) -> list[str]:
@@ -104,9 +112,22 @@ def _helper_threads(process: int, workers: int) -> int:
 
 def helper_threads() -> int:
     """How many threads may help the calling one with a large read. Workers share the cores."""
+    if _THIS_THREAD.reads_alone:
+        return 0
     find_worker = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
     worker = find_worker() if find_worker else None
     return _helper_threads(generation(), worker.num_workers if worker else 1)
+
+
+@contextlib.contextmanager
+def without_helpers() -> Iterator[None]:
+    """The calling thread does its reads alone, for a job that already has a thread on each core."""
+    before = _THIS_THREAD.reads_alone
+    try:
+        _THIS_THREAD.reads_alone = True
+        yield
+    finally:
+        _THIS_THREAD.reads_alone = before
 
 
 def available_memory() -> float:
