@@ -165,6 +165,7 @@ void add_rows(const T* values, int64_t rows, int64_t kept, int64_t inner, Moment
 __attribute__((target("avx2"))) void add_bytes(const uint8_t* values, int64_t count, Moments& out) {
   const __m256i zero = _mm256_setzero_si256(), low_bytes = _mm256_set1_epi16(0xFF);
   __m256i sums = zero, squares = zero, most = zero, least = ~zero;
+#pragma GCC unroll 4
   for (int64_t i = 0; i < count; i += 32) {
     fetch_ahead(values + i);
     const __m256i bytes = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(values + i));
