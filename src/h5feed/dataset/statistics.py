@@ -25,7 +25,7 @@ from .contents import Contents
 from .draws import with_generator
 from .stacks import unstack
 
-_BATCH_BYTES = 4 << 20  # so that a batch is still in the CPU's cache when it is added up
+_BATCH_BYTES = 2 << 20  # so that a batch is still in the CPU's cache when it is added up
 _MOST_BATCH_BYTES = 64 << 20
 _MOST_SAMPLES = 1 << 16
 _BATCHES_A_TURN = 64
@@ -109,7 +109,8 @@ class _Survey:
             )
         shape = tuple(values.shape[n] if n in kept else 1 for n in range(1, rank + 1) if kept)
         first = kept[0] if kept else 0
-        values = np.moveaxis(values, kept, range(first, first + len(kept)))
+        if kept and kept[-1] - first >= len(kept):  # other axes lie between the kept ones
+            values = np.moveaxis(values, kept, range(first, first + len(kept)))
         lengths = values.shape[:first], shape, values.shape[first + len(kept) :]
         blocks = np.require(values, None, ["C", "A"]).reshape(*map(math.prod, lengths))
         number, shift, total, squares, least, most = _core.moments(blocks).T
@@ -169,12 +170,13 @@ def find_statistics(
     survey, each = _Survey(contents, keep_axes, place), max(field.sample_bytes, 1)
     # A result with many positions takes long to merge, which a batch of more samples repays.
     least = min(128, _MOST_BATCH_BYTES // each) if len(keep_axes) > 1 else 1
-    size = min(max(_BATCH_BYTES // each, least, 1), _MOST_SAMPLES)
+    # Decoding takes longer than adding up, and a larger batch has more chunks to share out.
+    compressed = any(table.encoding(n).filters for table, n in stored.stored_encodings())
+    size = min(max(_BATCH_BYTES * (4 if compressed else 1) // each, least, 1), _MOST_SAMPLES)
     threads = 1 if field.runs_transforms else limits.default_threads()
     step = size * max(min(_BATCHES_A_TURN, length // size // 16), 1)
     starts = range(0, length, step)
     # Helper threads would only compete with these for the cores, unless there are chunks to decode.
-    compressed = any(table.encoding(n).filters for table, n in stored.stored_encodings())
     alone = len(starts) >= threads > 1 and not compressed
     summary, caller = None, threading.get_ident()
     with LateProgress("Statistics") as progress:
