@@ -2,7 +2,6 @@ import itertools
 import tracemalloc
 import warnings
 
-import h5py
 import numpy as np
 import pytest
 import torch
@@ -155,9 +154,8 @@ def test_threads_get_helpers_only_to_decode(
     tmp_path, small_batches, monkeypatch, compression, helpers
 ):
     x = np.random.default_rng(0).integers(0, 256, (400, 5000), "u1")
-    with h5py.File(tmp_path / "a.h5", "w") as file:
-        file.create_dataset("x", data=x, compression=compression)
-    ds, granted, ask = RowDataset(tmp_path / "a.h5"), [], limits.helper_threads
+    path = write_h5(tmp_path / "a.h5", {"x": x}, compression=compression)
+    ds, granted, ask = RowDataset(path), [], limits.helper_threads
     monkeypatch.setattr(limits, "default_threads", lambda: 4)
     monkeypatch.setattr(limits, "_helper_threads", lambda *_: 3)
     monkeypatch.setattr(limits, "helper_threads", lambda: granted.append(n := ask()) or n)
@@ -169,6 +167,5 @@ def test_threads_get_helpers_only_to_decode(
 def test_files_that_are_stored_in_different_ways(tmp_path):
     x = np.random.default_rng(0).normal(size=(40, 6))
     for n, compression in enumerate([None, None, None, "gzip"]):
-        with h5py.File(tmp_path / f"{n}.h5", "w") as file:
-            file.create_dataset("x", data=x[10 * n : 10 * n + 10], compression=compression)
+        write_h5(tmp_path / f"{n}.h5", {"x": x[10 * n : 10 * n + 10]}, compression=compression)
     assert_statistics(RowDataset(tmp_path).statistics("x"), x)
