@@ -25,7 +25,7 @@ from .contents import Contents
 from .draws import with_generator
 from .stacks import unstack
 
-_BATCH_BYTES = 2 << 20  # so that a batch is still in the CPU's cache when it is added up
+_BATCH_BYTES = 8 << 20  # a smaller batch keeps too few reads in flight on slow storage
 _MOST_BATCH_BYTES = 64 << 20
 _MOST_SAMPLES = 1 << 16
 _BATCHES_A_TURN = 64
@@ -170,13 +170,12 @@ def find_statistics(
     survey, each = _Survey(contents, keep_axes, place), max(field.sample_bytes, 1)
     # A result with many positions takes long to merge, which a batch of more samples repays.
     least = min(128, _MOST_BATCH_BYTES // each) if len(keep_axes) > 1 else 1
-    # Decoding takes longer than adding up, and a larger batch has more chunks to share out.
-    compressed = any(table.encoding(n).filters for table, n in stored.stored_encodings())
-    size = min(max(_BATCH_BYTES * (4 if compressed else 1) // each, least, 1), _MOST_SAMPLES)
+    size = min(max(_BATCH_BYTES // each, least, 1), _MOST_SAMPLES)
     threads = 1 if field.runs_transforms else limits.default_threads()
     step = size * max(min(_BATCHES_A_TURN, length // size // 16), 1)
     starts = range(0, length, step)
     # Helper threads would only compete with these for the cores, unless there are chunks to decode.
+    compressed = any(table.encoding(n).filters for table, n in stored.stored_encodings())
     alone = len(starts) >= threads > 1 and not compressed
     summary, caller = None, threading.get_ident()
     with LateProgress("Statistics") as progress:
