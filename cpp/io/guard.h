@@ -1,6 +1,6 @@
 // Lets a thread copy from a mapping, and survive if the file under it has shrunk.
 //
-// Touching such a page raises SIGBUS. The first guarded call installs a handler, once for good. A
+// Touching such a page raises SIGBUS. The first guarded call in a process installs a handler. A
 // SIGBUS from anywhere else goes to whatever had it before, and a handler that the program installs
 // later is left in place.
 #pragma once

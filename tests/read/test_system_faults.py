@@ -89,6 +89,23 @@ sys.exit(os.wait()[1] != 0)
     assert run(script, fault) == "True\n"
 
 
+def test_a_worker_needs_no_kernel_copy_after_its_parent_has_read(run):
+    """torch gives each worker a SIGBUS handler of its own, in place of the inherited one."""
+    script = """
+import torch
+def with_kernel_copies(batch):
+    return torch.stack(batch), ctypes.c_long.in_dll(ctypes.CDLL(None), "injected").value
+ds = h5feed.RowDataset(f"{folder}/plain.h5")
+for _ in range(3):
+    ds[rows]
+os.environ["FAULT"] = "no-gather"
+options = {"batch_sampler": [rows] * 3, "num_workers": 1, "collate_fn": with_kernel_copies}
+for batch, copies in torch.utils.data.DataLoader(ds, **options):
+    print(np.array_equal(batch, x[rows]), copies)
+"""
+    assert run(script) == "True 0\n" * 3
+
+
 def test_an_io_error_is_named_and_passes(run):
     script = """
 both = arrays(True) + arrays(False)
