@@ -37,11 +37,11 @@ int64_t steps_in_range(const Loop& loop, int64_t first, int64_t bytes, int64_t s
 
 }  // namespace
 
+bool Range::streams() const { return size >= kStreamedRange && box->casts_[0].streams(); }
+
 void Range::deliver(const std::byte* bytes) const {
   if (!box->direct_) return box->copy(bytes, dst, scale, size);
-  if (size >= kStreamedRange && box->casts_[0].streams()) {
-    return stream(target(), bytes, size_t(size));
-  }
+  if (streams()) return stream(target(), bytes, size_t(size));
   std::memcpy(target(), bytes, size_t(size));
 }
 

@@ -32,6 +32,8 @@ struct Range {
   void deliver(const std::byte* bytes) const;
   // Where the bytes go as they are. Only for a `direct` box.
   std::byte* target() const;
+  // Whether `deliver` writes past the CPU's cache. Only for a direct box.
+  bool streams() const;
   // Roughly the time that reading it takes, counted in bytes copied.
   int64_t cost() const;
 };

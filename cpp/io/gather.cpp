@@ -22,7 +22,8 @@ constexpr int kGroup = 256;  // few enough that what is prefetched is still in t
 constexpr int64_t kPrefetched = 512;
 constexpr int kRangesAhead = 8;
 constexpr int64_t kStaged = 256 << 10;
-// Above this size, pread is as fast as memcpy, and does not have to map each page first.
+// Above this size, pread is as fast as memcpy, and does not have to map each page first. Only a
+// copy that streams its output past the CPU's cache is faster, which the kernel's copies do not.
 constexpr int64_t kMaxGathered = 256 << 10;
 
 std::atomic<bool> refused{false};
@@ -108,8 +109,11 @@ bool can_gather() { return !refused.load(std::memory_order_relaxed); }
 int64_t gather(Descriptor& file, const Range* const first, const Range* end, Warmth& warmth) {
   if (!warmth.warm() || !can_gather()) return 0;
   int64_t reads = 0;
+  bool any_large = false;
   for (const Range* range = first; range < end; ++range) {
-    if (range->box->direct() && (range->size > kMaxGathered || end - first == 1)) return 0;
+    const bool large = range->box->direct() && range->size > kMaxGathered;
+    if (large ? !range->streams() : range->box->direct() && end - first == 1) return 0;
+    any_large = any_large || large;
     reads += range->box->reads();
   }
   const std::byte* const base = file.mapping(reads);
@@ -133,7 +137,7 @@ int64_t gather(Descriptor& file, const Range* const first, const Range* end, War
     const auto started = std::chrono::steady_clock::now();
     const Guarded copy = guarded([&] { copy_here(base, begin, stop); });
     if (copy == Guarded::faulted) break;
-    if (copy == Guarded::unavailable && !copy_in_kernel(base, begin, stop)) break;
+    if (copy == Guarded::unavailable && (any_large || !copy_in_kernel(base, begin, stop))) break;
     begin = stop;
     bytes_read += touched;
     const std::chrono::nanoseconds took = std::chrono::steady_clock::now() - started;

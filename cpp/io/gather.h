@@ -1,4 +1,4 @@
-// Many small cached ranges, copied from a mapping of the file without a system call for each.
+// Cached ranges, copied from a mapping of the file without a system call for each.
 //
 // A plain memcpy would die of SIGBUS if the file shrank, so the copy runs under a guard. Where
 // there can be none, the kernel copies, by process_vm_writev to this process, and reports an error.

@@ -91,6 +91,51 @@ assert survives("a.npy", array)
     assert ("Bus error" in result.stderr) == (TRACE in (before, after))
 
 
+@pytest.mark.parametrize("forks", [1, 6])
+@pytest.mark.parametrize("after", ["", "faulthandler.disable()"])
+def test_a_childs_own_bus_error_ends_it_however_the_handlers_are_chained(tmp_path, forks, after):
+    """`faulthandler` passes each signal back to the handler that it displaced."""
+    script = f"""
+warm("a.npy")
+for _ in range({forks}):
+    faulthandler.disable()
+    faulthandler.enable()
+    if os.fork():
+        print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+        os._exit(0)
+    signal.alarm(30)
+    array, own = warm("a.npy"), np.load("a.npy", "r")
+    assert survives("a.npy", array)
+{after}
+own[-1, -1]
+"""
+    codes = list(map(int, run_python(PRELUDE + script, tmp_path).split()))
+    assert codes == [-signal.SIGBUS] + [0] * (forks - 1)
+
+
+def test_a_file_survives_more_displaced_handlers_than_can_be_replaced(tmp_path):
+    script = """
+for _ in range(7):
+    print(survives("a.npy", warm("a.npy")), flush=True)
+    if os.fork():
+        os._exit(os.wait()[1] != 0)
+    signal.signal(signal.SIGBUS, signal.SIG_DFL)
+"""
+    assert run_python(PRELUDE + script, tmp_path) == "True\n" * 7
+
+
+@pytest.mark.parametrize("after", ["", TRACE])
+def test_large_rows_are_mapped_and_survive_a_shrunken_file(tmp_path, after):
+    script = f"""
+x, rows = np.random.default_rng(0).integers(0, 256, (12, 3_000_001), "u1"), [9, 2, 11, 5]
+array = warm("a.npy")
+{after}
+print(all(np.array_equal(array[rows], x[rows]) for _ in range(20)))
+print("a.npy" in open("/proc/self/maps").read(), survives("a.npy", array))
+"""
+    assert run_python(PRELUDE + "warm('small.npy')" + script, tmp_path).split() == ["True"] * 3
+
+
 def test_an_earlier_handler_still_gets_its_signals(tmp_path):
     script = """
 signal.signal(signal.SIGBUS, lambda *_: print("handled"))
