@@ -415,13 +415,19 @@ py::array map_shared(int descriptor, size_t size) {
   return py::array_t<uint8_t>(py::ssize_t(size), static_cast<uint8_t*>(data), owner);
 }
 
-void copy_to_row(py::array rows, int64_t row, const py::array& values) {
-  plain_array(rows), plain_array(values);
-  const int64_t size = values.nbytes();
-  require(times(row, size) <= rows.nbytes() - size, "the values lie outside the rows");
+void copy_to_row(py::array rows, int64_t row, py::handle source) {
+  require(plain_array(rows).ndim() > 0 && 0 <= row && row < rows.shape(0), "there is no such row");
+  const int64_t size = rows.nbytes() / rows.shape(0);
+  const std::byte* bytes;
+  if (py::isinstance<py::int_>(source)) {
+    bytes = reinterpret_cast<const std::byte*>(source.cast<uintptr_t>());
+  } else {
+    require(plain_array(source).nbytes() == size, "the values do not fill one row");
+    bytes = bytes_of(plain_array(source));
+  }
   std::byte* const out = static_cast<std::byte*>(rows.mutable_data()) + row * size;
-  if (rows.nbytes() < kStreamedOutput) return void(std::memcpy(out, values.data(), size_t(size)));
-  stream(out, bytes_of(values), size_t(size));
+  if (rows.nbytes() < kStreamedOutput) return void(std::memcpy(out, bytes, size_t(size)));
+  stream(out, bytes, size_t(size));
   publish_streamed();
 }
 

@@ -115,8 +115,9 @@ def take_buffer(size: int, /) -> NDArray[np.uint8]:
 def map_shared(descriptor: int, size: int, /) -> NDArray[np.uint8]:
     """A writable mapping of a file, which lasts until the last view of it dies."""
 
-def copy_to_row(rows: NDArray[Any], row: int, values: NDArray[Any], /) -> None:
-    """Copies the bytes of `values`. If `rows` is large, they are written past the CPU's cache."""
+def copy_to_row(rows: NDArray[Any], row: int, source: NDArray[Any] | int, /) -> None:
+    """Fills a row with the bytes of an array, or with those at an address that the caller vouches
+    for. If `rows` is large, they are written past the CPU's cache."""
 
 def moments(values: NDArray[Any], /) -> NDArray[np.float64]:
     """A row of `Moments` (see cpp/convert/moments.h) for each position on the second axis."""

@@ -57,6 +57,14 @@ def test_a_few_blocks_serve_all_epochs(path, kind):
     assert len(used) <= 12
 
 
+@pytest.mark.parametrize(("held", "made_again"), [(3, False), (12, True)])
+def test_a_few_idle_blocks_are_kept_and_the_rest_are_freed(path, held, made_again):
+    batches, used = iter(Loader(RowDataset(path), 4, num_workers=1, prefetch_factor=1)), set()
+    for count in [held, *[1] * 70, held]:
+        used.update(map(block_of, [next(batches) for _ in range(count)]))
+    assert (len(used) > held + 1) == made_again
+
+
 @pytest.mark.parametrize("keep", [lambda b: b, lambda b: b[1, 5:], lambda b: b.numpy()[::2].T])
 def test_a_kept_batch_never_changes_and_holds_no_descriptor(path, keep):
     gc.collect()
@@ -192,3 +200,26 @@ def test_large_transformed_samples_of_an_odd_size_arrive_whole(tmp_path, workers
     x = numbers((24, 700_001), "u1")
     ds = RowDataset(write_h5(tmp_path / "large.h5", {"x": x}), "x", transform=torch.bitwise_not)
     assert np.array_equal(torch.cat(list(Loader(ds, 12, num_workers=workers))), ~x)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda x: x[5:],
+        lambda x: x.flip(0)[::2],
+        lambda x: x.view(500, -1).T,
+        lambda x: x[:1].expand(300_000),
+        lambda x: x.bfloat16(),
+        lambda x: (x * 1j).conj(),
+        lambda x: torch._neg_view(x.float()),
+        lambda x: torch._efficientzerotensor(x.shape),
+        lambda x: x.numpy()[5:],
+        lambda x: x.numpy().reshape(500, -1).T,
+    ],
+)
+def test_a_large_result_arrives_whatever_its_memory_holds(tmp_path, transform):
+    x = numbers((5, 600_000), "u1")
+    ds = RowDataset(write_h5(tmp_path / "large.h5", {"x": x}), Field("x", transform=transform))
+    (batch,) = Loader(ds, 5)
+    for got, row in zip(batch, torch.from_numpy(x), strict=True):
+        assert got.equal(torch.as_tensor(transform(row)).clone())

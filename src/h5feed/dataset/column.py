@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .. import _core
@@ -49,7 +50,10 @@ _TRAITS: dict[type, Callable[[Any], Any]] = {
 
 def _are_like(values: Sequence[Any], kind: type, traits: Any) -> bool:
     describe = _TRAITS[kind]
-    return all(type(value) is kind and describe(value) == traits for value in values)
+    for value in values:  # noqa: SIM110, because most calls have one value, and a generator is slow
+        if type(value) is not kind or describe(value) != traits:
+            return False
+    return True
 
 
 def _shared_kind(values: Sequence[Any]) -> Any:
@@ -57,12 +61,22 @@ def _shared_kind(values: Sequence[Any]) -> Any:
     return kind if kind and _are_like(values, kind[0], _TRAITS[kind[0]](values[0])) else None
 
 
-def _as_array(value: Any) -> Any:
+def _as_array(buffer: Tensor) -> NDArray[Any]:
+    if buffer.dtype not in NUMPY_DTYPES:
+        buffer = buffer.view(TORCH_DTYPES[np.dtype(f"i{buffer.element_size()}")])
+    return buffer.numpy()
+
+
+def _consecutive_bytes(value: Any) -> NDArray[Any] | int | None:
+    """An array itself or a tensor's address, if its memory holds exactly its elements, in order.
+
+    Making an array of each tensor would take several times as long as these checks.
+    """
     if type(value) is np.ndarray:
-        return value
-    if value.dtype not in NUMPY_DTYPES:
-        value = value.view(TORCH_DTYPES[np.dtype(f"i{value.element_size()}")])
-    return value.numpy(force=value.is_conj() or value.is_neg())
+        return value if value.flags.c_contiguous else None
+    if not value.is_contiguous() or value.is_conj() or value.is_neg():
+        return None
+    return value.data_ptr() or None
 
 
 class Column:
@@ -112,8 +126,8 @@ class Column:
             members = map(dict.values, values) if self._kind[0] is dict else values
             for column, each in zip(self._members, zip(*members, strict=True), strict=True):
                 column._extend(each)
-        elif len(values) == 1 and (array := _as_array(values[0])).flags.c_contiguous:
-            _core.copy_to_row(self._array, self._size, array)
+        elif len(values) == 1 and (source := _consecutive_bytes(values[0])) is not None:
+            _core.copy_to_row(self._array, self._size, source)
         elif self._kind[0] is Tensor:
             torch.stack(list(values), out=self._buffer[self._size : stop])
         else:

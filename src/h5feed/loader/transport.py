@@ -39,6 +39,9 @@ _ALIGNMENT = 64
 _LEAST_SHARED_BYTES = 16 << 10  # smaller tensors travel in the pickle itself
 _MOST_BLOCKS = 64
 _MOST_IDLE_BATCHES = 32
+# So many free blocks do not count as idle while batches would fit them. They are needed whenever
+# the training loop falls behind, and making a block takes longer than filling it several times.
+_SPARE_BLOCKS = 3
 _HEADROOM = 1.125  # so that the next batch fits too, if batches vary a little
 
 _Bytes = NDArray[np.uint8]
@@ -84,12 +87,15 @@ class Sender:
     def _take(self, size: int) -> tuple[_Block, _Bytes]:
         free = [each for each in self._blocks if not each.bytes[0] and each.lease() is None]
         fitting = [each for each in free if size <= each.size <= 2 * size]
-        block = min(fitting, key=lambda each: each.size, default=None)
-        if block is None:
-            self._blocks.append(block := _Block(self._numbers(), int(size * _HEADROOM)))
-        lease = _lease(block.bytes)
-        block.lease, block.last_batch = weakref.ref(lease), self._batches
-        return block, lease
+        fitting.sort(key=lambda each: each.size)
+        if not fitting:
+            fitting.append(_Block(self._numbers(), int(size * _HEADROOM)))
+            self._blocks += fitting
+        for each in fitting[: 1 + _SPARE_BLOCKS]:
+            each.last_batch = self._batches
+        lease = _lease(fitting[0].bytes)
+        fitting[0].lease = weakref.ref(lease)
+        return fitting[0], lease
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         size = math.prod(shape) * dtype.itemsize
