@@ -1,12 +1,12 @@
 // Splits a read's selections into boxes, and places each box as ranges of a file or a chunk.
 #include <algorithm>
 #include <cstdlib>
-#include <numeric>
 #include <optional>
 #include <utility>
 
 #include "plan/plan.h"
 #include "runtime/error.h"
+#include "runtime/sort.h"
 
 namespace h5feed {
 namespace {
@@ -57,11 +57,8 @@ class Plan::Planner {
 
   void run() {
     // Arrays are numbered in file order, so sorting by array brings each file's samples together.
-    std::vector<int64_t> order(read_.arrays.each ? size_t(read_.count) : 0);
-    std::iota(order.begin(), order.end(), 0);
-    std::sort(order.begin(), order.end(), [&](int64_t a, int64_t b) {
-      return std::pair(read_.arrays[a], a) < std::pair(read_.arrays[b], b);
-    });
+    std::vector<int64_t> order;
+    if (read_.arrays.each) order = stable_order({read_.arrays.each, read_.count});
     for (int64_t i = 0; i < read_.count; ++i) {
       const int64_t sample = order.empty() ? i : order[size_t(i)];
       if (i == 0 || read_.arrays[sample] != number_) enter_array(read_.arrays[sample]);
