@@ -25,7 +25,8 @@ from .contents import Contents
 from .draws import with_generator
 from .stacks import unstack
 
-_BATCH_BYTES = 8 << 20  # a smaller batch keeps too few reads in flight on slow storage
+# A smaller batch spends more of its time in Python, and keeps few reads in flight on slow storage.
+_BATCH_BYTES = 32 << 20
 _MOST_BATCH_BYTES = 64 << 20
 _MOST_SAMPLES = 1 << 16
 _BATCHES_A_TURN = 64
