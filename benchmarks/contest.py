@@ -73,7 +73,7 @@ def _drop_pages(path: Path) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _load_pages(path: Path) -> None:
+def load_pages(path: Path) -> None:
     """From the disk, so that the cache is the same whether or not the file was just written."""
     for each in path.iterdir() if path.is_dir() else [path]:
         _drop_pages(each)
@@ -84,7 +84,7 @@ def _load_pages(path: Path) -> None:
 
 def contest(work: Workload, rounds: int, seconds: float, only: str | None) -> dict[str, Any]:
     makers = {name: make for name, make in work.makers().items() if re.search(only or "", name)}
-    _load_pages(work.path)
+    load_pages(work.path)
     oracle = work.plain()
     results: dict[str, dict[str, Any]] = {name: {} for name in makers}
     for name, make in makers.items():

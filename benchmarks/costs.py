@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, RandomSampler
 import files
 import h5feed
 import workloads
-from contest import in_child, kilobytes
+from contest import in_child, kilobytes, load_pages
 from conventions import attributes
 from h5feed.cli import timing
 from pipelines import pipelines
@@ -230,6 +230,7 @@ def statistics_pass(folder: Path) -> dict[str, float]:
     """The speed of `statistics` for each channel or column, over that of a bare epoch."""
 
     def ratio(work: workloads.Workload) -> float:
+        load_pages(work.path)
         dataset, loader = work.dataset(), work.loader()
         epoch, figures = partial(deque, loader, 0), partial(dataset.statistics, "x", keep_axes=0)
         return statistics.median(_seconds(epoch) / _seconds(figures) for _ in range(7))
