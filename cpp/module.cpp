@@ -422,8 +422,9 @@ void copy_to_row(py::array rows, int64_t row, py::handle source) {
   if (py::isinstance<py::int_>(source)) {
     bytes = reinterpret_cast<const std::byte*>(source.cast<uintptr_t>());
   } else {
-    require(plain_array(source).nbytes() == size, "the values do not fill one row");
-    bytes = bytes_of(plain_array(source));
+    const py::array values = plain_array(source);
+    require(values.nbytes() == size, "the values do not fill one row");
+    bytes = bytes_of(values);
   }
   std::byte* const out = static_cast<std::byte*>(rows.mutable_data()) + row * size;
   if (rows.nbytes() < kStreamedOutput) return void(std::memcpy(out, bytes, size_t(size)));

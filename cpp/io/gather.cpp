@@ -111,10 +111,14 @@ int64_t gather(Descriptor& file, const Range* const first, const Range* end, War
   int64_t reads = 0;
   bool any_large = false;
   for (const Range* range = first; range < end; ++range) {
-    const bool large = range->box->direct() && range->size > kMaxGathered;
-    if (large ? !range->streams() : range->box->direct() && end - first == 1) return 0;
-    any_large = any_large || large;
     reads += range->box->reads();
+    if (!range->box->direct()) continue;
+    if (range->size > kMaxGathered) {
+      if (!range->streams()) return 0;
+      any_large = true;
+    } else if (end - first == 1) {
+      return 0;
+    }
   }
   const std::byte* const base = file.mapping(reads);
   const Range* begin = first;
