@@ -213,6 +213,7 @@ def test_large_transformed_samples_of_an_odd_size_arrive_whole(tmp_path, workers
         lambda x: (x * 1j).conj(),
         lambda x: torch._neg_view(x.float()),
         lambda x: torch._efficientzerotensor(x.shape),
+        lambda x: torch._efficientzerotensor(x.shape)[5:],
         lambda x: x.numpy()[5:],
         lambda x: x.numpy().reshape(500, -1).T,
     ],

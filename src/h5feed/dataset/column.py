@@ -76,7 +76,9 @@ def _consecutive_bytes(value: Any) -> NDArray[Any] | int | None:
         return value if value.flags.c_contiguous else None
     if not value.is_contiguous() or value.is_conj() or value.is_neg():
         return None
-    return value.data_ptr() or None
+    # A tensor can have no memory at all, as torch's own zeros do. Its address is then its offset.
+    address: int = value.data_ptr()
+    return None if address == value.storage_offset() * value.itemsize else address
 
 
 class Column:
