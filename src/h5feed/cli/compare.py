@@ -15,6 +15,7 @@ import numpy as np
 from ..arrays.array import Array
 from ..errors import FormatError, H5FeedError, damaged, unreadable, where
 from ..files import handles, limits
+from ..files.bit_fields import readable
 from ..files.fileset import FileSet
 from ..files.names import encode
 from ..formats.detect import Container
@@ -82,7 +83,7 @@ def _check(container: Container, key: str, layout: Layout, oracle: Any, advance:
     if layout.encoding.caveat:
         raise FormatError(f"{where(container.path, key)}: {layout.encoding.caveat}.")
     if container.format == "hdf5":
-        expected = oracle[encode(key)]
+        expected = readable(oracle[encode(key)])
     elif container.format == "npy":
         expected = np.load(container.path, "r", max_header_size=MOST_HEADER_BYTES)
     elif 3 * layout.nbytes < limits.available_memory():

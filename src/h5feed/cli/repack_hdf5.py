@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from ..errors import where
 from ..files import handles
+from ..files.bit_fields import has_one_bit
 from ..files.names import decode
 from ..layout.dtypes import same_values
 from .compare import named
@@ -36,7 +37,7 @@ def _raw(stored: Any) -> tuple[np.dtype[Any], Any]:
 def _carrier(stored: Any) -> tuple[np.dtype[Any], Any]:
     """A dtype to hold values in transit, and its HDF5 type: raw bytes, wherever those will do."""
     try:
-        if stored.dtype.hasobject:
+        if stored.dtype.hasobject and not has_one_bit(stored):
             return stored.dtype, h5t.py_create(stored.dtype)
     except handles.H5PY_ERRORS:
         if any(stored.detect_class(kind) for kind in (h5t.VLEN, h5t.REFERENCE, h5t.STRING)):

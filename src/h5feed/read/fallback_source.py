@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ..errors import H5FeedError, unreadable
 from ..files import handles
+from ..files.bit_fields import readable
 from ..layout import dtypes
 from ..layout.layout import Storage
 from . import buffers
@@ -41,11 +42,14 @@ def _open(table: LayoutTable, number: int, handle: handles.Handle) -> Source:
     rank = encoding.ndim - encoding.added_axes
     # Reading can sort the members of an open dataset's type, and so change its dtype.
     stored = np.dtype((encoding.dtype, shape[rank:])) if shape[rank:] else encoding.dtype
-    if encoding.dtype.kind in "Vc" and not dataset.dtype.base.subdtype and dataset.dtype != stored:
+    spans, members = spans_of(encoding, shape), encoding.dtype.kind in "Vc"
+    if encoding.dtype.char in "BOV" and (own := readable(dataset)) is not dataset:
+        dataset, spans = own, (0,) * rank
+    elif members and not dataset.dtype.base.subdtype and dataset.dtype != stored:
         dataset = dataset.astype(stored)
     read = dataset.__getitem__ if rank else lambda _: dataset[...]
     chunks = encoding.chunks if encoding.filters and not encoding.dtype.hasobject else ()
-    return Source(read, shape, encoding.dtype, rank, spans_of(encoding, shape), chunks)
+    return Source(read, shape, encoding.dtype, rank, spans, chunks)
 
 
 def _once(

@@ -32,6 +32,8 @@ def save(request, tmp_path):
         return tmp_path / name
 
     write.is_table = request.param["format"] == "table"
+    # pandas fails to compress times in the fixed format.
+    write.takes_times = write.is_table or "complevel" not in request.param
     return write
 
 
@@ -42,7 +44,8 @@ def frame(seed=0):
 
 
 def test_a_frame_is_a_compound_table(save, native):
-    path = save(frame().assign(day=pd.date_range("2020", periods=7, tz="UTC")))
+    days = pd.date_range("2020", periods=7, tz="UTC")
+    path = save(frame().assign(day=days if save.takes_times else days.astype("i8")))
     loaded = pd.read_hdf(path)
     loaded["day"] = loaded["day"].astype("i8")
     columns = {name: column.to_numpy() for name, column in loaded.items()}

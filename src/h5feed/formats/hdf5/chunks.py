@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from ...files.bit_fields import readable
 from ...files.fork import lazy
 from ...layout.dtypes import HEAP_ELEMENT, same_values
 from ...layout.layout import Filters
@@ -79,7 +80,7 @@ class ChunkIndex:
     @lazy
     def _dataset(self) -> h5py.Dataset:
         """It takes a while to make, and most datasets can do without."""
-        return h5py.Dataset(self._opened)
+        return readable(h5py.Dataset(self._opened))
 
     def _list(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         flat = array("q")
@@ -160,7 +161,7 @@ def fill_at(dataset: h5py.Dataset, position: list[int]) -> bytes:
     ):
         # HDF5 cannot read such an element from a read-only file, but it can read the others.
         raise NotNative("its fill value has variable length")
-    values = dataset[tuple(slice(at, at + 1) for at in position)]
+    values = readable(dataset)[tuple(slice(at, at + 1) for at in position)]
     if values.dtype.hasobject:
         return bytes(HEAP_ELEMENT.itemsize)
     element: bytes = values.tobytes()[: values.itemsize]

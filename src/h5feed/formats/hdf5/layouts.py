@@ -11,6 +11,7 @@ import numpy as np
 from h5py import h5d, h5i, h5z
 
 from ...errors import damaged, where
+from ...files.bit_fields import readable
 from ...files.handles import OPEN_FOR_WRITING, descriptor_of, load_plugins
 from ...layout import dtypes
 from ...layout.file import File, absolute
@@ -176,7 +177,7 @@ def _admit_sources(root: Any, file: File) -> Callable[[Any, str], Layout]:
 
 
 def _compact(dataset: h5py.Dataset, dtype: np.dtype[Any]) -> bytes:
-    values = dtypes.mend_sequences(dataset[...], dtype)
+    values = dtypes.mend_sequences(readable(dataset)[...], dtype)
     if not dtype.hasobject:
         return values.tobytes()
     return b"".join(dtypes.packed(values, values.size * dtypes.stored_size(dtype)))

@@ -12,6 +12,7 @@ import numpy as np
 from h5py import h5a, h5d, h5g, h5l, h5o
 
 from ...errors import H5FeedError, printable, quoted, unreadable, where
+from ...files.bit_fields import read_attribute, readable
 from ...files.fork import lazy
 from ...files.handles import (
     H5PY_ERRORS,
@@ -181,7 +182,7 @@ class Hdf5(Source):
 
     def values(self, path: str) -> Any:
         with self._explaining(path):
-            return self._root[_name(path)][()]
+            return readable(self._root[_name(path)])[()]
 
     def follow(self, references: Iterable[Any], holder: str) -> list[str]:
         place = where(self.file.path, holder or None)
@@ -220,11 +221,11 @@ class Hdf5(Source):
     def attribute(self, path: str, name: str) -> Any:
         with self._explaining(path):
             exists = name and h5a.exists(self._id, encode(name), obj_name=_name(path))
-            attributes = self._root[_name(path)].attrs if exists else None
-        if attributes is None:
+            owner = self._root[_name(path)] if exists else None
+        if owner is None:
             raise KeyError(name)
         try:
-            return attributes[encode(name)]
+            return read_attribute(owner, encode(name))
         except H5PY_ERRORS as error:
             problem = f"h5py cannot read its attribute {name!r} ({error}). Use a standard type"
             raise unreadable(where(self.file.path, path or "/"), problem) from error

@@ -6,6 +6,7 @@ import h5py
 import numpy as np
 from h5py import h5t
 
+from ...files.bit_fields import has_one_bit, is_one_bit
 from ...files.handles import H5PY_ERRORS
 from ...layout.dtypes import compound, sequence_dtype
 
@@ -22,6 +23,8 @@ class Meaning(NamedTuple):
 def _same_integer(stored: Any, dtype: np.dtype[Any]) -> bool:
     if dtype.kind not in "iu":
         return False
+    if is_one_bit(stored):  # the other bits of the byte are zero
+        return True
     if stored.get_class() == h5t.BITFIELD:
         order = "BE" if dtype.str[0] == ">" else "LE"
         orders = ("LE", "BE") if dtype.itemsize == 1 else (order,)
@@ -68,7 +71,7 @@ def meaning_of(stored: Any) -> Meaning:
             reason = _why_not_from_heap(stored, dtype)
         elif _same_bytes(stored, dtype):
             reason = ""
-        elif h5t.find(stored, h5t.py_create(dtype)) is None:
+        elif not has_one_bit(stored) and h5t.find(stored, h5t.py_create(dtype)) is None:
             raise TypeError("no conversion exists")
         else:
             reason = _CONVERTED
