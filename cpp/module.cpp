@@ -11,6 +11,7 @@
 #include "io/gather.h"
 #include "io/header.h"
 #include "io/ranges.h"
+#include "plan/crc.h"
 #include "plan/plan.h"
 #include "runtime/buffers.h"
 #include "runtime/fork.h"
@@ -85,7 +86,7 @@ AxisSelection make_axis(const py::tuple& item, int64_t count) {
 }
 
 Type type_of(const py::dtype& dtype) {
-  return {dtype.kind() == 'M' || dtype.kind() == 'm' ? 'i' : dtype.kind(), dtype.itemsize()};
+  return {dtype.kind() == 'm' ? 'M' : dtype.kind(), dtype.itemsize()};
 }
 
 Cast make_cast(const py::tuple& output, const py::dtype& stored) {
@@ -135,9 +136,16 @@ Cast make_cast(const py::tuple& output, const py::dtype& stored) {
   return cast;
 }
 
-Packing make_packing(const std::vector<double>& numbers) {
-  if (numbers.size() < 2) return {};
-  return {numbers[0], numbers[1], {numbers.begin() + 2, numbers.end()}};
+Packing make_packing(py::handle packing) {
+  if (packing.is_none()) return {};
+  const auto number = [&](const char* name) { return packing.attr(name).cast<double>(); };
+  return {number("scale"),
+          number("offset"),
+          packing.attr("missing").cast<std::vector<double>>(),
+          number("low"),
+          number("high"),
+          packing.attr("stored_limits").cast<std::string>(),
+          packing.attr("whole").cast<bool>()};
 }
 
 struct BoundTable : LayoutTable {
@@ -149,10 +157,10 @@ struct BoundTable : LayoutTable {
     files = std::move(all_files);
     for (const py::handle item : all_encodings) {
       auto [storage, itemsize, ndim, fortran, chunk_shape, filters, fill, skip, bytewise, base,
-            packing] =
+            packing, has_crc] =
           item.cast<std::tuple<int, int64_t, int64_t, bool, std::vector<int64_t>,
                                std::vector<std::pair<int, std::vector<int64_t>>>, std::string,
-                               int64_t, bool, int64_t, std::vector<double>>>();
+                               int64_t, bool, int64_t, py::object, bool>>();
       require(storage >= 0 && storage <= int(Storage::fallback), "unknown storage");
       encodings.push_back({Storage(storage),
                            itemsize,
@@ -164,7 +172,8 @@ struct BoundTable : LayoutTable {
                            skip,
                            bytewise,
                            base,
-                           make_packing(packing)});
+                           make_packing(packing),
+                           has_crc});
       for (const auto& [id, value] : filters) encodings.back().filters.push_back({id, value});
     }
     arrays = integers(array_rows);
@@ -175,11 +184,14 @@ struct BoundTable : LayoutTable {
     sources = source_table.cast<const BoundTable*>();
     resident = keep_resident;
     validate();
+    const auto has_crc = [](const Encoding& each) { return each.has_crc; };
+    if (std::any_of(encodings.begin(), encodings.end(), has_crc)) {
+      crc_checked = std::vector<std::atomic<bool>>(size_t(count()));
+    }
   }
 
   // A table of one array that is already in memory, and belongs to no file.
-  BoundTable(const py::array& values, const std::vector<double>& packing)
-      : owners{plain_array(values)} {
+  BoundTable(const py::array& values, const py::object& packing) : owners{plain_array(values)} {
     row.insert(row.end(), values.shape(), values.shape() + values.ndim());
     encodings.push_back({Storage::memory, values.itemsize(), values.ndim(), false, {}, {}, {}, 0});
     encodings[0].packing = make_packing(packing);
@@ -228,8 +240,13 @@ struct RowReader {
     require(encoding.storage == Storage::contiguous && !encoding.fortran &&
                 start + bytes.size <= block_size(encoding, array + kShape),
             "these are not rows of a contiguous array");
-    without_gil(
-        [&] { read_one(*layouts.files, {array[kFile], number}, array[kOffset] + start, bytes); });
+    without_gil([&] {
+      const Site site{array[kFile], number};
+      read_one(*layouts.files, site, array[kOffset] + start, bytes);
+      if (layouts.awaits_crc(number) && bytes.size == block_size(encoding, array + kShape)) {
+        check_crc(layouts, site, bytes);
+      }
+    });
     return out;
   }
 
@@ -269,7 +286,7 @@ struct Running {
   std::vector<py::object> owners;
   Plan plan;
   std::shared_ptr<Tasks> tasks;
-  std::atomic<bool> invalid{false};
+  std::atomic<bool> misfit{false};
 };
 
 // Reads that were dropped while a thread still ran one of their tasks. The GIL guards this list.
@@ -314,7 +331,7 @@ class Reads {
       read.selection.push_back(make_axis(axis.cast<py::tuple>(), count));
     for (const py::handle output : outputs) {
       read.casts.push_back(make_cast(output.cast<py::tuple>(), dtype));
-      read.casts.back().invalid = &state_->invalid;
+      read.casts.back().misfit = &state_->misfit;
     }
     read.places = per_sample(places, count);
     read.scale_start = per_sample(scale_start, count);
@@ -359,7 +376,7 @@ class Reads {
       if (!done && PyErr_CheckSignals() != 0) throw py::error_already_set();
     }
     tasks.rethrow();
-    return state_->invalid;
+    return state_->misfit;
   }
 
   bool run(Pool& pool, size_t threads) {
@@ -492,7 +509,7 @@ PYBIND11_MODULE(_core, module) {
   py::class_<BoundTable>(module, "Table")
       .def(py::init<std::shared_ptr<Files>, py::list, py::array, py::array, py::array, py::array,
                     py::object, bool>())
-      .def(py::init<py::array, std::vector<double>>())
+      .def(py::init<py::array, py::object>())
       .def(py::init<py::array, py::array, py::array, int64_t>());
 
   py::class_<Pool, std::shared_ptr<Pool>>(module, "Pool").def(py::init<>());

@@ -22,7 +22,8 @@ TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 2e-5, to
 
 def box(x, axis, start, size, fill, padding=0):
     widths = [(0, 0)] * x.ndim
-    widths[axis] = (padding, padding + size)
+    widths[axis] = (padding - min(start, 0), padding + size)
+    start = max(start, 0)
     return np.pad(x, widths, constant_values=fill).take(range(start, start + size), axis)
 
 
@@ -53,7 +54,8 @@ class Chain:
             for x, numbers in zip(samples, draws, strict=True):
                 for i, (axis, size) in enumerate(zip(axes, sizes, strict=True)):
                     spare = max(x.shape[axis] + 2 * (padding or 0) - size, 0)
-                    start = spare // 2 if padding is None else int(numbers[i] * (spare + 1))
+                    centred = spare // 2 - max(size - x.shape[axis], 0) // 2
+                    start = centred if padding is None else int(numbers[i] * (spare + 1))
                     x = box(x, axis, start, size, fill, padding or 0)
                 results.append(x)
             return results

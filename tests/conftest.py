@@ -4,13 +4,15 @@ import types
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from h5feed import _core
 from oracle import numbers, write_h5
 
 patient = settings(deadline=None, suppress_health_check=list(HealthCheck), database=None)
 settings.register_profile("quick", patient, max_examples=200, derandomize=True)
+# Shrinking a failure can take minutes.
+settings.register_profile("unshrunk", settings.get_profile("quick"), phases=[Phase.generate])
 settings.register_profile("long", patient, max_examples=17_000, derandomize=False)
 
 # Otherwise importing netCDF4 points this at its own filters, which would stand in for hdf5plugin's.

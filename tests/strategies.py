@@ -85,6 +85,8 @@ def draw_hdf5(draw, path, values):
                 starts = [draw(st.integers(0, n - 1)) for n in values.shape]
                 part = (*(slice(at, at + draw(st.integers(1, 9))) for at in starts), ...)
                 write(dataset, values, part)
+            if "fillvalue" not in options:  # a dataset would refuse an unwritten end
+                write(dataset, values, (*(slice(n - 1, n) for n in values.shape), ...))
     with h5py.File(path) as file:
         return file["x"][...]
 
@@ -114,9 +116,9 @@ def draw_virtual(draw, path, values):
     ]
     boxes = list(itertools.product(*map(itertools.pairwise, borders)))
     mappings = []
-    for i, box in enumerate(draw(st.permutations(boxes))[:5]):
+    for i, box in enumerate([boxes[-1], *draw(st.permutations(boxes[:-1]))[:4]]):
         index = [slice(*span) for span in box]
-        odd = draw(st.integers(0, 30))
+        odd = draw(st.integers(0, 30)) if i else 0  # a dataset would refuse an unmapped end
         index[0] = {1: slice(0, box[0][1]), 2: slice(*box[0], 2)}.get(odd, index[0])
         hidden = path.with_name(f".{path.name}-{i}")  # so that a search of the folder skips it
         mappings.append((tuple(index), draw_source(draw, hidden, values[tuple(index)])))

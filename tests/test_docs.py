@@ -47,7 +47,7 @@ def files(tmp_path, monkeypatch):
             f"images/{i}.h5": {"x": numbers((8, 3, 40, 40), "u1"), "y": np.arange(8)}
             for i in (1, 2)
         },
-        "weather/1.nc": {"t2m": numbers((3, 4), "i2")},
+        "weather/1.nc": {"t2m": numbers((3, 4), "i2"), "time": np.arange(3)},
         "pde.h5": {"u": numbers((3, 9, 4, 4)), "viscosity": numbers(3)},
         "rl.h5": {"episode_0/observations": numbers((6, 2)), "episode_0/actions": numbers(5)},
         "scans/1.h5": {"image": numbers((2, 70, 9, 9)), "label": numbers((70, 9, 9), "u1")},
@@ -59,6 +59,8 @@ def files(tmp_path, monkeypatch):
         Path(name).parent.mkdir(exist_ok=True)
         with h5py.File(write_h5(name, arrays), "a") as file:
             file.attrs["max"] = 1.0
+    with h5py.File("weather/1.nc", "a") as file:
+        file["time"].attrs["units"] = "days since 2020-01-01"
     matrix = scipy.sparse.csr_matrix(numbers((3, 50)))
     scipy.sparse.save_npz("matrix.npz", matrix)
     anndata.AnnData(matrix, {"cell_type": list("BTB")}).write_h5ad("cells.h5ad")

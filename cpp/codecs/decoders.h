@@ -49,6 +49,8 @@ void try_sample(Decoder* decoder, std::vector<uint8_t> sample, size_t repeats,
 void load_deflate(const Library& library);
 Decoder gzip;
 Decoder zip_deflate;  // its parameter is the CRC-32
+// Continues a CRC-32 over more bytes.
+uint32_t crc32_of(Bytes bytes, uint32_t start);
 
 void load_zstd(const Library& library);
 void load_lz4(const Library& library);

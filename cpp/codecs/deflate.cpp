@@ -24,12 +24,16 @@ Bytes inflate(Decompress* decompress, Bytes in, Bytes out) {
 
 }  // namespace
 
+uint32_t crc32_of(Bytes bytes, uint32_t start) {
+  require(crc32 != nullptr, "libdeflate is not loaded");
+  return crc32(start, bytes.data, size_t(bytes.size));
+}
+
 Bytes gzip(Bytes in, Bytes out, Parameters) { return inflate(decompress_zlib, in, out); }
 
 Bytes zip_deflate(Bytes in, Bytes out, Parameters parameters) {
   const Bytes result = inflate(decompress_raw, in, out);
-  if (crc32(0, result.data, size_t(result.size)) != parameters[0])
-    damaged("its CRC-32 does not match");
+  if (crc32_of(result, 0) != parameters[0]) damaged("its CRC-32 does not match");
   return result;
 }
 

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <atomic>
+#include <cmath>
+#include <string>
 #include <vector>
 
 #include "runtime/bytes.h"
@@ -32,7 +34,8 @@ struct Loop {
 // Joins each loop to the one inside it where the two together step evenly.
 void merge_loops(std::vector<Loop>& loops);
 
-// A number type, as NumPy's kind and item size. The kind 'B' stands for bfloat16.
+// A number type, as NumPy's kind and item size. The kind 'B' stands for bfloat16, and 'M' for a
+// time or a duration.
 struct Type {
   char kind;
   int64_t size;
@@ -44,11 +47,17 @@ struct Type {
 // written past the cache, which spares it reading them first.
 constexpr int64_t kStreamedOutput = 8 << 20;
 
-// How one array's numbers are packed. Each stands for value * scale + offset, unless it is one of
-// the `missing` ones, which stand for NaN.
+// How one array's numbers are packed. Each stands for value * scale + offset, or for NaN if it is
+// one of the `missing` ones or lies outside `low` and `high`. `Packing` in layout/decoding.py
+// describes the other members.
 struct Packing {
   double scale = 1, offset = -0.0;  // unlike zero, this offset keeps the sign of a zero
   std::vector<double> missing{};
+  double low = -INFINITY, high = INFINITY;
+  std::string stored_limits{};
+  bool whole = false;
+
+  bool bounded() const { return low > -INFINITY || high < INFINITY; }
 };
 
 struct Cast {
@@ -74,8 +83,8 @@ struct Cast {
   const std::byte* fill = nullptr;
   int64_t fill_count = 0;
 
-  // Set when a float was too large, or not a number, in a cast to an integer.
-  std::atomic<bool>* invalid = nullptr;
+  // Set when a value does not fit the output's type.
+  std::atomic<bool>* misfit = nullptr;
 
   bool streams() const { return length * pitch >= kStreamedOutput; }
 };

@@ -54,7 +54,11 @@ Copy::Copy(const Cast& cast, const Packing& packing, std::vector<Loop> loops, bo
   if (cast.swapped) swap_ = swap_kernel(cast.from);
   Type type = cast.unpacked.size ? cast.unpacked : cast.scales ? cast.scale_type : cast.to;
   convert_ = convert_kernel(cast.from, type);
-  if (cast.unpacked.size) unpack_ = unpack_kernel(type);
+  if (cast.unpacked.size) {
+    if (!packing.stored_limits.empty()) mask_ = mask_kernel(cast.from, type, packing);
+    unpack_ = unpack_kernel(type);
+    needs_whole_ = packing.whole && type.size == 8 && (cast.to.kind == 'i' || cast.to.kind == 'u');
+  }
   if (cast.scales) {
     if (!(type == cast.scale_type)) to_scale_type_ = convert_kernel(type, cast.scale_type);
     affine_ = affine_kernel(type = cast.scale_type);
@@ -116,20 +120,25 @@ void Copy::copy_lines(const std::byte* from, std::byte* to, int64_t scale, const
   scale += start_.scale;
   from = padding_ ? cast_.fill + (cast_.fill_count > 1 ? scale * cast_.to.size : 0)
                   : from + start_.src;
-  if (fused_) return fused_(cast_, packing_, rows_, line, from, to, scale);
-  for (int64_t row = 0; row < rows_.count; ++row) {
+  bool misfit = fused_ && fused_(cast_, packing_, rows_, line, from, to, scale);
+  for (int64_t row = 0; !fused_ && row < rows_.count; ++row) {
     const std::byte* in = from + row * rows_.src;
     std::byte* out = to + row * rows_.dst;
-    raw_ ? gather_(in, line.src, out, line.dst, line.count, group * cast_.to.size)
-         : convert_line(in, out, scale + row * rows_.scale, line.count);
+    if (raw_) {
+      gather_(in, line.src, out, line.dst, line.count, group * cast_.to.size);
+    } else {
+      misfit |= convert_line(in, out, scale + row * rows_.scale, line.count);
+    }
   }
+  if (misfit) cast_.misfit->store(true, std::memory_order_relaxed);
 }
 
-void Copy::convert_line(const std::byte* from, std::byte* to, int64_t scale, int64_t length) const {
+bool Copy::convert_line(const std::byte* from, std::byte* to, int64_t scale, int64_t length) const {
   alignas(32) std::byte loaded[kBlock * kWidestValue], results[kBlock * kWidestValue];
   alignas(32) std::byte spare[kBlock * sizeof(double)];
   const int64_t in_size = group_ * cast_.from.size, out_size = group_ * cast_.to.size;
   const int64_t most = group_ == 1 ? kBlock : kBlock / kShortLine;
+  bool misfit = false;
   for (int64_t done = 0; done < length; done += most) {
     const int64_t steps = std::min(most, length - done), count = steps * group_;
     const std::byte* in = from + done * line_.src;
@@ -139,18 +148,22 @@ void Copy::convert_line(const std::byte* from, std::byte* to, int64_t scale, int
     Convert last = convert_;
     if (narrow_) {
       std::byte* values = spare;
-      convert_(in, values, count);
+      // A packed array's missing value may be too large for the type that it is unpacked in.
+      misfit |= convert_(in, values, count) && !unpack_;
+      if (mask_) mask_(in, values, packing_, count);
       if (unpack_) unpack_(values, packing_, count);
+      misfit |= needs_whole_ && has_fraction(values, count);
       if (to_scale_type_) to_scale_type_(values, loaded, count), values = loaded;
       const int64_t at = (scale + done * line_.scale) * cast_.scale_type.size;
       if (affine_)
         affine_(values, cast_.offsets + at, cast_.scales + at, line_.scale / group_, count);
       in = values, last = narrow_;
     }
-    if (last(in, scatter_ ? results : out, count))
-      cast_.invalid->store(true, std::memory_order_relaxed);
+    // The result of `Normalize` is no cast, and may overflow as any arithmetic does.
+    misfit |= last(in, scatter_ ? results : out, count) && !affine_;
     if (scatter_) scatter_(results, out_size, out, line_.dst, steps, out_size);
   }
+  return misfit;
 }
 
 }  // namespace h5feed

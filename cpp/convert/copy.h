@@ -24,7 +24,8 @@ class Copy {
   void walk(size_t level, const std::byte* from, std::byte* to, int64_t scale) const;
   void copy_lines(const std::byte* from, std::byte* to, int64_t scale, const Loop& line,
                   int64_t group) const;
-  void convert_line(const std::byte* from, std::byte* to, int64_t scale, int64_t length) const;
+  // Returns whether any value does not fit.
+  bool convert_line(const std::byte* from, std::byte* to, int64_t scale, int64_t length) const;
 
   const Cast& cast_;
   const Packing& packing_;
@@ -39,7 +40,9 @@ class Copy {
   // Without a fused loop, a line passes through those of these that are set, a block at a time.
   Move gather_ = nullptr, scatter_ = nullptr;
   Convert swap_ = nullptr, convert_ = nullptr, to_scale_type_ = nullptr, narrow_ = nullptr;
+  Mask mask_ = nullptr;
   Unpack unpack_ = nullptr;
+  bool needs_whole_ = false;
   Affine affine_ = nullptr;
 };
 

@@ -35,12 +35,12 @@ void repeat(const std::byte* from, int64_t, std::byte* to, int64_t, int64_t coun
 
 template <class To, class From>
 bool convert_all(const std::byte* __restrict from, std::byte* __restrict to, int64_t count) {
-  int invalid = 0;
+  Misfit<From> misfit = 0;
   for (size_t i = 0; i < size_t(count); ++i) {
-    const To value = convert<To>(load<From>(from + i * sizeof(From)), invalid);
+    const To value = convert<To>(load<From>(from + i * sizeof(From)), misfit);
     std::memcpy(to + i * sizeof(To), &value, sizeof(To));
   }
-  return invalid != 0;
+  return misfit != 0;
 }
 
 uint16_t swapped(uint16_t word) { return __builtin_bswap16(word); }
@@ -85,12 +85,45 @@ void affine(std::byte* bytes, const std::byte* offset_bytes, const std::byte* sc
 template <class T>
 void unpack(std::byte* bytes, const Packing& packing, int64_t count) {
   T* __restrict values = reinterpret_cast<T*>(bytes);
+  const T nan = std::numeric_limits<T>::quiet_NaN(), low = T(packing.low), high = T(packing.high);
+  if (packing.bounded()) {
+    for (int64_t i = 0; i < count; ++i) {
+      values[i] = (values[i] < low) | (values[i] > high) ? nan : values[i];
+    }
+  }
   for (const double each : packing.missing) {
-    const T missing = T(each), nan = std::numeric_limits<T>::quiet_NaN();
+    const T missing = T(each);
     for (int64_t i = 0; i < count; ++i) values[i] = values[i] == missing ? nan : values[i];
   }
   const T scale = T(packing.scale), offset = T(packing.offset);
   for (int64_t i = 0; i < count; ++i) values[i] = values[i] * scale + offset;
+}
+
+template <class T, class From>
+void mask(const std::byte* from, std::byte* bytes, const Packing& packing, int64_t count) {
+  T* __restrict values = reinterpret_cast<T*>(bytes);
+  const std::string& limits = packing.stored_limits;
+  const From low = load<From>(&limits[0]), high = load<From>(&limits[sizeof(From)]);
+  const T nan = std::numeric_limits<T>::quiet_NaN();
+  const auto where = [&](auto is_missing) {
+    for (size_t i = 0; i < size_t(count); ++i) {
+      values[i] = is_missing(load<From>(from + i * sizeof(From))) ? nan : values[i];
+    }
+  };
+  where([=](From value) { return (value < low) | (value > high); });
+  for (size_t at = 2 * sizeof(From); at + sizeof(From) <= limits.size(); at += sizeof(From)) {
+    where([missing = load<From>(&limits[at])](From value) { return value == missing; });
+  }
+}
+
+template <class T>
+Mask mask_for(Type from) {
+  if (from == Type{'i', 4}) return mask<T, int32_t>;
+  if (from == Type{'i', 8}) return mask<T, int64_t>;
+  if (from == Type{'u', 4}) return mask<T, uint32_t>;
+  if (from == Type{'u', 8}) return mask<T, uint64_t>;
+  require(from == Type{'f', 8}, "this type needs no limits of its own");
+  return mask<T, double>;
 }
 
 // Calls `visit` with a value of the C++ type, for the types that are both read and written.
@@ -141,6 +174,7 @@ Convert convert_kernel(Type from, Type to) {
     return to.kind == 'B' ? to_type(BFloat{}) : with_type(to, to_type);
   };
   using Long = long double;
+  if (from.kind == 'M') return from_type(Time{});
   if (from == Type{'f', sizeof(Long)}) return from_type(Long{});
   if (from == Type{'c', 2 * sizeof(Long)}) return from_type(std::complex<Long>{});
   return with_type(from, from_type);
@@ -158,6 +192,16 @@ Convert swap_kernel(Type type) {
 
 Unpack unpack_kernel(Type type) {
   return type.size == 4 ? best<unpack<float>>() : best<unpack<double>>();
+}
+
+Mask mask_kernel(Type from, Type type, const Packing& packing) {
+  require(int64_t(packing.stored_limits.size()) >= 2 * from.size, "the limits are too few");
+  return type.size == 4 ? mask_for<float>(from) : mask_for<double>(from);
+}
+
+bool has_fraction(const std::byte* values, int64_t count) {
+  const auto* first = reinterpret_cast<const double*>(values);
+  return std::any_of(first, first + count, [](double value) { return value != std::trunc(value); });
 }
 
 Affine affine_kernel(Type type) {

@@ -31,7 +31,7 @@ using Move = void (*)(const std::byte* from, int64_t from_step, std::byte* to, i
                       int64_t count, int64_t size);
 Move move_kernel(int64_t size, int64_t from_step, int64_t to_step);
 
-// Converts `count` packed values. Returns whether any had no value in the target type.
+// Converts `count` packed values. Returns whether any does not fit the target type.
 using Convert = bool (*)(const std::byte* from, std::byte* to, int64_t count);
 Convert convert_kernel(Type from, Type to);
 // Reverses the bytes of each value. It also works in place.
@@ -46,9 +46,17 @@ Affine affine_kernel(Type type);
 using Unpack = void (*)(std::byte* values, const Packing& packing, int64_t count);
 Unpack unpack_kernel(Type type);
 
+// Puts NaN in `values` wherever the packing's `stored_limits` rule out the stored value in `from`.
+using Mask = void (*)(const std::byte* from, std::byte* values, const Packing& packing,
+                      int64_t count);
+Mask mask_kernel(Type from, Type type, const Packing& packing);
+
+// Whether any of `count` doubles is not a whole number.
+bool has_fraction(const std::byte* values, int64_t count);
+
 // Loads, converts, unpacks, scales and stores `rows` of one `line` each, without leaving the
-// registers.
-using Fused = void (*)(const Cast& cast, const Packing& packing, const Loop& rows, const Loop& line,
+// registers. Returns whether any value does not fit the target type.
+using Fused = bool (*)(const Cast& cast, const Packing& packing, const Loop& rows, const Loop& line,
                        const std::byte* from, std::byte* to, int64_t scale);
 // Null where there is no such loop for these types and strides.
 Fused fused_kernel(const Cast& cast, const Packing& packing, const Loop& line);

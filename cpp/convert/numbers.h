@@ -1,4 +1,4 @@
-// Converts one number to another type, as NumPy's `astype` does.
+// Converts one number to another type as NumPy's `astype` does, and notes if it does not fit.
 #pragma once
 
 #include <cmath>
@@ -13,6 +13,11 @@ namespace h5feed {
 enum class Bool : uint8_t {};
 enum class Half : uint16_t {};
 enum class BFloat : uint16_t {};
+// A count of some unit. The least one is NumPy's NaT, which stands for a missing time.
+enum class Time : int64_t { missing = std::numeric_limits<int64_t>::min() };
+
+// The least magnitudes that round to infinity.
+constexpr float kHalfOverflow = 65520, kBFloatOverflow = 0x1.ffp127f;
 
 template <class T>
 T load(const void* from) {
@@ -53,18 +58,53 @@ inline BFloat to_bfloat(float value) {
   return BFloat(value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
 }
 
-// C++ leaves a float that is out of range undefined. This gives what NumPy gives on x86.
-template <class To, class From>
-To to_integer(From value, int& invalid) {
-  constexpr bool narrow = sizeof(To) < 4 || std::is_same_v<To, int32_t>;
-  using Wide = std::conditional_t<narrow, int32_t, int64_t>;
-  constexpr From least = From(std::numeric_limits<Wide>::min());
-  if constexpr (std::is_same_v<To, uint64_t>) {
-    if (value >= -least && value < -2 * least) return To(value);
+// Any bit that is set in it means that a value did not fit. It is as wide as the values, so that a
+// vectorised loop needs no shuffle to collect it.
+template <class From>
+using Misfit = std::conditional_t<
+    sizeof(From) == 1, uint8_t,
+    std::conditional_t<std::is_integral_v<From> && sizeof(From) == 2, uint16_t,
+                       std::conditional_t<sizeof(From) <= 4, uint32_t, uint64_t>>>;
+
+// The fraction is cut off. C++ leaves a float that is out of range undefined, so that becomes zero.
+template <class To, class From, class Bits>
+To from_float(From value, Bits& misfit) {
+  using Limits = std::numeric_limits<To>;
+  constexpr From least = From(Limits::min()), past_most = 2 * From(Limits::max() / 2 + 1);
+  const bool fits = (least - 1 < least ? value > least - 1 : value >= least) & (value < past_most);
+  misfit |= Bits(!fits);
+  return To(std::conditional_t<(sizeof(To) < 4), int32_t, To>(fits ? value : From{}));
+}
+
+// It takes no comparison, and compiles to nothing where every value fits.
+template <class To, class From, class Bits>
+To from_integer(From value, Bits& misfit) {
+  using Word = std::make_unsigned_t<From>;
+  constexpr int kFrom = std::numeric_limits<From>::digits, kTo = std::numeric_limits<To>::digits;
+  if constexpr (std::is_signed_v<From> && std::is_signed_v<To>) {
+    if constexpr (kTo < kFrom) misfit |= Bits(Word(Word(value) + (Word{1} << kTo)) >> (kTo + 1));
+  } else if constexpr (std::is_signed_v<From> || kTo < kFrom) {
+    misfit |= Bits(Word(value) >> (kTo < kFrom ? kTo : kFrom));
   }
-  const bool fits = value >= least && value < -least;
-  invalid |= !fits && !(value < least && value > least - 1);
-  return To(Wide(fits ? value : least));
+  return To(value);
+}
+
+// Whether a finite value has at least this magnitude.
+template <class From>
+bool overflows(From value, From limit) {
+  const From magnitude = std::fabs(value);
+  return (magnitude >= limit) & (magnitude < std::numeric_limits<From>::infinity());
+}
+
+template <class To, class From, class Bits>
+To to_float(From value, Bits& misfit) {
+  const To result = To(value);
+  if constexpr (std::is_floating_point_v<From> && sizeof(To) < sizeof(From)) {
+    using Limits = std::numeric_limits<To>;
+    constexpr From past_most = From(Limits::max()) / (1 - From(Limits::epsilon()) / 2);
+    misfit |= Bits(overflows(value, (From(Limits::max()) + past_most) / 2));
+  }
+  return result;
 }
 
 template <class T>
@@ -72,32 +112,42 @@ constexpr bool kIsComplex = false;
 template <class T>
 constexpr bool kIsComplex<std::complex<T>> = true;
 
-template <class To, class From>
-To convert(From value, int& invalid) {
+template <class To, class From, class Bits>
+To convert(From value, Bits& misfit) {
   if constexpr (std::is_same_v<To, From>) {
     return value;
   } else if constexpr (std::is_same_v<From, Bool>) {
-    return convert<To>(uint8_t(value != Bool{}), invalid);
+    return convert<To>(uint8_t(value != Bool{}), misfit);
   } else if constexpr (std::is_same_v<From, Half>) {
-    return convert<To>(widen(value), invalid);
-  } else if constexpr (std::is_same_v<To, Bool>) {
-    return Bool(value != From{});
+    return convert<To>(widen(value), misfit);
+  } else if constexpr (std::is_same_v<From, Time>) {
+    if (value == Time::missing) return convert<To>(std::numeric_limits<float>::quiet_NaN(), misfit);
+    return convert<To>(int64_t(value), misfit);
   } else if constexpr (kIsComplex<From> && kIsComplex<To>) {
-    return To(value);
+    using Part = typename To::value_type;
+    return {to_float<Part>(value.real(), misfit), to_float<Part>(value.imag(), misfit)};
   } else if constexpr (kIsComplex<From>) {
-    return convert<To>(value.real(), invalid);
+    misfit |= Bits(value.imag() != 0);
+    return convert<To>(value.real(), misfit);
   } else if constexpr (kIsComplex<To>) {
-    return To(typename To::value_type(value));
+    return to_float<typename To::value_type>(value, misfit);
+  } else if constexpr (std::is_same_v<To, Bool>) {
+    if constexpr (std::is_floating_point_v<From>) misfit |= Bits(value != value);
+    return Bool(value != From{});
   } else if constexpr (std::is_same_v<To, Half> && std::is_same_v<From, double>) {
+    misfit |= Bits(overflows(value, double(kHalfOverflow)));
     return to_half(round_to_odd(value));
-  } else if constexpr (std::is_same_v<To, Half>) {
-    return to_half(float(value));
-  } else if constexpr (std::is_same_v<To, BFloat>) {
-    return to_bfloat(float(value));
-  } else if constexpr (std::is_integral_v<To> && std::is_floating_point_v<From>) {
-    return to_integer<To>(value, invalid);
+  } else if constexpr (std::is_same_v<To, Half> || std::is_same_v<To, BFloat>) {
+    constexpr bool half = std::is_same_v<To, Half>;
+    const float single = to_float<float>(value, misfit);
+    misfit |= Bits(overflows(single, half ? kHalfOverflow : kBFloatOverflow));
+    return half ? To(to_half(single)) : To(to_bfloat(single));
+  } else if constexpr (std::is_floating_point_v<To>) {
+    return to_float<To>(value, misfit);
+  } else if constexpr (std::is_floating_point_v<From>) {
+    return from_float<To>(value, misfit);
   } else {
-    return To(value);
+    return from_integer<To>(value, misfit);
   }
 }
 

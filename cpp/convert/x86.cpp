@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "convert/kernels.h"
+#include "convert/numbers.h"
 
 #ifdef __x86_64__
 
@@ -86,26 +87,58 @@ struct Unpacker {
       : scale(_mm256_set1_ps(float(packing.scale))),
         offset(_mm256_set1_ps(float(packing.offset))),
         first(_mm256_set1_ps(packing.missing.empty() ? NAN : float(packing.missing.front()))),
-        last(_mm256_set1_ps(packing.missing.empty() ? NAN : float(packing.missing.back()))) {}
+        last(_mm256_set1_ps(packing.missing.empty() ? NAN : float(packing.missing.back()))),
+        low(_mm256_set1_ps(float(packing.low))),
+        high(_mm256_set1_ps(float(packing.high))),
+        bounded(packing.bounded()) {}
 
   H5FEED_AVX2 __m256 operator()(__m256 values) const {
-    const __m256 missing = _mm256_or_ps(_mm256_cmp_ps(values, first, _CMP_EQ_OQ),
-                                        _mm256_cmp_ps(values, last, _CMP_EQ_OQ));
+    __m256 missing = _mm256_or_ps(_mm256_cmp_ps(values, first, _CMP_EQ_OQ),
+                                  _mm256_cmp_ps(values, last, _CMP_EQ_OQ));
+    if (bounded) {
+      missing = _mm256_or_ps(missing, _mm256_or_ps(_mm256_cmp_ps(values, low, _CMP_LT_OQ),
+                                                   _mm256_cmp_ps(values, high, _CMP_GT_OQ)));
+    }
     return _mm256_blendv_ps(values * scale + offset, _mm256_set1_ps(NAN), missing);
   }
 
-  const __m256 scale, offset, first, last;
+  const __m256 scale, offset, first, last, low, high;
+  const bool bounded;
+};
+
+// Keeps the greatest magnitude among finite floats, as its bits. Adding one to the exponent moves
+// infinity and NaN into the sign bit, so that they count as the least.
+struct GreatestFinite {
+  static constexpr int32_t kExponentStep = 1 << 23;
+
+  H5FEED_AVX2 GreatestFinite() : bits(_mm256_setzero_si256()) {}
+
+  H5FEED_AVX2 void add(__m256 values) {
+    const __m256i magnitudes =
+        _mm256_and_si256(_mm256_castps_si256(values), _mm256_set1_epi32(0x7FFFFFFF));
+    bits = _mm256_max_epi32(bits, _mm256_add_epi32(magnitudes, _mm256_set1_epi32(kExponentStep)));
+  }
+
+  H5FEED_AVX2 bool reaches(float limit) const {
+    const __m256i below = _mm256_set1_epi32(load<int32_t>(&limit) + kExponentStep - 1);
+    return _mm256_movemask_epi8(_mm256_cmpgt_epi32(bits, below)) != 0;
+  }
+
+  __m256i bits;
 };
 
 enum class Scaling { none, constant, each };
 
 template <char Kind, int Size, int Step, char To, Scaling How, bool Unpacks = false>
-H5FEED_AVX2 void fuse(const Cast& cast, const Packing& packing, const Loop& rows, const Loop& line,
+H5FEED_AVX2 bool fuse(const Cast& cast, const Packing& packing, const Loop& rows, const Loop& line,
                       const std::byte* from, std::byte* to, int64_t scale) {
   constexpr int64_t kOut = To == 'f' ? 4 : 2;
   const int64_t count = line.count;
   const bool streams = cast.streams();
   const Unpacker unpack(packing);
+  constexpr bool kMayOverflow =
+      How == Scaling::none && To != 'f' && (Size == 4 || (To == 'h' && Kind == 'u' && Size == 2));
+  GreatestFinite greatest;
   for (int64_t row = 0; row < rows.count; ++row) {
     const std::byte* in = from + row * rows.src;
     std::byte* out = to + row * rows.dst;
@@ -117,6 +150,7 @@ H5FEED_AVX2 void fuse(const Cast& cast, const Packing& packing, const Loop& rows
     const auto values = [&](int64_t i) H5FEED_AVX2 {
       __m256 loaded = load8<Kind, Size, Step>(in + i * Step * Size);
       if (Unpacks) loaded = unpack(loaded);
+      if (kMayOverflow) greatest.add(loaded);
       if (How == Scaling::none) return loaded;
       if (How == Scaling::constant) return (loaded + offset) * factor;
       return (loaded + _mm256_loadu_ps(offsets + i)) * _mm256_loadu_ps(scales + i);
@@ -134,6 +168,7 @@ H5FEED_AVX2 void fuse(const Cast& cast, const Packing& packing, const Loop& rows
     // The last eight overlap those before them, so no scalar loop is needed.
     if (i < count) store8<To, false>(out + (count - 8) * kOut, values(count - 8));
   }
+  return kMayOverflow && greatest.reaches(To == 'h' ? kHalfOverflow : kBFloatOverflow);
 }
 
 template <char Kind, int Size, int Step, char To>
@@ -172,7 +207,7 @@ void use_vector_loops(bool use) { wanted = use; }
 Fused fused_kernel(const Cast& cast, const Packing& packing, const Loop& line) {
   if (!vector_loops() || cast.swapped || line.count < 8 || line.dst != cast.to.size ||
       (cast.scales && cast.scale_type.size != 4) || cast.unpacked.size > 4 ||
-      packing.missing.size() > 2) {
+      packing.missing.size() > 2 || !packing.stored_limits.empty()) {
     return nullptr;
   }
   for (const auto find :

@@ -28,6 +28,7 @@ struct Encoding {
   bool bytewise = false;
   int64_t heap_base = 0;  // where the addresses of variable-length values count from
   Packing packing{};
+  bool has_crc = false;  // whether it is a stored zip member; see plan/crc.h
 };
 
 // The columns of `LayoutTable::arrays`. The shape follows them.
@@ -76,11 +77,18 @@ struct LayoutTable {
   // Whether contiguous arrays are small enough to keep whole in the chunk cache.
   bool resident = false;
   mutable Warmth warmth;
+  // For each array, if any has a CRC. A file does not change, so one check serves all later reads.
+  mutable std::vector<std::atomic<bool>> crc_checked;
 
   int64_t count() const { return arrays.size / width; }
   const int64_t* array(int64_t index) const { return arrays.data + index * width; }
   const Encoding& encoding(const int64_t* array) const {
     return encodings[size_t(array[kEncoding])];
+  }
+
+  bool awaits_crc(int64_t index) const {
+    return !crc_checked.empty() && encoding(array(index)).has_crc &&
+           !crc_checked[size_t(index)].load(std::memory_order_relaxed);
   }
 
   VirtualArray virtual_array(const int64_t* array) const {

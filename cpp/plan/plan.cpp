@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "io/ranges.h"
+#include "plan/crc.h"
 #include "runtime/overlap.h"
 
 namespace h5feed {
@@ -120,8 +121,33 @@ void Plan::add(const HeapLookup& lookup) {
   new_read(*lookup.table, {}).lookup = lookup;
 }
 
+void Plan::add_crc_tasks(PlannedRead& read, std::vector<Task>& tasks) {
+  const LayoutTable& table = *read.table;
+  const std::vector<int32_t>& arrays = read.unchecked;
+  const auto check = [&](size_t i) {
+    if (!table.awaits_crc(arrays[i])) return;  // another batch has read it in the meantime
+    check_crc(table, {table.array(arrays[i])[kFile], arrays[i], read.number});
+  };
+  int64_t sum = 0;
+  for (size_t begin = 0, end = 1; end <= arrays.size(); ++end) {
+    const int64_t* array = table.array(arrays[end - 1]);
+    sum += kLookupCost + block_size(table.encoding(array), array + kShape);
+    if (sum < (slow_ ? kColdTaskCost : kTaskCost) && end < arrays.size()) continue;
+    tasks.push_back([&table, check, begin, end] {
+      if (table.files->slow(table.warmth)) {
+        overlap(end - begin, table.files->depth(table.warmth), [&](size_t i) { check(begin + i); });
+      } else {
+        for (size_t i = begin; i < end; ++i) check(i);
+      }
+    });
+    cost_ += std::exchange(sum, 0);
+    begin = end;
+  }
+}
+
 void Plan::add_late_tasks(std::vector<Task>& tasks) {
   for (PlannedRead& read : reads_) {
+    add_crc_tasks(read, tasks);  // late, so that they find their bytes in the page cache
     cost_ += read.lookup.count * kLookupCost;
     for (int64_t begin = 0; begin < read.lookup.count; begin += kTaskCost / kLookupCost) {
       const int64_t end = std::min(begin + kTaskCost / kLookupCost, read.lookup.count);

@@ -74,12 +74,15 @@ class Plan {
     std::vector<Range> from_file{}, from_memory{};
     Rows rows{};
     std::vector<int32_t> unread{};  // arrays whose files no task would otherwise check for changes
+    std::vector<int32_t>
+        unchecked{};  // zip members that it reads whole, and whose CRC is unchecked
     HeapLookup lookup{};
   };
   class Planner;
 
   PlannedRead& new_read(const LayoutTable& table, const std::vector<Cast>& casts);
 
+  void add_crc_tasks(PlannedRead& read, std::vector<Task>& tasks);
   void add_late_tasks(std::vector<Task>& tasks);
 
   std::list<PlannedRead> reads_;

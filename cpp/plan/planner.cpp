@@ -63,7 +63,11 @@ class Plan::Planner {
       const int64_t sample = order.empty() ? i : order[size_t(i)];
       if (i == 0 || read_.arrays[sample] != number_) enter_array(read_.arrays[sample]);
       if (!last_.box || !add_shifted(sample)) add_sample(sample);
-      if (i == 0 && add_rows()) break;
+      elements_ += double(size_);
+      if (i == 0 && add_rows()) {
+        elements_ *= double(read_.count);
+        break;
+      }
     }
     leave_array();
   }
@@ -71,6 +75,12 @@ class Plan::Planner {
  private:
   void leave_array() {
     if (array_ && !reads_file_ && table_.files) planned_.unread.push_back(int32_t(number_));
+    // Repeats and padding count too, which at worst checks an array that was not read whole.
+    const double bytes = std::exchange(elements_, 0) * double(read_.itemsize);
+    if (array_ && table_.awaits_crc(number_) &&
+        bytes >= double(block_size(*encoding_, array_ + kShape))) {
+      planned_.unchecked.push_back(int32_t(number_));
+    }
   }
 
   void enter_array(int64_t number) {
@@ -441,6 +451,7 @@ class Plan::Planner {
   std::optional<VirtualArray> virtual_;
   std::vector<GridAxis> grid_, mapped_;
   bool rows_are_given_ = false, reads_file_ = false;
+  double elements_ = 0;           // that the samples so far take from it
   size_t chunk_read_ = SIZE_MAX;  // the entry of `chunks_` that it used last
 
   // The last sample that was split. If it was a single box, `last_` is that box.

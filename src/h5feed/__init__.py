@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from .errors import ConventionWarning, FallbackWarning, FileChangedError, FormatError, H5FeedError
+from .errors import FallbackWarning, FileChangedError, FormatError, H5FeedError
 from .files.fork import import_late as _import_late
 
 if TYPE_CHECKING:
@@ -18,7 +18,6 @@ __all__ = [
     "Array",
     "Attr",
     "BlockShuffleSampler",
-    "ConventionWarning",
     "FallbackWarning",
     "Field",
     "FileChangedError",

@@ -37,12 +37,12 @@ class Table:
     """Layouts, as read/table.py describes them, or one array in memory. It borrows the arrays.
 
     An encoding is (storage, itemsize, ndim, fortran, chunk shape, filters, fill, skip, bytewise,
-    heap base, packing). A packing is empty, or is a scale, an offset and any missing values.
+    heap base, packing, has CRC). A packing is a `Packing` of layout/decoding.py, or None.
     With `resident`, contiguous arrays are kept whole in the chunk cache.
     """
 
     @overload
-    def __init__(self, values: NDArray[Any], packing: Sequence[float], /) -> None: ...
+    def __init__(self, values: NDArray[Any], packing: Any, /) -> None: ...
     @overload
     def __init__(
         self, offsets: _Integers, columns: NDArray[Any], values: NDArray[Any], width: int, /
@@ -70,7 +70,7 @@ class Pool:
 class Reads:
     """Reads that finish together. Dropping them cancels what has not started, and never waits.
 
-    `wait` and `run` return whether a float did not fit the integer type that it was cast to.
+    `wait` and `run` return whether a value did not fit the type that it was cast to.
     """
 
     def add(self, table: Table, /, *read: Any) -> None:

@@ -31,12 +31,12 @@ class TextError(UnicodeDecodeError):
         return self.reason
 
 
+class CastError(ValueError):
+    """A value does not fit the type that it is cast to. dataset/misfits.py finds out which."""
+
+
 class FallbackWarning(UserWarning):
     """A dataset reads through h5py or NumPy: the values are the same, but come more slowly."""
-
-
-class ConventionWarning(UserWarning):
-    """A dataset gives stored values, where the file's own library would give others."""
 
 
 def printable(text: object) -> str:

@@ -7,8 +7,6 @@ import pytest
 
 from h5feed.cli import baseline, timing
 
-pytestmark = pytest.mark.filterwarnings("error::h5feed.ConventionWarning")
-
 
 @pytest.fixture
 def bench(cli, monkeypatch):

@@ -12,9 +12,7 @@ from rich.cells import cell_len
 from h5feed import ItemDataset, RowDataset
 from oracle import numbers, run_python, write_h5
 
-pytestmark = pytest.mark.filterwarnings(
-    "error::h5feed.ConventionWarning", "ignore::h5feed.FallbackWarning"
-)
+pytestmark = pytest.mark.filterwarnings("ignore::h5feed.FallbackWarning")
 
 
 def paste(text):
@@ -97,7 +95,7 @@ def test_the_call_casts_or_leaves_out_what_torch_lacks(cli, tmp_path):
     sample = paste(cli("inspect", tmp_path / "a.npz").out)[0]
     assert [each.dtype for each in sample] == [torch.float64, torch.int64]
     with h5py.File(tmp_path / "a.h5", "w") as file:
-        file.create_dataset("table", (4,), [("x", "f4"), ("to", h5py.ref_dtype)])
+        file.create_dataset("table", (4,), [("x", "f4"), ("to", h5py.ref_dtype)])["x"] = np.zeros(4)
         file.create_dataset("references", (4, 9), h5py.ref_dtype)
         file.create_dataset("gone", (4, 99), "f4", external=[(tmp_path / "gone", 0, 1584)])
     assert paste(cli("inspect", tmp_path / "a.h5").out)[0] == {"x": 0}

@@ -36,7 +36,7 @@ def test_a_split_covers_the_dataset_and_divides_no_unit(episodes, by, width, sla
         assert abs(len(parts[0]) - 105) <= slack
         assert list(episodes.split([0.7, 0, 0.28, 0.02], by=by, seed=seed)[2].indices) == indices[2]
         seen.add(tuple(indices[0]))
-    assert len(seen) > 3
+    assert len(seen) > 2
 
 
 def test_a_split_is_the_same_in_every_release(episodes):

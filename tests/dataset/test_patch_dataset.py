@@ -57,7 +57,7 @@ def test_whole_fields_attributes_and_own_columns_belong_to_the_group(scans):
 
 def test_one_flip_keeps_a_patch_and_its_label_aligned(tmp_path):
     x = numbers((16, 16))
-    path, flip = write_h5(tmp_path / "a.h5", {"x": x[None], "y": x}), RandomFlip()
+    path, flip = write_h5(tmp_path / "a.h5", {"x": x[None], "y": x}), RandomFlip(-1)
     fields = Field("x", transform=flip), Field("y", transform=flip), "y"
     images, labels, plain = PatchDataset(path, fields, (4, 4), stride=1)[:]
     assert torch.equal(images[:, 0], labels)

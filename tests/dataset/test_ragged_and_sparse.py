@@ -46,12 +46,13 @@ def test_ragged_rows_survive_pickling_workers_subsets_and_an_index_cache(flat, t
 @pytest.mark.parametrize("dtype", ["i8", "u8"])
 @pytest.mark.parametrize("last", [1, 9, -1, -(2**63), 2**63 - 1])
 def test_bad_offsets_fail_only_their_own_batch(tmp_path, native, dtype, last):
-    offsets = np.array([0, 2, last]).astype(dtype)
+    offsets = np.array([0, 2, last, 8]).astype(dtype)
     path = write_h5(tmp_path / "a.h5", {"x": np.arange(8), "offsets": offsets})
     ds = RowDataset(path, Field("x", offsets="offsets", transform=Pad()), native=native)
     batches = iter(Loader(ds, batch_sampler=[[0], [1], [0]]))
     assert next(batches).tolist() == [[0, 1]]
-    with pytest.raises(FormatError, match=r'a\.h5: "offsets" says that row 1 runs from 2'):
+    words = "says that row 1 runs from 2" if offsets[2] < 2**63 else "has a value in row 1"
+    with pytest.raises((FormatError, ValueError), match=rf'a\.h5: "(offsets|x)" {words}'):
         next(batches)
     assert next(batches).tolist() == [[0, 1]]
 
@@ -64,6 +65,21 @@ def test_offsets_of_the_wrong_kind_are_refused(tmp_path, offsets, message):
     path = write_h5(tmp_path / "a.h5", {"x": np.arange(8), "offsets": offsets})
     with pytest.raises(FormatError, match=message):
         RowDataset(path, Field("x", offsets="offsets"))
+
+
+def test_offsets_and_counts_must_cover_the_values(tmp_path):
+    arrays = {"x": np.arange(10), "starts": [0, 3, 6], "ends": [3, 6, 10], "later": [5, 9, 10]}
+    path = write_h5(tmp_path / "a.h5", arrays)
+    for key in ("starts", "ends"):
+        with pytest.raises(ValueError, match=r"from 0 to 10.*\(key, None\).*\(None, key\).*counts"):
+            RowDataset(path, Field("x", offsets=key))
+    with pytest.raises(ValueError, match="adds up to 9, but"):
+        RowDataset(path, Field("x", counts="starts"))
+    overlapping = RowDataset(path, Field("x", offsets=("starts", "later")))
+    assert overlapping[1].tolist() == list(range(3, 9))
+    for by in (None, "order"):
+        with pytest.raises(ValueError, match="its ragged rows overlap"):
+            overlapping.split([0.5, 0.5], by=by)
 
 
 def matrix(rows, seed=0):

@@ -168,14 +168,17 @@ def test_ragged_rows(data, by_offsets, stored, native, cache):
         samples = []
         for name in range(draw(st.integers(1, 3))):
             lengths = draw(st.lists(LENGTHS | st.sampled_from([0, 700]), max_size=5))
-            offsets = np.cumsum([draw(st.integers(0, 2)), *lengths])
-            values = numbers((offsets[-1] + 1, *inner), stored, name)
+            offsets = np.cumsum([0, *lengths])
+            values = numbers((offsets[-1], *inner), stored, name)
             rows = [values[a:b] for a, b in itertools.pairwise(offsets)]
             with h5py.File(Path(folder, str(name)), "w", userblock_size=512 * (name % 2)) as file:
                 file["pad"] = np.zeros(draw(st.integers(0, 3)), "u1")
                 if by_offsets:
                     write(draw, file, "x", values)
-                    write(draw, file, "at", offsets.astype(draw(st.sampled_from(["u2", ">i8"]))))
+                    at = offsets.astype(draw(st.sampled_from(["u2", ">i8"])))
+                    forms = {"at": at, "starts": at[:-1], "stops": at[1:], "counts": np.diff(at)}
+                    for key, integers in forms.items():
+                        write(draw, file, key, integers)
                 else:
                     x = file.create_dataset("x", len(rows), h5py.vlen_dtype(stored))
                     rows and x.write_direct(ragged(rows, stored))
@@ -183,7 +186,13 @@ def test_ragged_rows(data, by_offsets, stored, native, cache):
             samples += [row.astype(own)[... if select is None else select] for row in rows]
         assume(samples)
         chain = Chain(draw, samples, least=draw(st.integers(0, 1)), ragged=True)
-        options = {"offsets": "at" if by_offsets else None, "select": select, "cache": cache}
+        pairs = [("starts", "stops"), ("starts", None), (None, "stops")]
+        ways = [{"counts": "counts"}, *({"offsets": each} for each in ["at", "at", *pairs])]
+        options = {
+            "select": select,
+            "cache": cache,
+            **draw(st.sampled_from(ways if by_offsets else [{}])),
+        }
         field = Field("x", **options, transform=chain.transforms)
         chain.check(RowDataset(folder, field, native=native), samples, stacked=False)
 

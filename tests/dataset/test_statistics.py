@@ -2,6 +2,7 @@ import itertools
 import tracemalloc
 import warnings
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -169,3 +170,40 @@ def test_files_that_are_stored_in_different_ways(tmp_path):
     for n, compression in enumerate([None, None, None, "gzip"]):
         write_h5(tmp_path / f"{n}.h5", {"x": x[10 * n : 10 * n + 10]}, compression=compression)
     assert_statistics(RowDataset(tmp_path).statistics("x"), x)
+
+
+def test_a_key_means_the_array_that_its_field_reads(tmp_path):
+    arrays = {"t": np.int16([10, 20, -1]), "y": np.zeros(3), "flat": [1, 2, 3, 6], "n": [1, 0, 3]}
+    path, other = write_h5(tmp_path / "a.h5", arrays), write_h5(tmp_path / "b.h5", {"y": [4, 5, 6]})
+    with h5py.File(path, "a") as file:
+        file["t"].attrs.update(scale_factor=0.1, _FillValue=np.int16(-1))
+    fields = (
+        Field("t", decode=True),
+        Field("y", file=other, transform=torch.neg),
+        Field("flat", counts="n"),
+    )
+    ds = RowDataset(path, fields, decode=False)
+    assert [ds.statistics(key).mean for key in ("t", "y", "flat")] == [1.5, 5, 3]
+    assert RowDataset(path, Field("t", decode=False)).statistics("t").min == -1
+    assert RowDataset(path, (Field("y", file=other), "y")).statistics("y").mean == 0
+    with pytest.raises(ValueError, match="Pass the `Field` that you mean"):
+        RowDataset(path, (Field("y", file=other), Field("y", decode=False))).statistics("y")
+
+
+@pytest.mark.parametrize("own", [[], [torch.abs]])
+def test_padding_is_not_counted(tmp_path, own):
+    x = numbers((5, 3), "u1") + 1
+    path = write_h5(tmp_path / "a.h5", {"x": x})
+    rows, patches = RowDataset(path, "x"), PatchDataset(path, "x", (8, 4))
+    cases = [
+        (rows, Field("x", window=[0, 1], pad=0, transform=own), np.vstack([x, x[1:]])),
+        (rows, Field("x", shift=-1, pad="edge", transform=own), x[:-1]),
+        (rows, Field("x", transform=[Pad(9), CenterCrop(12, 0, fill=1), *own]), x),
+        (patches, "x", x),
+    ]
+    for ds, field, values in cases:
+        found = ds.statistics(field)
+        assert (found.count, found.min) == (values.size, values.min())
+        assert found.std == pytest.approx(values.std())
+    noisy = Field("x", transform=[CenterCrop(2), lambda row: row + torch.rand(2)])
+    assert rows.statistics(noisy).count == 10

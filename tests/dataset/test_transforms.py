@@ -66,11 +66,11 @@ def test_a_flip_happens_with_its_probability(grids):
 
 @pytest.mark.parametrize("before", [[], [torch.clone]], ids=["compiled", "after a function"])
 def test_one_object_draws_once_for_two_fields(grids, native, before):
-    crop, flip = RandomCrop((5, 4)), RandomFlip()
+    crop, flip = RandomCrop((5, 4)), RandomFlip(-1)
     fields = {
         "image": Field("x", transform=[*before, crop, flip, Permute(1, 2, 0)]),
         "mask": Field("y", transform=[crop, flip]),
-        "other": Field("y", transform=[RandomCrop((5, 4)), RandomFlip()]),
+        "other": Field("y", transform=[RandomCrop((5, 4)), RandomFlip(-1)]),
     }
     built = RowDataset(grids, fields, native=native)
     for ds in (built, pickle.loads(pickle.dumps(built)), copy.deepcopy(built)):
@@ -279,7 +279,7 @@ def test_an_axis_that_select_adds_to_a_scalar_can_be_padded(train, native):
 
 
 def test_an_empty_batch(grids):
-    steps = [RandomCrop((5, 4), padding=1), RandomFlip(), Pad(), Normalize(1, 2)]
+    steps = [RandomCrop((5, 4), padding=1), RandomFlip(-1), Pad(), Normalize(1, 2)]
     assert len(RowDataset(grids, Field("x", transform=steps))[[]]) == 0
 
 
@@ -383,3 +383,50 @@ def test_arguments_as_people_write_them():
     for dtype in ("f2", "float16", np.float16, torch.half):
         normalize = Normalize(torch.tensor([1, 3]).view(2, 1, 1), (2,), dtype)
         assert_equal(normalize(x), ((x - torch.tensor([[[1]], [[3]]])) / 2).half())
+
+
+@pytest.mark.parametrize(
+    ("wrong", "meant"),
+    [
+        (RandomCrop((32, 32), padding=4), RandomCrop((32, 32), (-2, -1), padding=4)),
+        (CenterCrop((24, 24)), CenterCrop((24, 24), (1, 2))),
+        (CenterCrop(2), CenterCrop(2, -1)),
+        (RandomFlip(p=1), RandomFlip(-1, p=1)),
+    ],
+    ids=repr,
+)
+def test_default_axes_never_hit_the_colours(tmp_path, wrong, meant):
+    path = write_h5(tmp_path / "a.h5", {"x": numbers((2, 32, 32, 3), "u1")})
+    image = RowDataset(path, "x")[0]
+    after_own = RowDataset(path, Field("x", transform=[torch.clone, wrong]))
+    attempts = lambda: RowDataset(path, Field("x", transform=wrong)), lambda: wrong(image)
+    for attempt in (*attempts, lambda: after_own[0]):
+        with pytest.raises(ValueError, match=r"shape is \(32, 32, 3\)|shape \(32, 32, 3\)"):
+            attempt()
+    assert RowDataset(path, Field("x", transform=meant))[0].shape == meant(image).shape
+
+
+def test_a_crop_fills_the_samples_that_are_short_unless_all_are(tmp_path):
+    files = [write_h5(tmp_path / f"{n}.h5", {"x": np.arange(1, n + 1)}) for n in (2, 5)]
+    for first in ([], [torch.clone], [Normalize(0, 1, torch.half), Normalize(0, 1)]):
+        ds = ItemDataset(files, Field("x", transform=[*first, CenterCrop(5)]))
+        assert ds[:].tolist() == [[0, 1, 2, 0, 0], [1, 2, 3, 4, 5]]
+    assert len(ItemDataset(files, Field("x", transform=RandomCrop(7, padding=1)))[0]) == 7
+    with pytest.raises(ValueError, match=r"longer than the axis -1 of every sample.*2 to 5"):
+        ItemDataset(files, Field("x", transform=RandomCrop(6)))
+
+
+def test_figures_for_fractions_are_refused_for_bytes(tmp_path):
+    x = numbers((2, 4, 3), "u1")
+    path, scale = write_h5(tmp_path / "a.h5", {"x": x}), Normalize([0.4, 0.5, 0.6], 0.25)
+    for steps in (scale, [scale, Normalize(2, 3)]):
+        with pytest.raises(ValueError, match=r'Multiply both by 255.*dtype="f4"'):
+            RowDataset(path, Field("x", transform=steps))
+    with pytest.raises(ValueError, match="Multiply both by 255"):
+        scale(x)
+    expected = (torch.from_numpy(x) - torch.tensor([0.4, 0.5, 0.6])) / 0.25
+    torch.testing.assert_close(
+        RowDataset(path, Field("x", dtype="f4", transform=scale))[:], expected
+    )
+    for steps in ([Normalize(0, 255), scale], Normalize(0.5, 0.5), Normalize([0, 0, 0], 1)):
+        assert RowDataset(path, Field("x", transform=steps))[0].dtype == torch.float32

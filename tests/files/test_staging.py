@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from builders import write_virtual
 from h5feed import Field, FileChangedError, ItemDataset, Loader, RowDataset
 from h5feed.files import copies, staging
+from h5feed.index import cache as cache_module
 from oracle import assert_equal, descriptors_of, numbers, patch, run_python, write_h5
 
 X = numbers((300, 500))
@@ -85,12 +86,33 @@ WRITERS = {
 
 @pytest.mark.parametrize("cache", [False, True])
 @pytest.mark.parametrize("name", WRITERS)
-def test_a_later_run_reads_nothing_from_the_source(tmp_path, stage, native, name, cache):
+def test_a_later_run_reads_nothing_from_the_source(
+    tmp_path, stage, native, name, cache, monkeypatch
+):
     WRITERS[name](path := tmp_path / name)
     options = {"fields": Field("x", cache=cache), "stage": stage, "native": native}
-    settle(RowDataset(path, **options))
+    settle(RowDataset(path, **options)).close()
+    monkeypatch.setattr(cache_module, "scan", None)
+    ds = RowDataset(path, **options)
     spoil(path)
-    assert_equal(RowDataset(path, **options)[:], X)
+    assert_equal(ds[:], X)
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_other_data_with_the_same_size_and_time_is_staged_anew(data, stage, whole):
+    settle(RowDataset(data[0], "x", stage=stage)).close()
+    if not whole:
+        (copy,) = stage.rglob("*.copy")
+        os.truncate(copy, 100_000)
+        copy.rename(copy.with_suffix(f".{copies._boot()}.partial"))
+    time.sleep(0.02)  # the clock of a file system moves in ticks
+    status = data[0].stat()
+    data[0].write_bytes(data[1].read_bytes())
+    os.utime(data[0], ns=(status.st_atime_ns, status.st_mtime_ns))
+    ds = RowDataset(data[0], "x", stage=stage)
+    assert_equal(ds[:], X + 1)
+    assert_equal(settle(ds)[:], X + 1)
+    assert staged(stage) == [".copy"]
 
 
 def test_links_and_the_sources_of_a_virtual_dataset_are_staged(data, stage, native):

@@ -158,3 +158,24 @@ def test_an_archive_past_4_gib(tmp_path, native):
     group = h5feed.open(tmp_path / "a.npz", native=native)
     assert group["big"][[0, -1]].tolist() == [[0, 0, 0, 0], [1, 2, 3, 4]]
     assert_reads_like(group["x"], X)
+
+
+@pytest.mark.filterwarnings("ignore::h5feed.FallbackWarning")
+@pytest.mark.parametrize("order", "CF")
+def test_a_stored_member_that_is_read_whole_has_its_crc_checked(tmp_path, native, order):
+    x = np.asarray(numbers((300, 400)), order=order)
+    np.savez(path := tmp_path / "a.npz", x=x, y=np.arange(300))
+    reads = [
+        lambda: h5feed.open(path, native=native)["x"][:],
+        lambda: h5feed.ItemDataset(path, "x", native=native)[0],
+        lambda: h5feed.ItemDataset(path, h5feed.Field("x", dtype="f8"), native=native)[:][0],
+        lambda: h5feed.RowDataset(path, "x", native=native)[:],
+        lambda: h5feed.RowDataset(path, h5feed.Field("x", cache=True), native=native)[:],
+        lambda: h5feed.RowDataset(path, ("y", h5feed.Field("x", whole=True)), native=native)[0][1],
+    ]
+    for read in reads:
+        np.testing.assert_array_equal(read(), x)
+    patch(path, 300_000, b"\x7f")
+    for read in reads:
+        with pytest.raises(h5feed.FormatError, match='"x" is damaged: its CRC-32 does not match'):
+            read()

@@ -1,6 +1,8 @@
 import os
+import shutil
 import subprocess
 import sys
+import time
 
 import h5py
 import numpy as np
@@ -146,3 +148,13 @@ def test_a_slow_scan_shows_progress_only_on_a_terminal(train):
 def test_a_glob_passes_over_its_own_cache(train, tmp_path):
     for _ in range(2):
         assert len(RowDataset(tmp_path / "*", "x", index_cache=tmp_path / "index")) == 103
+
+
+def test_other_data_with_the_same_size_and_time_is_indexed_anew(tmp_path):
+    for name, values in (("a.h5", np.arange(3)), ("new.h5", np.arange(3) + 0.5)):
+        os.utime(write_h5(tmp_path / name, {"x": values}), (1e9, 1e9))
+    RowDataset(tmp_path / "a.h5", index_cache=tmp_path / "index").close()
+    time.sleep(0.02)  # the clock of a file system moves in ticks
+    shutil.copy2(tmp_path / "new.h5", tmp_path / "a.h5")
+    ds = RowDataset(tmp_path / "a.h5", index_cache=tmp_path / "index")
+    assert ds[:].tolist() == [0.5, 1.5, 2.5]

@@ -1,5 +1,6 @@
 """Lists, folders and links as people really have them."""
 
+import itertools
 import os
 
 import h5py
@@ -8,7 +9,8 @@ import pytest
 import h5feed
 from h5feed import Attr, Field, ItemDataset, RowDataset
 from h5feed.index import cache
-from oracle import write_h5
+from h5feed.index.patterns import find_files
+from oracle import in_fork, write_h5
 
 
 @pytest.mark.parametrize("blank", ["", " ", "\r", b""])
@@ -31,21 +33,96 @@ def test_a_directory_passes_over_backups_and_unfinished_downloads(tmp_path):
     assert names == ["a.h5", "b.nc", "c.h5.0001", "d.part1", "old"]
 
 
-def test_a_glob_passes_over_folders_that_cannot_be_read(tmp_path, monkeypatch):
-    for name in ("lost+found", "private", "train"):
+def test_a_glob_names_the_folders_that_cannot_be_read(tmp_path, monkeypatch):
+    for name in ("lost+found", "private", "secret", "train"):
         (tmp_path / name).mkdir()
     path, listdir = write_h5(tmp_path / "train" / "a.h5", {"x": [1]}), os.listdir
 
     def refusing(folder):
-        if folder.endswith(("lost+found", "private")):
+        if folder.endswith(("lost+found", "private", "secret")):
             raise PermissionError
         return listdir(folder)
 
     monkeypatch.setattr(os, "listdir", refusing)
     for pattern in ("*/*.h5", "**/*.h5"):
-        with pytest.warns(UserWarning, match="passes over .*private") as caught:
-            assert RowDataset(tmp_path / pattern).files == [str(path)]
-        assert not any("lost+found" in str(each.message) for each in caught)
+        with pytest.raises(PermissionError, match=r"in \S*private, \S*secret, which you may not"):
+            RowDataset(tmp_path / pattern)
+    for name in ("private", "secret"):
+        (tmp_path / name).rmdir()
+    assert RowDataset(tmp_path / "*/*.h5").files == [str(path)]
+
+
+def test_a_folder_that_cannot_be_entered_is_named_too(tmp_path):
+    def build():
+        os.chdir(tmp_path)
+        os.chroot(".") if os.getuid() == 0 else None
+        os.setuid(os.getuid() or 65534)  # root may enter any folder
+        return find_files("*/a.h5")
+
+    for name, mode in (("open", 0o755), ("shut", 0)):
+        (tmp_path / name).mkdir()
+        write_h5(tmp_path / name / "a.h5", {"x": [1]})
+        (tmp_path / name).chmod(mode)
+    tmp_path.chmod(0o755)
+    with pytest.raises(PermissionError, match="shut, which you may not read"):
+        in_fork(build)
+    (tmp_path / "shut").chmod(0o755)
+
+
+def test_one_error_names_every_file_of_a_directory_that_cannot_be_read(tmp_path):
+    for name in ("good.nc", "shard-1", "unpacked.h5"):
+        write_h5(tmp_path / name, {"x": [1]})
+    harmless = {"README": b"Notes", "_SUCCESS": b"", "a.csv": b"", "unpacked.h5.gz": b"\x1f\x8b"}
+    bad = {"shard-2": b"", "old.cdf": b"CDF\x01", "old.mat": b"MATLAB 5.0", "b.h5.gz": b"\x1f\x8b"}
+    bad |= {f"{i}.nwb": b"version https://git-lfs" for i in range(20)}
+    for name, content in harmless.items():
+        (tmp_path / name).write_bytes(content)
+    assert len(RowDataset(tmp_path, "x")) == 3
+    for name, content in bad.items():
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(h5feed.FormatError, match="24 of 27 files cannot be read") as caught:
+        RowDataset(tmp_path, "x")
+    assert all(f"/{name}" in str(caught.value) for name in bad)
+
+
+def test_a_file_or_group_is_taken_once_under_its_own_name(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    first, second = (write_h5(data / f"run{i}.h5", {"ep1/x": [i], "ep2/x": [i]}) for i in (1, 2))
+    (data / "latest.h5").symlink_to("run2.h5")
+    os.link(first, data / "same.h5")
+    (tmp_path / "alias").symlink_to("data")
+    for files in (data, data / "*.h5", tmp_path / "*" / "*.h5"):
+        assert RowDataset(files, "ep1/x").files == [str(first), str(second)]
+    assert len(RowDataset([second, data / "latest.h5"], "ep1/x")) == 2
+    with h5py.File(first, "a") as file:
+        file["best"], file["hard"] = h5py.SoftLink("/ep2"), file["ep1"]
+        file["far"], file["farther"] = (h5py.ExternalLink("run2.h5", "ep1") for _ in range(2))
+    assert RowDataset(first, "x", groups="*").keys == ["ep1", "ep2", "far"]
+    assert ItemDataset(first, keys="*/x").keys == ["ep1/x", "ep2/x", "far/x"]
+
+
+@pytest.mark.parametrize("labels", ["y/case{}.h5", "y/label_0{}.h5", "{}/y/data.h5"])
+def test_other_files_are_paired_by_name(tmp_path, labels):
+    inputs = "{}/x/data.h5" if labels[0] == "{" else "x/case{}.h5"
+    for name, n in itertools.product((inputs, labels), (1, 2, 3)):
+        (tmp_path / name.format(n)).parent.mkdir(parents=True, exist_ok=True)
+        write_h5(tmp_path / name.format(n), {"n": [n]})
+    files = [tmp_path / inputs.format(n) for n in (3, 1, 2, 3)]
+    x, y = RowDataset(files, ("n", Field("n", file=tmp_path / labels.format("*"))))[:]
+    assert x.tolist() == y.tolist() == [3, 1, 2, 3]
+
+
+def test_files_are_not_paired_by_position_against_their_names(tmp_path):
+    for name in ("x/a", "x/b", "y/a", "y/c", "z/first", "z/second"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        write_h5(tmp_path / f"{name}.h5", {"n": [name]})
+    files = sorted((tmp_path / "x").iterdir())
+    with pytest.raises(ValueError, match=r"it has c\.h5 in place of b\.h5\. Give `file` a list"):
+        RowDataset(files, Field("n", file=tmp_path / "y"))
+    with pytest.raises(ValueError, match="nothing says which belong together"):
+        RowDataset(files[::-1], Field("n", file=tmp_path / "z"))
+    assert RowDataset(files, Field("n", file=tmp_path / "z"))[:] == ["z/first", "z/second"]
+    assert RowDataset(files, Field("n", file=files[::-1]))[:] == ["x/b", "x/a"]
 
 
 @pytest.mark.parametrize("hard", [False, True])

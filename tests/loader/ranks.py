@@ -65,12 +65,11 @@ def with_accelerate(loader):
 
 early = BlockShuffleSampler(ds, block_size=7)  # before the process group
 torch.distributed.init_process_group("gloo")
-single = {"num_replicas": 1, "rank": 0} if framework == "accelerate" else {}
 shuffle = {"sampler": DistributedSampler(ds)} if framework == "torch" else {"shuffle": True}
 loaders = {
     "DataLoader": DataLoader(ds, 10, **shuffle),
     "Loader": Loader(negated, 10, **shuffle, prefetch_factor=3, batch_transform=torch.neg),
-    "blocks": Loader(ds, 10, sampler=BlockShuffleSampler(ds, block_size=7, **single)),
+    "blocks": Loader(ds, 10, sampler=BlockShuffleSampler(ds, block_size=7)),
     "early blocks": Loader(ds, 10, sampler=early),
 }
 run = {"torch": plain, "lightning": with_lightning, "accelerate": with_accelerate}[framework]
@@ -81,6 +80,13 @@ for name, each in loaders.items():
 if framework == "accelerate":
     import accelerate
 
+    # A loader that was not prepared has to shard itself, and one that was must not be told to.
+    results["not prepared"] = plain(Loader(ds, 10, sampler=BlockShuffleSampler(ds)))[0]
+    ranked = BlockShuffleSampler(ds, num_replicas=2, rank=torch.distributed.get_rank())
+    try:
+        with_accelerate(DataLoader(ds, 10, sampler=ranked))
+    except ValueError as error:
+        results["ranked"] = str(error)
     ragged = RowDataset(path, {"row": Field("y", offsets="offsets")})
     loader = Loader(ragged, 2, batch_transform=lambda batch: [-row for row in batch["row"]])
     batches = accelerate.Accelerator(cpu=True).prepare(loader)

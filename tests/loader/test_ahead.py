@@ -161,7 +161,9 @@ def test_each_kind_of_transform_runs_on_its_thread(train):
     def threads(transform=None, **options):
         ds = RowDataset(train.path, Field("y", transform=thread_of), transform=transform)
         loader = Loader(ds, 9, batch_transform=lambda b: (int(b[0]), thread_of(b)), **options)
-        return {tuple(each == main for each in batch) for batch in loader}
+        first, *others = (tuple(each == main for each in batch) for batch in loader)
+        assert first == (True, True)  # to see whether they use a global generator
+        return set(others)
 
     assert threads() == {(False, False)}
     assert threads(num_threads=0) == {(True, True)}
@@ -174,7 +176,7 @@ def test_a_helper_uses_one_core_and_leaves_the_training_loop_its_own(train):
     loader = Loader(
         RowDataset(train.path, "y"), 50, batch_transform=lambda _: torch.get_num_threads()
     )
-    assert (set(loader), torch.get_num_threads()) == ({1}, before)
+    assert (set(list(loader)[1:]), torch.get_num_threads()) == ({1}, before)
 
 
 def test_batches_are_transformed_before_they_are_asked_for_and_come_in_order(train):
@@ -183,7 +185,7 @@ def test_batches_are_transformed_before_they_are_asked_for_and_come_in_order(tra
     def transform(y):
         if y[0] == 30:
             overtaken.set()
-        return y + 1000 * (y[0] > 0 or overtaken.wait(30))
+        return y + 1000 * (y[0] != 10 or overtaken.wait(30))
 
     loader = Loader(RowDataset(train.path, "y"), 10, num_threads=2, batch_transform=transform)
     assert torch.cat(list(loader)).tolist() == list(range(1000, 1103))

@@ -38,7 +38,7 @@ def test_the_ranks_together_see_each_sample_once_an_epoch(tmp_path, framework):
     torchrun(
         HERE / "ranks.py",
         framework,
-        write_h5(tmp_path / "a.h5", {"y": np.arange(120), "offsets": [0, 1, 3, 4, 5]}),
+        write_h5(tmp_path / "a.h5", {"y": np.arange(120), "offsets": [0, 1, 3, 4, 120]}),
     )
     first, second = (json.loads((tmp_path / f"rank{i}.json").read_text()) for i in range(2))
     for name in ("DataLoader", "Loader", "blocks", "early blocks"):
@@ -48,7 +48,12 @@ def test_the_ranks_together_see_each_sample_once_an_epoch(tmp_path, framework):
         assert first[name]["epochs"][0] != first[name]["epochs"][1], name
         assert first[name]["reads"] == 12, name  # one for each batch
     if framework == "accelerate":
-        assert (first["ragged"], second["ragged"]) == ([[[0], [-1, -2]]], [[[-3], [-4]]])
+        assert sorted(first["not prepared"] + second["not prepared"]) == list(range(120))
+        assert "Leave out `num_replicas` and `rank`" in first["ranked"]
+        assert (first["ragged"], second["ragged"]) == (
+            [[[0], [-1, -2]]],
+            [[[-3], [*range(-4, -120, -1)]]],
+        )
 
 
 @pytest.mark.skipif(not find_spec("lightning"), reason="needs the frameworks extra")

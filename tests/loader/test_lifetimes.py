@@ -123,7 +123,7 @@ def test_stopiteration_from_the_users_code_is_an_error(train, workers):
 
 def test_a_subset_of_a_range_is_never_expanded(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
-        file.create_dataset("x", (20_000_000,), "u1", chunks=(1 << 12,))
+        file.create_dataset("x", (20_000_000,), "u1", chunks=(1 << 12,), fillvalue=0)
     ds = RowDataset(tmp_path / "a.h5")
     part = Subset(ConcatDataset([Subset(ds, range(5, 18_000_000)), ds]), range(0, 30_000_000, 2))
     tracemalloc.start()

@@ -45,3 +45,38 @@ def test_threads_write_straight_into_pinned_memory(tmp_path, monkeypatch, name):
     )
     assert len(list(Loader(ds, 8, pin_memory=True))) == len(pinned_already) == 50
     assert all(batch.is_pinned() for batch in pinned_already)
+
+
+def test_a_view_through_numpy_stays_whole_until_its_copy_has_run(tmp_path):
+    path = write_h5(tmp_path / "a.h5", {"x": X, "offsets": np.cumsum([0] + [7, 9] * 25)})
+    ragged = RowDataset(path, Field("x", offsets="offsets"), numpy=True, transform=lambda x: x[1:])
+    loaders = [
+        Loader(ragged, 2, pin_memory=True),
+        Loader(
+            RowDataset(path, "x"),
+            8,
+            pin_memory=True,
+            batch_transform=lambda batch: [torch.from_numpy(batch.numpy()[1:])],
+        ),
+    ]
+    for loader, firsts in zip(
+        loaders, (np.cumsum([0] + [7, 9] * 25)[:-1], np.s_[::8]), strict=True
+    ):
+        copies = []
+        for batch in loader:
+            torch.cuda._sleep(20_000_000)
+            copies += [each.to("cuda", non_blocking=True) for each in batch]
+        np.testing.assert_array_equal(torch.cat(copies).cpu(), np.delete(X, firsts, axis=0))
+
+
+def test_a_transform_that_draws_on_the_device_repeats(tmp_path):
+    def add_noise(batch):
+        return batch.cuda() + torch.rand(1, device="cuda")
+
+    def run():
+        torch.manual_seed(0)
+        loader = Loader(RowDataset(path, "y"), 8, batch_transform=add_noise, num_threads=4)
+        return [(batch.tolist(), torch.rand(1, device="cuda").item()) for batch in loader]
+
+    path = write_h5(tmp_path / "a.h5", {"y": np.arange(400)})
+    assert run() == run() == run()

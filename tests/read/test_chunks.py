@@ -276,7 +276,7 @@ def test_a_cached_field_is_read_once_into_nameless_memory(tmp_path, options):
 
 def test_a_field_that_cannot_fit_says_so_before_trying(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
-        file.create_dataset("x", (1 << 25, 1 << 20), "f4", compression="gzip")
+        file.create_dataset("x", (1 << 25, 1 << 20), "f4", compression="gzip", fillvalue=0)
     with pytest.raises(MemoryError, match=r'a\.h5: "x" needs 128\.0 TiB.*h5feed repack'):
         RowDataset(tmp_path / "a.h5", Field("x", cache=True))
 

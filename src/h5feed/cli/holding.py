@@ -13,7 +13,8 @@ import numpy as np
 from ..arrays.array import Array
 from ..files.fileset import FileSet
 from ..files.handles import H5PY_ERRORS
-from ..layout.layout import Layout, Recipe, Storage
+from ..layout.dtypes import COUNTS
+from ..layout.layout import RAGGED_RECIPES, Layout, Recipe, Storage
 from ..read.table import table_of
 from .catalog import Catalog
 
@@ -44,7 +45,8 @@ def _fits_as_it_is(dtype: np.dtype[Any]) -> bool:
     dtype = _element(dtype)
     if dtype.names is not None:
         return bool(dtype.names) and all(_fits_as_it_is(dtype[name]) for name in dtype.names)
-    return torch_has(dtype) or is_text(dtype) or dtype.kind == "V"
+    counts = COUNTS in (dtype.metadata or ())
+    return torch_has(dtype) or is_text(dtype) or dtype.kind == "V" or counts
 
 
 def options_for(layouts: Sequence[Layout]) -> dict[str, Any] | None:
@@ -106,7 +108,7 @@ def holds_binary(file: Catalog, key: str, layout: Layout) -> bool:
 def element_bytes(file: Catalog, key: str, layout: Layout) -> float:
     """The size of one element in a sample. It is an estimate where that varies."""
     encoding = layout.encoding
-    if encoding.recipe in (Recipe.RAGGED, Recipe.RAGGED_BY_ENDS, Recipe.CELLS):
+    if encoding.recipe in (*RAGGED_RECIPES, Recipe.CELLS):
         return sum(each.nbytes for _, each in layout.sources) / max(math.prod(layout.shape), 1)
     if h5py.check_vlen_dtype(encoding.dtype) and (values := _probe(file, key)):
         sizes = [len(each) * getattr(each, "itemsize", 1) for each in values]

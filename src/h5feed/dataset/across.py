@@ -6,16 +6,21 @@ the sample's place in the buffer. So the window has to be the sample's first axi
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import h5py
 import numpy as np
 
-from ..layout.layout import Encoding, Recipe, Storage
 from ..layout.selection import Integers
 from ..read.read import Read
-from ..read.table import COUNT, OFFSET, LayoutTable
+from ..read.table import LayoutTable
+
+
+def _widest(dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:
+    """It keeps what their metadata says, such as which text is missing."""
+    widest, metadata = np.result_type(*dtypes), dtypes[0].metadata
+    return np.dtype(widest, metadata=dict(metadata)) if metadata else widest
 
 
 def with_one_dtype(table: LayoutTable) -> LayoutTable:
@@ -29,29 +34,11 @@ def with_one_dtype(table: LayoutTable) -> LayoutTable:
             names = tuple(
                 name for name in names if all(name in (each.names or ()) for each in dtypes)
             )
-        common = np.dtype(
-            [
-                (name, np.result_type(*(each[name].base for each in dtypes)), dtypes[0][name].shape)
-                for name in names
-            ]
-        )
+        members = [(name, _widest([each[name].base for each in dtypes])) for name in names]
+        common = np.dtype([(name, dtype, dtypes[0][name].shape) for name, dtype in members])
     elif any(each.kind not in "SU" and not h5py.check_string_dtype(each) for each in dtypes):
         return table  # the field's own check names the files that disagree
-    encodings = (
-        Encoding(
-            Storage.DERIVED,
-            common,
-            each.ndim,
-            recipe=Recipe.CONVERTED,
-            decoding=each.decoding._replace(view=None),
-        )
-        for each in table.encodings
-    )
-    arrays = table.arrays.copy()
-    arrays[:, OFFSET], arrays[:, COUNT] = np.arange(len(table)), 1
-    return dataclasses.replace(
-        table, encodings=tuple(encodings), arrays=arrays, sources=table, virtuals=table.virtuals[:0]
-    )
+    return table.converted([common] * len(dtypes))
 
 
 def split_at_entries(read: Read, along: int, starts: Integers, size: int) -> Iterator[Read]:

@@ -47,8 +47,8 @@ class ArrayField(BoundField):
         if cut.across and (not alike or len({each.geometry() for each in self._readers}) > 1):
             raise ValueError(
                 f"{stored.place(used[0])} and its like in other files or groups differ in the "
-                "shape of a row, so no window or shift can continue from one to the next. Drop "
-                "`across_files`."
+                "shape of a row, or in the order of its axes or genes, so no window or shift can "
+                "continue from one to the next. Drop `across_files`."
             )
 
     def _used(self, index: Index) -> Integers:

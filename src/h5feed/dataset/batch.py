@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from ..errors import add_note, call_user
+from ..errors import CastError, add_note, call_user
 from ..files.fork import lazy
 from ..index.samples import Samples, as_indices
 from ..layout.selection import Integers, groups
@@ -26,6 +26,7 @@ from .column import Column
 from .contents import Contents
 from .draws import NO_DRAWS, Draws
 from .joint_read import read_jointly
+from .misfits import explain_misfit
 from .stacks import Assemble, Stack, interleave
 from .structure import batch_of, samples_of
 from .transformed_field import TransformedField
@@ -153,7 +154,11 @@ class Batch:
 
     def __init__(self, flat: FlatDataset, indices: Any, allocate: memory.Allocate) -> None:
         self.reads = Reads()
-        self._flat, self._parts, self._allocate = flat, flat.split(indices), allocate
+        self._flat, self._parts, self._for_result = flat, flat.split(indices), allocate
+        # A dataset's `transform` may return a view that torch does not know to be of pinned memory.
+        self._allocate = (
+            allocate if allocate is memory.private or flat.untouched else memory.private
+        )
         if flat.stages:
             flat.tend_stages()
         self.size = 0
@@ -184,11 +189,25 @@ class Batch:
         parts = [(part.dataset._contents.fields[number], *part[1:]) for part in self._parts]
         return read_jointly(parts, draws, self._flat.varies[number], self.reads, self._allocate)
 
+    def _explained(self, error: CastError) -> CastError:
+        found = (explain_misfit(part.dataset._contents, part.samples) for part in self._parts)
+        return next(filter(None, found), error)
+
+    def wait(self) -> None:
+        """Waits for the reads, and runs none of the user's code."""
+        try:
+            self.reads.finish()
+        except CastError as error:
+            raise self._explained(error) from None
+
     def finish(self) -> list[list[Stack]]:
         if self._stacks is None:
-            self.reads.finish()
+            self.wait()
             start = time.perf_counter()
-            self._stacks = [[assemble() for assemble in fields] for fields in self._assemble]
+            try:
+                self._stacks = [[assemble() for assemble in fields] for fields in self._assemble]
+            except CastError as error:
+                raise self._explained(error) from None
             self.field_seconds = time.perf_counter() - start
             self._assemble = []  # which frees the buffers that transforms took their samples from
         return self._stacks
@@ -243,7 +262,7 @@ class Batch:
             return self.stacked()
         if self.size and collate is default_collate:
             ragged = any(flat.varies) or any(field.ragged for field in flat.fields)
-            column = Column(self._samples(None), self.size, self._allocate)
+            column = Column(self._samples(None), self.size, self._for_result)
             return self.call("collating", column.collated, collate_ragged if ragged else collate)
         return self.call("`collate_fn`", collate, self.samples(Handover()))
 

@@ -139,7 +139,7 @@ class Column:
     def values(self, split: Callable[[Tensor], Sequence[Tensor]]) -> Sequence[Any]:
         """The values as they were returned, or copies of them."""
         if self._buffer is not None:
-            rows = split(self._buffer) if self._kind[0] is Tensor else list(self._array)
+            rows = split(self._buffer) if self._kind[0] is Tensor else list(self._array.copy())
             return rows[: self._size]
         if not self._members:
             return self._list

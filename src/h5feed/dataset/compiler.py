@@ -31,6 +31,7 @@ _MOST_TILED = 1 << 16
 class Step(NamedTuple):
     function: Callable[[Any], Any]
     column: int = -1  # the first column of its draws, if it is random
+    checked: bool = False  # whether it is built in, and is known to suit all samples
 
     @property
     def to_longest(self) -> bool:

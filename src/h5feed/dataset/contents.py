@@ -2,37 +2,37 @@
 
 from __future__ import annotations
 
-import itertools
-from dataclasses import dataclass, replace
+import warnings
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import quoted, unreadable, where
+from ..errors import FallbackWarning, quoted, unreadable, where
 from ..files.fileset import FileSet
 from ..files.staging import Stage, staging_folder
 from ..formats.source import parts
 from ..index import patterns
 from ..index.axes import SampleAxes
 from ..index.cache import load_or_scan, load_staged, without_cache
-from ..index.index import EVERY_ARRAY, IndexEntries, IndexField, IndexQuery
+from ..index.cells import with_common_cells
+from ..index.index import EVERY_ARRAY, FileIndex, IndexEntries, IndexField, IndexQuery
+from ..index.pairing import pair_files
 from ..index.patches import PatchOptions
 from ..index.rows import RowIndex
 from ..index.samples import Index, Position, describe_position
-from ..index.unite import unite
 from ..read.preload import KeptTable, members_to_keep
 from ..read.table import LayoutTable
 from .array_field import ArrayField
 from .bound_fields import BoundField, MaskField, OriginField
-from .cautions import warn_of_conventions, warn_of_fallbacks
-from .compiler import Step
 from .cuts import make_cut
 from .defaults import Default, give_default
 from .draws import DrawColumns
 from .field_types import common_dtype
 from .fields import Attr, Field, Mask, Origin, Required, tidy_decode
+from .meaning import ArrayOfField, require_sample_axis, with_one_meaning
 from .own_values import column_field, is_column, numbering_for
-from .sampling import Sampling, build_index, fit_to_index, position_shape, unpadded_rows
+from .sampling import Sampling, build_index, position_shape, unpadded_rows, without_unwritten
 from .structure import Branch, Structure, parse
 from .transformed_field import TransformedField
 
@@ -47,14 +47,15 @@ class Access(NamedTuple):
     numpy: bool
 
 
-_Tables = dict[str, LayoutTable | None]
+Tables = dict[str, LayoutTable | None]  # by key, with None for an array that no file has
+_MOST_NAMED = 3
 
 
 class _Scan(NamedTuple):
     """What is kept of a dataset's arguments and its scan, to bind a further field later."""
 
     files: FileSet
-    tables: dict[IndexField, _Tables]
+    tables: dict[IndexField, Tables]
     sampling: Sampling
     native: bool
     decode: bool | None
@@ -70,7 +71,7 @@ class Contents:
     fields: list[BoundField]
     place: str  # the files, for a message
     draws: int | None  # the random numbers that a sample needs; None if no field has transforms
-    categories: dict[str, list[Any]]  # by each categorical field's key
+    arrays: dict[int, ArrayOfField]  # for those of `fields` that read any
     stage: Stage | None
     numpy: bool  # whether samples hold arrays, and not tensors
     scan: _Scan
@@ -96,7 +97,7 @@ def _misplaced(leaf: Any, sampling: Sampling) -> str:
     return ""
 
 
-def _tidy(leaf: Any, sampling: Sampling) -> Any:
+def tidy_leaf(leaf: Any, sampling: Sampling) -> Any:
     if leaf is None or isinstance(leaf, str):
         return Field(leaf)
     if is_column(leaf):
@@ -111,11 +112,11 @@ def _tidy(leaf: Any, sampling: Sampling) -> Any:
     return leaf
 
 
-class _IndexFields:
+class IndexFields:
     """Numbers what the fields need from the files, so that nothing is indexed twice."""
 
     def __init__(self, files: list[str], decode: bool | None) -> None:
-        self.files, self._decode = [files], decode
+        self.files, self._decode = [files], decode is not False
         self.fields: dict[IndexField, int] = {}
 
     def decodes_entries(self) -> bool:
@@ -126,25 +127,20 @@ class _IndexFields:
         return any(own or [self._decode])
 
     def _others(self, files: patterns.Files) -> int:
-        own, others = self.files[0], patterns.find_files(files, "file")
-        if len(others) != len(own):
-            raise ValueError(
-                f"`file` names {len(others):,} files, from {where(others[0])} on, and the dataset "
-                f"has {len(own):,}, from {where(own[0])} on. They must match one to one."
-            )
+        others = pair_files(self.files[0], files)
         if others not in self.files:
             self.files.append(others)
         return self.files.index(others)
 
     def add(self, leaf: Any) -> int | None:
         if isinstance(leaf, Attr):
-            needed = IndexField(leaf.of, leaf.name, optional=leaf.default is not Required.REQUIRED)
+            optional = leaf.default is not Required.REQUIRED
+            needed = IndexField(leaf.of, leaf.name, decode=self._decode, optional=optional)
         elif isinstance(leaf, Field):
             files = 0 if leaf.file is None else self._others(leaf.file)
             decode = self._decode if leaf.decode is None else leaf.decode
-            needed = IndexField(
-                leaf.key, None, files, leaf.offsets, decode, leaf.default is not Required.REQUIRED
-            )
+            optional = leaf.default is not Required.REQUIRED
+            needed = IndexField(leaf.key, None, files, leaf.offsets, leaf.counts, decode, optional)
         else:
             return None
         return self.fields.setdefault(needed, len(self.fields))
@@ -161,7 +157,7 @@ def _attribute_field(table: LayoutTable, default: Any) -> Field:
     return Field(None, whole=True, dtype=dtype, default=default)
 
 
-def _glob_names(leaf: Any, tables: dict[str, Any]) -> tuple[str, ...] | None:
+def glob_names(leaf: Any, tables: dict[str, Any]) -> tuple[str, ...] | None:
     """If the field's key is a glob, the name of each match: its path from the first wildcard on."""
     key = leaf.key if isinstance(leaf, Field) else None
     if key is None or not patterns.is_glob(key) or (key in tables and key != EVERY_ARRAY):
@@ -170,32 +166,67 @@ def _glob_names(leaf: Any, tables: dict[str, Any]) -> tuple[str, ...] | None:
     return tuple("/".join(parts(name)[fixed:]) or "." for name in tables)
 
 
+def tables_of(scanned: FileIndex) -> list[Tables]:
+    def present(table: LayoutTable) -> LayoutTable | None:
+        filled = table.without_absent()
+        return filled and with_common_cells(filled)
+
+    return [{name: present(table) for name, table in each.items()} for each in scanned.tables]
+
+
 def _bind(
-    fields: Any, found: list[tuple[Any, int | None]], tables: list[_Tables]
-) -> tuple[Structure, Any]:
-    """The structure, and each of its leaves with its table, if it has one."""
-    leaves: list[tuple[Any, LayoutTable | None]] = []
+    fields: Any, found: list[tuple[Any, int | None]], query: IndexQuery, tables: list[Tables]
+) -> tuple[Structure, list[Any], dict[int, ArrayOfField]]:
+    """The structure, its leaves, and the arrays of those that have any."""
+    leaves: list[Any] = []
+    arrays: dict[int, ArrayOfField] = {}
     pending = iter(found)
 
-    def add(leaf: Any, table: LayoutTable | None) -> int:
-        is_attribute = table and isinstance(leaf, Attr)
-        leaves.append(
-            (_attribute_field(table, leaf.default) if table and is_attribute else leaf, table)
-        )
+    def add(leaf: Any, number: int | None = None, name: str = "") -> int:
+        if number is not None and (table := tables[number][name]):
+            field = _attribute_field(table, leaf.default) if isinstance(leaf, Attr) else leaf
+            if isinstance(leaf, Attr) or (leaf.key is None and query.keys is None):
+                name = leaf.name if isinstance(leaf, Attr) else table.keys[0]
+            arrays[len(leaves)] = ArrayOfField(field, name, query.fields[number], table, {})
+        leaves.append(leaf)
         return len(leaves) - 1
 
     def bind(_: Any) -> Structure:
         leaf, number = next(pending)
         if number is None:
-            return add(leaf, None)
-        numbers = tuple(add(leaf, table) for table in tables[number].values())
-        names = _glob_names(leaf, tables[number])
+            return add(leaf)
+        numbers = tuple(add(leaf, number, name) for name in tables[number])
+        names = glob_names(leaf, tables[number])
         return numbers[0] if names is None else Branch(dict, names, numbers)
 
-    return parse(fields, bind), leaves
+    return parse(fields, bind), leaves, arrays
 
 
-def _keep(arrays: list[tuple[Field, LayoutTable]], by_row: bool) -> dict[LayoutTable, KeptTable]:
+def settle(
+    arrays: list[ArrayOfField], sampling: Sampling, decode: bool | None
+) -> list[ArrayOfField]:
+    """Checks that the arrays can be read, and that they allow only one reading."""
+    for array in arrays:
+        _require_readable(array.table)
+        if decode is None and array.field.decode is None:
+            require_sample_axis(array, sampling)
+    return with_one_meaning(arrays, sampling)
+
+
+def _warn_of_fallbacks(bound: list[BoundField], native: bool) -> None:
+    found = []
+    for field in (each for each in bound if isinstance(each, ArrayField)):
+        found += [(t, n) for t, n in field.stored.stored_encodings() if t.encoding(n).caveat]
+        if native:
+            found += [(t, n) for t, n in field.table.stored_encodings() if not t.encoding(n).native]
+    if notes := list(dict.fromkeys(f"{table.place(n)}: {table.describe(n)}" for table, n in found)):
+        more = " See `explain()` for the rest." if len(notes) > _MOST_NAMED else ""
+        warnings.warn(" ".join(notes[:_MOST_NAMED]) + more, FallbackWarning, stacklevel=5)
+
+
+def keep_in_memory(
+    arrays: list[tuple[Field, LayoutTable]], by_row: bool
+) -> dict[LayoutTable, KeptTable]:
     cached = {table for field, table in arrays if field.cache}
     others = [each for each in dict.fromkeys(table for _, table in arrays) if each not in cached]
     chosen = {table: np.arange(len(table)) for _, table in arrays if table in cached}
@@ -229,7 +260,7 @@ def _require_readable(table: LayoutTable) -> None:
             raise unreadable(holder.place(number), problem)
 
 
-def _array_field(
+def array_field(
     field: Field,
     table: LayoutTable,
     axes: SampleAxes | None,
@@ -261,11 +292,11 @@ def build_contents(
             'To name several arrays, use a tuple such as ("x", "y"), or a dict.'
         )
     decode, native = tidy_decode(decode), bool(native)
-    wanted = _IndexFields(without_cache(patterns.find_files(files), index_cache), decode)
+    wanted = IndexFields(without_cache(patterns.find_files(files), index_cache), decode)
     found: list[tuple[Any, int | None]] = []
 
     def find(leaf: Any) -> int:
-        leaf = _tidy(leaf, sampling)
+        leaf = tidy_leaf(leaf, sampling)
         found.append((leaf, wanted.add(leaf)))
         return 0
 
@@ -276,18 +307,20 @@ def build_contents(
     else:
         scanned, staged = load_staged(query, index_cache, staging_folder(stage))
     scanned.files.hold()
-    tables, categories = unite(query.fields, scanned)
-    structure, leaves = _bind(fields, found, tables)
-    arrays = [(field, table) for field, table in leaves if table]
-    for _, table in arrays:
-        _require_readable(table)
-
+    tables = tables_of(scanned)
+    structure, leaves, own_arrays = _bind(fields, found, query, tables)
+    settled = settle(list(own_arrays.values()), sampling, decode)
+    written = without_unwritten([(each.field, each.table) for each in settled], sampling)
+    for number, array, table in zip(own_arrays, settled, written, strict=True):
+        own_arrays[number] = array._replace(table=table)
+    arrays = [(each.field, each.table) for each in own_arrays.values()]
     place = _describe_files(scanned.entries)
     index, axes = build_index(scanned.entries, arrays, sampling)
 
-    def bind(leaf: Any, table: LayoutTable | None) -> BoundField:
-        if table:
-            return _array_field(leaf, table, axes.get((leaf, table)), index, columns, numpy)
+    def bind(leaf: Any, array: ArrayOfField | None) -> BoundField:
+        if array:
+            field, table = array.field, array.table
+            return array_field(field, table, axes.get((field, table)), index, columns, numpy)
         if isinstance(leaf, Field | Attr):
             try:
                 return Default.alone(leaf.default, getattr(leaf, "dtype", None))
@@ -301,13 +334,12 @@ def build_contents(
         return _column(leaf, place, index, list(axes.values()))
 
     columns = DrawColumns()
-    bound = [bind(leaf, table) for leaf, table in leaves]
-    kept = _keep(arrays, sampling is not None)  # last, because it can take long
+    bound = [bind(leaf, own_arrays.get(number)) for number, leaf in enumerate(leaves)]
+    kept = keep_in_memory(arrays, sampling is not None)  # last, because it can take long
     for each in bound:
         if isinstance(each, ArrayField) and each.stored in kept:
             each.keep(kept[each.stored])
-    warn_of_fallbacks(bound, native)
-    warn_of_conventions([table for _, table in arrays])
+    _warn_of_fallbacks(bound, native)
     columns.forget_lengths()
     draws = columns.width if any(isinstance(each, TransformedField) for each in bound) else None
     if isinstance(sampling, PatchOptions):
@@ -321,48 +353,8 @@ def build_contents(
         bound,
         place,
         draws,
-        categories,
+        own_arrays,
         staged,
         bool(numpy),
         scan,
     )
-
-
-def _table_for(contents: Contents, field: Field) -> _Tables:
-    """The files are scanned again only for an array that the dataset does not read."""
-    entries, scan = contents.entries, contents.scan
-    wanted = _IndexFields(list(entries.files), scan.decode)
-    wanted.add(field)
-    (needed,) = wanted.fields
-    if needed in scan.tables:
-        return scan.tables[needed]
-    for number in range(len(scan.files)):
-        scan.files[number].check()
-    keys = tuple(list(entries.keys[a:b]) for a, b in itertools.pairwise(entries.firsts.tolist()))
-    query = IndexQuery(wanted.files, keys if len(entries.keys) else None, [needed], scan.native)
-    return unite([needed], load_or_scan(query, None))[0][0]
-
-
-def with_only(contents: Contents, field: Any) -> Contents:
-    """The same samples, with another field as all that they hold."""
-    if not isinstance(field, str | Field | None):
-        raise TypeError(f"`field` is the key of an array or a `Field`, not {field!r}.")
-    field, sampling = _tidy(field, contents.scan.sampling), contents.scan.sampling
-    if any(each.optional and each.key == field.key for each in contents.scan.tables):
-        field = replace(field, default=None) if field.default is Required.REQUIRED else field
-    # Padding to the longest of a batch leaves a single sample as it is.
-    field = replace(field, transform=[x for x in field._transforms if not Step(x).to_longest])
-    tables = _table_for(contents, field)
-    table = next(iter(tables.values()))
-    if table is None or _glob_names(field, tables):
-        raise KeyError(f"{contents.place}: {quoted(field.key)} is not one array. Name one.")
-    _require_readable(table)
-    arrays = [each for each in contents.fields if isinstance(each, ArrayField)]
-    others = [each.cut.axes for each in arrays if each.cut.axes]
-    axes, columns = fit_to_index(field, table, sampling, contents.index, others), DrawColumns()
-    bound = _array_field(field, table, axes, contents.index, columns, contents.numpy)
-    kept = [each.kept for each in arrays if each.stored is table and each.kept]
-    for each in kept[:1] or _keep([(field, table)], sampling is not None).values():
-        bound.keep(each)
-    draws = columns.width if field._transforms else None
-    return replace(contents, structure=0, fields=[bound], draws=draws)

@@ -19,14 +19,15 @@ from ..index.patches import PatchOptions
 from ..index.patterns import Files, Keys, Path, tidy_keys
 from ..index.rows import RowOptions
 from ..index.samples import as_indices, out_of_range
-from ..index.unite import category_key
 from ..read.reads import explain
 from . import memory
 from .array_field import ArrayField
 from .batch import Batch, FlatDataset, transform_note
 from .collate import Handover, collate_ragged
-from .contents import Access, build_contents, with_only
+from .contents import Access, build_contents
 from .fields import tidy_axes
+from .further_field import with_only
+from .meaning import category_key
 from .sampling import Sampling
 from .split import split_indices
 from .statistics import Statistics, find_statistics
@@ -119,23 +120,26 @@ class FileDataset(Dataset[Any]):
         self,
         fractions: Sequence[float],
         *,
-        by: Literal["sample", "group", "file"] = "sample",
+        by: Literal["sample", "order", "group", "file"] | None = None,
         seed: int = 0,
     ) -> list[Subset[Any]]:
-        """Random, disjoint subsets that cover the dataset, with about these shares of its samples.
-        With `by="group"` or `"file"`, none of those is divided."""
+        """Subsets with about these shares of the data, of which no two share an element.
+        By default the samples are dealt out at random, unless some of them share elements, as
+        overlapping windows do. `by="order"` then gives consecutive stretches, and `by="group"` or
+        `"file"` divides none of those. Samples that straddle two parts are left out.
+        `by="sample"` deals out the samples whatever they share.
+        """
         indices: Any = split_indices(self._contents, fractions, by, operator.index(seed))
         return [Subset(self, each) for each in indices]
 
     def statistics(self, field: Any, *, keep_axes: int | Sequence[int] = ()) -> Statistics:
         """The count, mean, standard deviation and range of a key or `Field` over all samples.
 
-        NaN is skipped. `keep_axes` are the axes of a sample that get figures of their own, such as
-        the channels. The figures broadcast against a sample, as `Normalize` needs them to.
+        NaN and padding are skipped. `keep_axes` are the axes of a sample that get figures of their
+        own, such as the channels. The figures broadcast against a sample, as `Normalize` needs.
         """
-        contents = with_only(self._contents, field)
-        bound: Any = contents.fields[0]
-        return find_statistics(contents, whole_numbers(keep_axes, "keep_axes"), bound.stored)
+        kept = whole_numbers(keep_axes, "keep_axes")
+        return find_statistics(with_only(self._contents, field), kept)
 
     def close(self) -> None:
         """Releases this process's descriptors and locks. They reopen if anything is read again."""
@@ -148,15 +152,26 @@ class FileDataset(Dataset[Any]):
         self.close()
 
     def categories(self, key: str) -> list[Any]:
-        """What the codes of a categorical field stand for: the sorted categories of all files."""
-        known = self._contents.categories
-        if (name := category_key(key)) in known:
-            return list(known[name])
-        raise KeyError(
-            f"{self._contents.place}: no field with the key {quoted(key)} is a categorical (the "
-            f"dataset has {some(list(known))}). It has to be among `fields`, with `decode=True`, "
-            "and at least one file has to store it as a categorical and not as plain values."
-        )
+        """The classes that the codes of a categorical or an enum stand for, in their order."""
+        known: dict[str, dict[Any, int]] = {}
+        for array in self._contents.arrays.values():
+            for path, codes in array.codes.items():
+                known.setdefault(category_key("/".join((array.key, *path))), codes)
+                if len(array.codes) == 1:
+                    known.setdefault(category_key(array.key), codes)
+        if (found := known.get(category_key(key))) is None:
+            raise KeyError(
+                f"{self._contents.place}: no field with the key {quoted(key)} is a categorical "
+                f"(the dataset has {some(list(known))}). It has to be among `fields`, and a file "
+                "has to store it as a categorical or an enum, unless the field has `categories`."
+            )
+        if sorted(found.values()) != list(range(len(found))):
+            raise ValueError(
+                f"{self._contents.place}: the codes of {quoted(key)} do not count from 0, so no "
+                f"list gives them ({some([f'{name} is {code}' for name, code in found.items()])})."
+                " Number the classes yourself, with `Field(key, categories=names)`."
+            )
+        return sorted(found, key=found.__getitem__)
 
     def explain(self) -> str:
         """Each field's layout and read path, with the remedy for any that is slow."""
@@ -243,12 +258,12 @@ class RowDataset(FileDataset):
         index_cache: A path at which to keep the index, so that the next start skips the scan.
         native: False sends every read through h5py or NumPy.
         axis: The axis along which samples lie, or several, such as (0, 1) for trajectory and time.
-            Windows, shifts and `stride` follow the last one.
+            Windows, shifts and `stride` follow the last one. By default it is the first axis.
         across_files: Lets windows and shifts continue into the next file or group.
         lengths: "shortest" allows fields of different lengths. A position is then a sample where
             every unpadded field fits in its own array.
-        decode: True gives the values that the format's own library would, such as xarray for a
-            netCDF file. False gives the stored ones. So does the default, with a warning.
+        decode: By default, values are those that the format's own library would give, such as
+            xarray for a netCDF file. False gives the stored ones.
         stage: A folder on a fast local disk. The files are copied there in the background, from
             the first read on, and each copy is read once it is whole.
         numpy: Samples hold NumPy arrays, for transforms written for h5py. Batches stay tensors.
@@ -264,7 +279,7 @@ class RowDataset(FileDataset):
         transform: Transform | None = None,
         index_cache: Path | None = None,
         native: bool = True,
-        axis: int | Sequence[int] = 0,
+        axis: int | Sequence[int] | None = None,
         across_files: bool = False,
         lengths: Lengths = "equal",
         decode: bool | None = None,
@@ -276,9 +291,8 @@ class RowDataset(FileDataset):
         if not 1 <= stride <= 2**60:
             raise ValueError(f"`stride` must be from 1 to 2**60, not {stride}.")
         keys = tidy_keys(groups, "groups")
-        options = RowOptions(
-            tidy_axes(axis, "axis"), int(stride), bool(across_files), _is_shortest(lengths)
-        )
+        axes, shortest = (0,) if axis is None else tidy_axes(axis, "axis"), _is_shortest(lengths)
+        options = RowOptions(axes, int(stride), bool(across_files), shortest, axis is not None)
         if options.across_files and options.shortest:
             raise ValueError(
                 'With `lengths="shortest"`, the fields would drift apart at the end of each file, '
@@ -346,9 +360,8 @@ class PatchDataset(FileDataset):
         on = None if axes is None else tidy_axes(axes, "axes")
         box = _patch_lengths(size, "size", len(on) if on else None)
         steps = box if stride is None else _patch_lengths(stride, "stride", len(box))
-        options = PatchOptions(
-            on or tuple(range(-len(box), 0)), box, steps, centers, _is_shortest(lengths)
-        )
+        last = tuple(range(-len(box), 0))
+        options = PatchOptions(on or last, box, steps, centers, _is_shortest(lengths), bool(on))
         super().__init__(
             files,
             fields,

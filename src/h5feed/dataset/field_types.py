@@ -14,7 +14,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..errors import quoted, some
+from .. import _core
+from ..errors import CastError, quoted, some
+from ..layout.dtypes import COUNTS, MISSING, mark_of
+from ..read.blocks import POOL
 from ..read.read import Cast
 from .memory import NUMPY_DTYPES, TORCH_DTYPES, tensor_of
 from .stacks import Ragged, Stack, unstack
@@ -72,6 +75,16 @@ class FieldType(abc.ABC):
         return False
 
 
+def _cast(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """The core does it, so that the same values fit here as in any read."""
+    source, result = np.ascontiguousarray(values).ravel(), np.empty(values.shape, dtype)
+    reads, outputs = _core.Reads(), ((result.reshape(-1), Cast()),)
+    reads.add(_core.Table(source, None), source.dtype, 1, 0, (), outputs, -1, 0)
+    if reads.run(POOL.get(), 0):
+        raise CastError(f"a value does not fit {dtype}")
+    return result
+
+
 @dataclass(frozen=True)
 class Numbers(FieldType):
     dtype: torch.dtype
@@ -109,12 +122,23 @@ class Numbers(FieldType):
         tensor = tensor_of(next(buffers))
         if tensor.dtype == self.dtype:
             return tensor
-        return tensor.view(self.dtype) if self.dtype == torch.bfloat16 else tensor.to(self.dtype)
+        return tensor.view(self.dtype) if self.dtype == torch.bfloat16 else self._narrowed(tensor)
+
+    def _narrowed(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Converts to a dtype that only torch has, which would hide an overflow."""
+        limits = torch.finfo(self.dtype)
+        parts = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double().abs()
+        half_step = limits.eps * 2.0 ** (math.frexp(limits.max)[1] - 2)
+        if ((parts >= limits.max + half_step) & ~(parts.isinf() & self.holds(math.inf))).any():
+            raise CastError(f"a value does not fit {self.dtype}")
+        return tensor.to(self.dtype)
 
     def convert(self, values: NDArray[Any]) -> torch.Tensor:
+        if values.dtype != self.stage:
+            values = _cast(values, self.stage)
         # The view turns C's `long long` into `long`, which torch insists on.
         tensor = torch.from_numpy(values.astype(self.stage, "C", copy=False).view(self.stage))
-        return tensor if tensor.dtype == self.dtype else tensor.to(self.dtype)
+        return tensor if tensor.dtype == self.dtype else self._narrowed(tensor)
 
     def holds(self, number: Any) -> bool:
         if number.imag and not self.dtype.is_complex:
@@ -154,9 +178,23 @@ class Text(_Copied):
     """Text, or opaque data."""
 
     decoded: bool
+    missing: bytes | None = None  # the stored text that stands for None
+
+    @property
+    def outcome(self) -> Hashable:
+        return Text(self.decoded)
+
+    @property
+    def ragged(self) -> bool:
+        return self.missing is not None
 
     def convert(self, values: NDArray[Any]) -> Stack:
-        return _deeply(_as_str if self.decoded else _as_bytes, values.tolist(), values.ndim)
+        as_text = _as_str if self.decoded else _as_bytes
+
+        def or_none(text: bytes) -> Any:
+            return None if text == self.missing else as_text(text)
+
+        return _deeply(as_text if self.missing is None else or_none, values.tolist(), values.ndim)
 
 
 @dataclass(frozen=True)
@@ -189,7 +227,8 @@ class Members(FieldType):
     def outcome(self) -> Hashable:
         if self.single and not self.shapes[0]:
             return self.members[0][1].outcome
-        return frozenset(zip(self.members, self.shapes, strict=True))
+        outcomes = ((name, member.outcome) for name, member in self.members)
+        return frozenset(zip(outcomes, self.shapes, strict=True))
 
     @property
     def ragged(self) -> bool:
@@ -212,7 +251,20 @@ class Members(FieldType):
         return {name: member.convert(values[name].copy()) for name, member in self.members}
 
 
+def time_dtype(dtype: Any) -> np.dtype[Any] | None:
+    """A field's `dtype`, if that asks for times or durations."""
+    try:
+        wanted: np.dtype[Any] = np.dtype(dtype).newbyteorder("=")
+    except (TypeError, ValueError):
+        return None
+    if wanted.kind in "mM" and np.datetime_data(wanted)[0] == "generic":
+        raise ValueError(f'`dtype` needs a unit to count in, as in "{wanted.name}[s]".')
+    return wanted if wanted.kind in "mM" else None
+
+
 def _target(dtype: Any) -> torch.dtype:
+    if time_dtype(dtype) is not None:
+        return torch.int64
     if isinstance(dtype, torch.dtype):
         if dtype in NUMPY_DTYPES or dtype.is_floating_point or dtype.is_complex:
             return dtype
@@ -224,10 +276,26 @@ def _target(dtype: Any) -> torch.dtype:
 def _numbers(stored: np.dtype[Any], dtype: Any) -> torch.dtype:
     if dtype is bytes or dtype is str:
         raise TypeError(f"it holds numbers, so `dtype={dtype.__name__}` does not apply")
+    if (times := time_dtype(dtype)) is not None and times != stored.newbyteorder("="):
+        raise TypeError(
+            f"it holds {stored} beside its times, so `dtype={times.name}` does not apply"
+        )
+    if dtype is None and mark_of(stored, COUNTS):
+        return torch.int64
     if dtype is None and stored.newbyteorder("=") not in TORCH_DTYPES:
         example = {"c": "c16", "f": "f8"}.get(stored.kind, "i8")
-        raise TypeError(f"torch has no {stored}. Cast it, as in `Field(key, dtype={example!r})`")
-    return _target(stored if dtype is None else dtype)
+        unit = f", or name a unit, as in `dtype='{stored.name.partition('[')[0]}[s]'`"
+        raise TypeError(
+            f"torch has no {stored}. Cast it, as in `Field(key, dtype={example!r})`"
+            + unit * (stored.kind in "mM")
+        )
+    target = _target(stored if dtype is None else dtype)
+    if stored.kind == "c" and not target.is_complex:
+        raise TypeError(
+            f"it holds complex numbers, and {target} would drop their imaginary parts. Use a "
+            "complex `dtype`, or a `transform` such as `torch.abs` or `torch.real`"
+        )
+    return target
 
 
 def _element(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -273,9 +341,12 @@ def chosen_members(stored: np.dtype[Any], names: str | Sequence[str], dtype: Any
     members = []
     for name in names:
         member = _element(stored[name])
-        # A numeric dtype is for the numbers among them, and `bytes` for the text.
+        # A numeric dtype is for the numbers among them, `bytes` for the text, and so on.
         text = member.kind in "SU" or bool(h5py.check_string_dtype(member)) or _is_opaque(member)
-        applies = single or member.names or text == (dtype is bytes or dtype is str)
+        applies = text == (dtype is bytes or dtype is str)
+        if (times := time_dtype(dtype)) is not None:
+            applies = member.kind == times.kind
+        applies = applies or single or bool(member.names)
         members.append((name, type_for(member, dtype if applies else None)))
     return Members(tuple(members), tuple(_axes(stored[name]) for name in names), single)
 
@@ -291,7 +362,9 @@ def type_for(stored: np.dtype[Any], dtype: Any = None) -> FieldType:
     if stored.kind in "SUV" or h5py.check_string_dtype(stored):
         if dtype is not None and dtype is not bytes and dtype is not str:
             raise TypeError(f"it holds text or opaque data, which cannot be cast to {dtype}")
-        return Text(dtype is str or (dtype is None and not _is_opaque(stored)))
+        missing = mark_of(stored, MISSING)
+        decoded = dtype is str or (dtype is None and not _is_opaque(stored))
+        return Text(decoded, None if missing is None else missing.encode())
     if not stored.hasobject:
         return Numbers(_numbers(stored, dtype))
     element = h5py.check_vlen_dtype(stored)

@@ -5,14 +5,18 @@ from __future__ import annotations
 import enum
 import numbers
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 from torch.nn import ModuleList
 
+from ..errors import some
+from ..files.names import decode as decode_name
 from ..index.patterns import Files
+from .field_types import time_dtype
 from .transforms import Transform, whole_numbers
 
 _MOST_OFFSET = 1 << 60  # so that sums of positions and offsets cannot overflow
@@ -62,6 +66,44 @@ def _offsets(window: Any) -> tuple[int, ...]:
     return offsets
 
 
+def _tidy_offsets(offsets: Any, counts: Any) -> Any:
+    if not isinstance(counts, str | None):
+        raise TypeError(
+            f"`counts` is the key of an array in the file, not a {type(counts).__name__}."
+        )
+    if counts is not None and offsets is not None:
+        raise ValueError("`counts` and `offsets` both say where the rows lie. Give one of them.")
+    if isinstance(offsets, str | None):
+        return offsets
+    is_pair = isinstance(offsets, tuple | list) and len(offsets) == 2
+    if not is_pair or not all(isinstance(x, str | None) for x in offsets) or not any(offsets):
+        raise TypeError(
+            "`offsets` is the key of an array in the file, or a pair of keys for the starts and "
+            f"the stops, and not a {type(offsets).__name__} of anything else."
+        )
+    return tuple(offsets)
+
+
+def _categories(names: Any) -> tuple[Any, ...]:
+    if isinstance(names, str | bytes) or not isinstance(names, Iterable):
+        raise TypeError(f"`categories` is a list of the classes' names, not {names!r}.")
+    if isinstance(names, Mapping):
+        raise TypeError(
+            "`categories` lists the classes in the order of their codes, and is no dict."
+        )
+    plain = (
+        each.item() if hasattr(each, "item") else each for each in _ordered(names, "categories")
+    )
+    listed = tuple(decode_name(each) if isinstance(each, bytes) else each for each in plain)
+    if not listed or not all(isinstance(x, str | numbers.Real) and x == x for x in listed):
+        raise ValueError(
+            f"`categories` must list text or numbers, none missing, and is {listed!r:.200}."
+        )
+    if repeated := [name for name, count in Counter(listed).items() if count > 1]:
+        raise ValueError(f"`categories` has {some(repeated)} more than once. List each class once.")
+    return listed
+
+
 @dataclass(frozen=True, eq=False)
 class Field:
     """An array, with options for how each sample takes from it.
@@ -70,20 +112,25 @@ class Field:
         key: The array's path, relative to the group or item. None is the only array there, and a
             glob gives a dict of the arrays that match.
         select: An index into one row or item, applied before reading.
-        dtype: A NumPy or torch dtype to cast to. `bytes` keeps text raw.
+        dtype: A NumPy or torch dtype to cast to. A value that does not fit it is an error. `bytes`
+            keeps text raw, and "datetime64[s]" gives times as seconds since 1970.
         window: Row offsets from the sample's position, which become a new leading axis.
         shift: Reads the row at the position plus this, with no new axis.
         pad: "edge" or a number, for steps outside the array. Without it, only positions where
             every step fits are samples.
         whole: In a `RowDataset`, gives every sample the entire array.
         file: Takes the array from other files, matched one to one with the dataset's.
-        columns: Members of a compound dtype, stacked on a new last axis.
+        columns: Members of a compound dtype, stacked on a new last axis, or the names of genes.
         cache: Reads the array once, into memory that all workers share.
         transform: A callable or a list of them, applied in order to this field of each sample.
             Those of `h5feed.transforms` are compiled into the read, up to the first other one.
         axis: The axis or axes along which its samples or patches lie, in place of the dataset's.
         offsets: The key of an array that cuts this one into ragged rows. Row `i` is the part from
-            `offsets[i]` up to `offsets[i + 1]`.
+            `offsets[i]` up to `offsets[i + 1]`. A pair of keys gives the starts and the stops,
+            and one of the two may be None.
+        counts: The key of an array with the length of each ragged row.
+        categories: The classes of a categorical, an enum or a column of labels, in the order in
+            which to number them.
         decode: Whether to apply the conventions of the file's format, in place of the dataset's.
         default: The value where a file or group has no such array. It is not transformed.
     """
@@ -101,7 +148,9 @@ class Field:
     cache: bool = False
     transform: Callable[[Any], Any] | Sequence[Callable[[Any], Any]] | None = None
     axis: int | Sequence[int] | None = None
-    offsets: str | None = None
+    offsets: str | tuple[str | None, str | None] | None = None
+    counts: str | None = None
+    categories: Sequence[Any] | None = None
     decode: bool | None = None
     default: Any = Required.REQUIRED
 
@@ -122,11 +171,11 @@ class Field:
             object.__setattr__(self, "axis", tidy_axes(self.axis, "axis"))
             if self.whole:
                 raise ValueError("A `whole` field has no rows, so it takes no `axis`.")
-        if not isinstance(self.offsets, str | None):
-            raise TypeError(
-                f"`offsets` is the key of an array in the file, not a "
-                f"{type(self.offsets).__name__}."
-            )
+        object.__setattr__(self, "offsets", _tidy_offsets(self.offsets, self.counts))
+        if self.categories is not None:
+            object.__setattr__(self, "categories", _categories(self.categories))
+        if isinstance(self.file, Iterator):
+            object.__setattr__(self, "file", list(self.file))
         if self.columns is not None:
             if isinstance(self.columns, str):
                 raise TypeError(f"`columns` is a list of names, such as [{self.columns!r}].")
@@ -147,6 +196,20 @@ class Field:
     def _transforms(self) -> tuple[Callable[[Any], Any], ...]:
         steps: Any = () if self.transform is None else self.transform
         return steps if type(steps) is tuple else (steps,)
+
+    @property
+    def _members(self) -> tuple[str, ...] | None:
+        """The members of a compound that it names, if any."""
+        names = self.select if isinstance(self.select, list) else [self.select]
+        are_names = bool(names) and all(isinstance(name, str) for name in names)
+        return tuple(self.columns) if self.columns else tuple(names) if are_names else None
+
+    @property
+    def _time_dtype(self) -> np.dtype[Any] | None:
+        return time_dtype(self.dtype)
+
+    def _without_columns(self) -> Field:
+        return replace(self, columns=None) if self.columns else self
 
     @property
     def moves(self) -> bool:

@@ -159,6 +159,10 @@ def column_field(values: Any, numbering: Numbering) -> BoundField:
         values = np.arange(values.start, values.stop, values.step)
     if not isinstance(values, list | range):
         values = np.asarray(values)
+        if values.dtype.kind in "mM":
+            if len(missing := np.argwhere(np.isnat(values))):
+                raise TypeError(f"its time at {missing[0, 0]} is missing, which no integer can be")
+            values = values.astype(np.int64)  # in their own unit
         if not values.dtype.hasobject:
             return _ArrayColumn(values, numbering)
         values = values.tolist()

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import quoted, unreadable
-from ..layout.layout import Encoding
+from ..layout.layout import Encoding, Recipe
 from ..layout.selection import AxisSelection, Integers, Selected, Selection, distinct, select
 from ..read.table import ENCODING, SHAPE, LayoutTable
 from .cuts import ArrayAxes, Cut
@@ -73,9 +73,9 @@ def _type(field: Field, stored: np.dtype[Any]) -> FieldType:
 
 def _decoded_type(field: Field, table: LayoutTable, entry: int) -> FieldType:
     encoding = table.encoding(entry)
-    names: Any = field.columns or (field.select if _names_members(field.select) else None)
+    names = field._members
     for name, problem in encoding.decoding.refused:
-        if names is None or name in ([names] if isinstance(names, str) else names):
+        if names is None or name in names:
             others = "" if names else ", or name the other columns with `columns` or `select`"
             raise unreadable(table.place(entry), f"its column {quoted(name)} {problem}{others}")
     with error_context(table, entry):
@@ -135,6 +135,22 @@ def _select(field: Field, cut: Cut, axes: ArrayAxes, shape: tuple[int, ...]) -> 
     return selected._replace(selection=selection)
 
 
+def _gene_order(encoding: Encoding, shape: tuple[int, ...]) -> Integers | None:
+    """The positions to select on the axis of genes. Sparse rows are reordered as they are read."""
+    order = np.frombuffer(encoding.decoding.gene_order, np.int64)
+    is_done = encoding.recipe == Recipe.SPARSE and len(order) == shape[1]
+    return order if len(order) and not is_done else None
+
+
+def _in_gene_order(axis: AxisSelection, gene_axis: Any, order: Integers) -> AxisSelection:
+    if gene_axis not in axis.axes:
+        return axis
+    points = axis.positions().reshape(-1, 1) if axis.points is None else axis.points.copy()
+    column = axis.axes.index(gene_axis)
+    points[:, column] = order[points[:, column]]
+    return axis._replace(start=0, step=1, points=points)
+
+
 def _sample_shapes(
     table: LayoutTable, entries: Integers, cut: Cut, roles: dict[int, ArrayAxes]
 ) -> Integers:
@@ -161,6 +177,15 @@ def make_readers(
     # stored.
     selects = bool(cut.size) or (field.select is not None and not _names_members(field.select))
     selects |= any(list(axes.rest) != sorted(axes.rest) for axes in roles.values())
+    selects |= len({axes.along for axes in roles.values()}) > 1
+    orders = {
+        n: order
+        for n, entry in zip(types, examples, strict=True)
+        if (order := _gene_order(table.encodings[n], table.shape(entry))) is not None
+    }
+    for number, order in orders.items():
+        shapes[encodings == number, table.encodings[number].decoding.gene_axis] = len(order)
+    selects |= bool(orders)
     differ = not selects and (len(set(roles.values())) > 1 or bool((shapes != shapes[0]).any()))
     firsts, kinds = distinct(encodings[:, None] if differ else np.column_stack([encodings, shapes]))
 
@@ -173,6 +198,10 @@ def make_readers(
         if selects:
             with error_context(table, entries[first]):
                 selected = _select(field, cut, roles[number], selected.shape)
+        if number in orders:
+            genes = table.encodings[number].decoding.gene_axis, orders[number]
+            reordered = tuple(_in_gene_order(axis, *genes) for axis in selected.selection)
+            selected = selected._replace(selection=reordered)
         dtype, shape = table.encodings[number].dtype, None if differ else selected.shape
         reader = FieldReader(
             dtype,

@@ -13,15 +13,16 @@ from ..index.index import IndexEntries
 from ..index.patches import PatchIndex, PatchOptions
 from ..index.rows import RowField, RowIndex, RowOptions
 from ..index.samples import Index, ItemIndex
+from ..index.unwritten import find_tails, with_fill, without_tails
 from ..layout.selection import Integers
 from ..read.table import LayoutTable
-from .fields import Field, Mask
+from .fields import Field, Mask, Required
 
 Sampling = RowOptions | PatchOptions | None  # None makes a sample of each entry
 AxesOfFields = dict[tuple[Field, LayoutTable], SampleAxes]
 
 
-def _steps(field: Field) -> list[int]:
+def steps_of(field: Field) -> list[int]:
     return [field.shift + step for step in field.window or [0]]
 
 
@@ -54,6 +55,32 @@ def _axes_of(field: Field, table: LayoutTable, sampling: RowOptions | PatchOptio
     return SampleAxes(table, field.axis or sampling.axes, fewer)  # type: ignore[arg-type]
 
 
+def without_unwritten(
+    arrays: list[tuple[Field, LayoutTable]], sampling: Sampling
+) -> list[LayoutTable]:
+    """Each field's table, once any last rows that were never written are left out or accepted."""
+    tables = [table for _, table in arrays]
+    unwritten = any(each.written for table in tables for each in table.encodings)
+    if not unwritten or not isinstance(sampling, RowOptions):
+        return tables
+    axes = {n: _axes_of(*each, sampling) for n, each in enumerate(arrays) if not each[0].whole}
+    if not (tails := find_tails(list(axes.values()))):
+        return tables
+    defaults = {
+        n: arrays[n][0].default for n in axes if arrays[n][0].default is not Required.REQUIRED
+    }
+    accepting = {axes[n] for n in defaults}
+    refused = [tail for tail in tails if accepting.isdisjoint(tail.written)]
+    if refused and not sampling.shortest:
+        raise refused[0].error()
+    for number, field in axes.items():
+        if refused:
+            tables[number] = without_tails(field, refused)
+        if number in defaults and any(field in tail.written for tail in tails):
+            tables[number] = with_fill(tables[number], defaults[number])
+    return tables
+
+
 def fit_to_index(
     field: Field, table: LayoutTable, sampling: Sampling, index: Index, others: list[SampleAxes]
 ) -> SampleAxes | None:
@@ -70,7 +97,9 @@ def fit_to_index(
         lengths = axes.extents()[used, -1]
         if index.starts is not None:
             firsts, lengths = firsts + index.starts[used], index.starts[-1] - index.starts[used]
-        if (firsts + min(_steps(field)) < 0).any() or (lasts + max(_steps(field)) >= lengths).any():
+        if (firsts + min(steps_of(field)) < 0).any() or (
+            lasts + max(steps_of(field)) >= lengths
+        ).any():
             raise ValueError(
                 f"{table.place(used[0])}: the field reaches outside its array at some of the "
                 "dataset's samples. Give it a `pad`, or make it one of the dataset's `fields`."
@@ -101,7 +130,7 @@ def build_index(
             if field.axis is None:  # no field has all the axes, so none can be constant along some
                 SampleAxes(table, sampling.axes)
     fields = [
-        RowField(each, (min(_steps(field)), max(_steps(field))) if field.pad is None else None)
+        RowField(each, (min(steps_of(field)), max(steps_of(field))) if field.pad is None else None)
         for (field, _), each in axes.items()
     ]
     index = RowIndex(fields, sampling)
@@ -125,6 +154,6 @@ def unpadded_rows(mask: Mask, axes: AxesOfFields, index: RowIndex) -> tuple[Inte
     lengths = [
         each.extents()[:, -1]
         for (field, _), each in axes.items()
-        if field.pad is not None and each.count == index.rank and _steps(field) == [*mask.window]
+        if field.pad is not None and each.count == index.rank and steps_of(field) == [*mask.window]
     ]
     return np.zeros_like(index.lengths), np.min(lengths or [index.lengths], axis=0)

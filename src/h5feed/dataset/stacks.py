@@ -46,6 +46,8 @@ def collated(stack: Stack, in_tuple: bool = False) -> Any:
         return {name: collated(member) for name, member in stack.items()}
     if isinstance(stack, Ragged) or not stack:
         return list(stack)
+    if stack[0] is None:  # missing text, which `default_collate` takes only after other text
+        return tuple(stack) if in_tuple else stack
     return default_collate(tuple(stack) if in_tuple else stack)  # type: ignore[arg-type]
 
 

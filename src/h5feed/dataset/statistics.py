@@ -18,7 +18,6 @@ from .. import _core
 from ..files import limits
 from ..files.waiting import on_threads
 from ..index.progress import LateProgress
-from ..read.table import LayoutTable
 from . import memory
 from .batch import Batch, FlatDataset
 from .contents import Contents
@@ -78,8 +77,10 @@ class _Reader(NamedTuple):
 
 
 class _Survey:
-    def __init__(self, contents: Contents, keep_axes: tuple[int, ...], place: str) -> None:
-        self._flat = FlatDataset([_Reader(None, contents)])  # type: ignore[list-item]
+    def __init__(self, forms: list[Contents], keep_axes: tuple[int, ...], place: str) -> None:
+        self._flats = [FlatDataset([_Reader(None, each)]) for each in forms]  # type: ignore[list-item]
+        if len(forms) > 1 and forms[0].fields[0].runs_transforms:
+            self._flats.append(self._flats[0])
         self._keep_axes, self._place = keep_axes, place
 
     def _numbers(self, values: Any) -> NDArray[Any]:
@@ -132,8 +133,26 @@ class _Survey:
         bounds = np.minimum(a.least, b.least), np.maximum(a.most, b.most)
         return _Summary(a.shape, number, shift, a.offset + step * share, deviations, *bounds)
 
-    def _batch(self, indices: NDArray[np.int64]) -> Iterator[NDArray[Any]]:
-        ((stack,),) = Batch(self._flat, indices, memory.private).finish()
+    def _without_padding(
+        self, indices: NDArray[np.int64], generator: torch.Generator
+    ) -> Iterator[NDArray[Any]]:
+        """Padding is whatever changes with its fill value, and becomes NaN. What the user's own
+        transforms change at random is told from it by a third read, with the first fill again."""
+        state, forms = generator.get_state(), list[list[NDArray[Any]]]()
+        for flat in self._flats:
+            forms.append(
+                with_generator(generator.set_state(state), list, self._batch(flat, indices))
+            )
+        for values, *others in zip(*forms, strict=True):
+            if others and all(each.shape == values.shape for each in others):
+                padding = values != others[0]
+                for again in others[1:]:
+                    padding &= values == again
+                values = np.where(padding, np.nan, values) if padding.any() else values
+            yield values
+
+    def _batch(self, flat: FlatDataset, indices: NDArray[np.int64]) -> Iterator[NDArray[Any]]:
+        ((stack,),) = Batch(flat, indices, memory.private).finish()
         if isinstance(stack, Tensor):
             yield self._numbers(stack)
             return
@@ -145,9 +164,11 @@ class _Survey:
 
     @np.errstate(invalid="ignore", over="ignore")  # an infinite value makes NaN, as in NumPy
     def of_range(self, start: int, stop: int, size: int) -> _Summary | None:
-        summary = None
+        summary, generator = None, torch.Generator().manual_seed(start)
         for first in range(start, stop, size):
-            for values in self._batch(np.arange(first, min(first + size, stop))):
+            for values in self._without_padding(
+                np.arange(first, min(first + size, stop)), generator
+            ):
                 summary = self.merged(summary, self._of(values))
         return summary
 
@@ -162,13 +183,11 @@ def _result(summary: _Summary) -> Statistics:
 
 
 @np.errstate(invalid="ignore", divide="ignore", over="ignore")
-def find_statistics(
-    contents: Contents, keep_axes: tuple[int, ...], stored: LayoutTable
-) -> Statistics:
-    """`contents` has the one field, whose arrays are `stored`. The result is the same for any
-    number of threads."""
+def find_statistics(forms: list[Contents], keep_axes: tuple[int, ...]) -> Statistics:
+    """`forms` is what `with_only` gives. The result is the same for any number of threads."""
+    contents, stored = forms[0], forms[0].arrays[0].table
     (field,), length, place = contents.fields, contents.index.length, stored.place(0)
-    survey, each = _Survey(contents, keep_axes, place), max(field.sample_bytes, 1)
+    survey, each = _Survey(forms, keep_axes, place), max(field.sample_bytes, 1)
     # A result with many positions takes long to merge, which a batch of more samples repays.
     least = min(128, _MOST_BATCH_BYTES // each) if len(keep_axes) > 1 else 1
     size = min(max(_BATCH_BYTES // each, least, 1), _MOST_SAMPLES)
@@ -184,10 +203,9 @@ def find_statistics(
         def turn(start: int) -> _Summary | None:
             if threading.get_ident() == caller:
                 progress.show(start / length)
-            generator = torch.Generator().manual_seed(start)
             stop = min(start + step, length)
             with limits.without_helpers() if alone else contextlib.nullcontext():
-                return with_generator(generator, survey.of_range, start, stop, size)
+                return survey.of_range(start, stop, size)
 
         for i in range(0, len(starts), 8 * threads):
             for part in on_threads(turn, starts[i : i + 8 * threads], threads):

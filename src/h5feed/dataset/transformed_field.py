@@ -75,6 +75,7 @@ class TransformedField(ArrayField):
             with error_context(stored, int(these[0])):
                 traces.append(trace(steps, reader, shape, cut))
             count = min(count, traces[-1].compilable if _can_compile(reader) else 0)
+        self._check_default_axes(steps, traces, int(entries[0][0]))
         self._check_shared(steps, traces, entries)
 
         self._in_read, self._after = steps[:count], steps[count:]
@@ -120,11 +121,23 @@ class TransformedField(ArrayField):
             return [used]
         return [used[these] for _, these in groups(self._reader_of[used])]
 
+    def _check_default_axes(self, steps: list[Step], traces: list[Trace], entry: int) -> None:
+        """A short axis is an error only if it is short in every file, so all are looked at."""
+        for number in range(min(len(each.stages) for each in traces) - 1):
+            shapes = [each.stages[number].shape for each in traces]
+            transform: Any = steps[number].function
+            for rank in set(map(len, shapes)):
+                axes = zip(*(shape for shape in shapes if len(shape) == rank), strict=True)
+                lengths = [None if any(n is None for n in x) else np.hstack(x) for x in axes]
+                with error_context(self.stored, entry):
+                    transform._check_axes(lengths)
+            steps[number] = steps[number]._replace(checked=True)
+
     def _check_shared(
         self, steps: list[Step], traces: list[Trace], entries: list[Integers]
     ) -> None:
         """Compares the lengths that each draw is used on with those in earlier fields."""
-        for transform, column in (step for step in steps if step.column >= 0):
+        for transform, column, _ in (step for step in steps if step.column >= 0):
             found: list[Any] = [each.lengths.get(column) for each in traces]
             if any(each is None for each in found):
                 self._columns.unchecked.add(column)
@@ -232,10 +245,12 @@ class TransformedField(ArrayField):
             for step in steps:
                 function: Any = step.function
                 try:
-                    if step.column < 0:
+                    if step.column < 0 and not step.checked:
                         value = call_user(function, as_numpy(value) if self._numpy else value)
                     else:
                         value = function._tensor(value)
+                        if not step.checked:
+                            function._check_axes(value.shape, alone=True)
                         numbers = self._draws(step, draws, position, value.shape)
                         value = function._apply(value, numbers)
                 except Exception as error:

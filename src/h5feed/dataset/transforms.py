@@ -7,6 +7,7 @@ into a read, and `_apply` works on a tensor.
 from __future__ import annotations
 
 import abc
+import copy
 import numbers
 import operator
 from collections.abc import Iterable, Iterator, Sequence
@@ -56,9 +57,14 @@ def _single(value: Any, argument: str, length: bool = False) -> int:
 
 def _shown(shape: Sequence[Any]) -> str:
     """A shape for a message, with the range of each length that varies."""
-    ranges = [(int(np.min(each)), int(np.max(each))) for each in shape]
+    ranges = [("any",) * 2 if x is None else (int(np.min(x)), int(np.max(x))) for x in shape]
     parts = [str(low) if low == high else f"{low} to {high}" for low, high in ranges]
     return f"({', '.join(parts)}{',' * (len(parts) == 1)})"
+
+
+def _ends_in_channels(lengths: Sequence[Any]) -> bool:
+    last = lengths[-1] if len(lengths) > 2 else None
+    return last is not None and bool(np.isin(last, (1, 3, 4)).all())
 
 
 class Transform(abc.ABC):
@@ -68,7 +74,15 @@ class Transform(abc.ABC):
     _axes: tuple[int, ...] = ()
 
     def __call__(self, x: Any) -> Tensor:
-        return self._apply(self._tensor(x), uniform(1, self._draws)[0] if self._draws else None)
+        self._check_axes((x := self._tensor(x)).shape, alone=True)
+        return self._apply(x, uniform(1, self._draws)[0] if self._draws else None)
+
+    def _check_axes(self, lengths: Sequence[Any], alone: bool = False) -> None:  # noqa: B027
+        """Raises if its axes were left out, and are surely not those that were meant.
+
+        For each axis, `lengths` has its length in every sample, or None if that is not known.
+        `alone` says that they are of one sample among others.
+        """
 
     def _tensor(self, x: Any) -> Tensor:
         if isinstance(x, Tensor):
@@ -109,6 +123,7 @@ class BoxTransform(Transform):
             tuple(range(-len(self._size), 0)) if axes is None else whole_numbers(axes, "axes")
         )
         self._padding = (0,) * len(self._size)
+        self._has_axes, self._size_is_int = axes is not None, not np.ndim(size)
         self._fill = fill.item() if getattr(fill, "ndim", None) == 0 else fill
         if not isinstance(self._fill, numbers.Number):
             raise TypeError(f"`fill` is a single number, and not {fill!r}.")
@@ -117,6 +132,32 @@ class BoxTransform(Transform):
                 f"`size` is {size!r} and `axes` is {axes!r}, but there must be one length for each "
                 "axis. A square crop of an image has a size such as (224, 224)."
             )
+
+    def _filling(self, fill: int) -> BoxTransform:
+        other = copy.copy(self)
+        other._fill = fill
+        return other
+
+    def _check_axes(self, lengths: Sequence[Any], alone: bool = False) -> None:
+        if self._has_axes or len(lengths) < len(self._size):
+            return
+        remedy = "Name the `axes`, such as `axes=(0, 1)` for an image with its channels last"
+        if self._size_is_int and len(lengths) > 2:
+            raise ValueError(
+                f"{self!r} would crop only the last axis of a sample of shape {_shown(lengths)}. "
+                f"A square has a size such as {self._size * 2}. {remedy}"
+            )
+        # One short sample is filled like any other, unless what is short looks like its channels.
+        if alone and not _ends_in_channels(lengths):
+            return
+        for axis, size, padding in zip(self._axes, self._size, self._padding, strict=True):
+            is_known = lengths[axis] is not None and (axis == -1 or not alone)
+            if is_known and np.max(lengths[axis]) + 2 * padding < size:
+                raise ValueError(
+                    f"{self!r} works on the last axes, and is longer than the axis {axis} of every "
+                    f"sample, whose shape is {_shown(lengths)}. {remedy}, or `axes={self._axes}` "
+                    "to fill that axis up"
+                )
 
     def _offset(self, length: Any, size: int, draw: Any) -> Any:
         """Where a box of this size starts on an axis of this length."""
@@ -199,7 +240,8 @@ class RandomCrop(BoxTransform):
 
 
 class CenterCrop(BoxTransform):
-    """The box of `size` that starts at `(length - size) // 2`. The rest is as in `RandomCrop`."""
+    """The box of `size` that starts at `(length - size) // 2`. A shorter axis is filled on both
+    sides, with the odd element at its end. The arguments are as in `RandomCrop`."""
 
     def __init__(
         self,
@@ -211,7 +253,7 @@ class CenterCrop(BoxTransform):
         super().__init__(size, axes, fill)
 
     def _offset(self, length: Any, size: int, draw: Any) -> Any:
-        return larger(length - size, 0) // 2
+        return larger(length - size, 0) // 2 - larger(size - length, 0) // 2
 
 
 class Pad(BoxTransform):
@@ -238,16 +280,25 @@ class Pad(BoxTransform):
 
 
 class RandomFlip(Transform):
-    """Reverses `axis`, with probability `p`."""
+    """Reverses `axis`, by default the last one, with probability `p`."""
 
     _draws = 1
 
-    def __init__(self, axis: int = -1, p: float = 0.5) -> None:
+    def __init__(self, axis: int | None = None, p: float = 0.5) -> None:
         if isinstance(axis, float) and 0 <= axis <= 1:
             raise TypeError(f"The first argument is the axis. For a probability, write p={axis}.")
-        self._axes, self._p = (_single(axis, "axis"),), float(p)
+        self._axes, self._p = (-1 if axis is None else _single(axis, "axis"),), float(p)
+        self._has_axes = axis is not None
         if not 0 <= self._p <= 1:
             raise ValueError(f"`p` is a probability from 0 to 1, and not {p!r}.")
+
+    def _check_axes(self, lengths: Sequence[Any], alone: bool = False) -> None:
+        if not self._has_axes and _ends_in_channels(lengths):
+            raise ValueError(
+                f"{self!r} would reverse the last axis of a sample of shape {_shown(lengths)}, "
+                "which looks like its channels. Name the axis: `axis=1` for the width of an image "
+                "with its channels last, or `axis=-1` if you do mean the last"
+            )
 
     def _change(self, view: View, draws: Any) -> bool:
         view.flip(view.axes[self._on(view.shape)[0]], draws[:, 0] < self._p)
@@ -325,6 +376,9 @@ class Normalize(Transform):
             ) from None
         if not self._std.all():
             raise ValueError("`std` holds a zero. For a value that never varies, use a std of 1.")
+        # Such figures are meant for values from 0 to 1, unless they change nothing.
+        small = all(((each >= 0) & (each <= 1)).all() for each in (mean, std))
+        self._for_fractions = mean.size > 1 and small and bool(mean.any() or (std != 1).any())
         self._doubles = np.stack([-self._mean, 1 / self._std])
         with np.errstate(all="ignore"):
             self._singles = self._doubles.astype(np.float32)
@@ -343,6 +397,12 @@ class Normalize(Transform):
         """The offsets and the factors, in the type in which values of `source` are normalised."""
         if source.is_complex:
             raise TypeError(f"{self!r} takes real numbers, and not {source}. Transform them first")
+        if source == torch.uint8 and self._for_fractions:
+            raise ValueError(
+                f"{self!r} has a mean and std between 0 and 1, as for values from 0 to 1, but gets "
+                "uint8, which runs to 255. Multiply both by 255. If they are right as they are, "
+                'cast first, with `Field(key, dtype="f4")`'
+            )
         fits = source.itemsize <= 2 or source == torch.float32
         exact = fits and self._dtype != torch.float64 and not self._needs_doubles
         return self._singles if exact else self._doubles
@@ -353,9 +413,11 @@ class Normalize(Transform):
             return None
         try:
             mean, std = self._mean + other._mean * self._std, self._std * other._std
-            return Normalize(mean, std, other._dtype)
+            both = Normalize(mean, std, other._dtype)
         except ValueError:
             return None
+        both._for_fractions = self._for_fractions
+        return both
 
     def _check(self, axes: Sequence[ViewAxis]) -> None:
         for axis, extent in zip(axes[::-1], self._mean.shape[::-1], strict=False):

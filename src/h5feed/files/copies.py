@@ -69,13 +69,16 @@ class Copy(NamedTuple):
     folder: str
     stem: str  # the same for every version of the source
     version: str
+    # When the source last changed. A copy from before then may be of other data with the same size
+    # and modification time, as `cp -p` leaves.
+    changed_ns: int
 
     @classmethod
-    def of(cls, source: File, folder: str, with_inode: bool) -> Copy:
+    def of(cls, source: File, folder: str, with_inode: bool, changed_ns: int) -> Copy:
         # Each user has copies of their own, since nobody else's can be trusted.
         stem = _digest(32, os.getuid(), os.fsencode(source.path))
         version = _digest(16, source.size, source.mtime_ns, source.inode if with_inode else 0)
-        return cls(source, folder, stem, version)
+        return cls(source, folder, stem, version, changed_ns)
 
     @property
     def path(self) -> str:
@@ -97,7 +100,8 @@ class Copy(NamedTuple):
             return None
         ours = stat.S_ISREG(status.st_mode) and status.st_uid == os.getuid()
         intact = (status.st_size, status.st_mtime_ns) == (self.source.size, self._stamp)
-        return File.from_status(self.path, status) if ours and intact else None
+        current = status.st_ctime_ns >= self.changed_ns
+        return File.from_status(self.path, status) if ours and intact and current else None
 
     def leftovers(self, own: dict[str, list[str]]) -> list[str]:
         """The copies of other versions, and those that were not finished before a reboot."""
@@ -119,7 +123,7 @@ class Copy(NamedTuple):
                 if not self.whole():
                     self._fill(descriptor, leftovers)
                     os.rename(self.partial, self.path)
-                    return self.whole()
+                    return self._replace(changed_ns=0).whole()  # whatever this disk's clock says
             except OSError:
                 _remove(self.partial)
                 raise
@@ -139,7 +143,8 @@ class Copy(NamedTuple):
                     f"{where(self.partial)} was not written by this user's h5feed"
                 )
             with open(descriptor, "r+b", closefd=False) as out:
-                starts = range(out.seek(status.st_size), self.source.size, _BLOCK)
+                done = status.st_size if status.st_ctime_ns >= self.changed_ns else out.truncate(0)
+                starts = range(out.seek(done), self.source.size, _BLOCK)
                 for i in range(0, len(starts), _BLOCKS_IN_FLIGHT):
                     some = starts[i : i + _BLOCKS_IN_FLIGHT]
                     out.writelines(

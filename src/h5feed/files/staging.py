@@ -17,12 +17,14 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ..errors import amount, where
 from ..layout.file import File, absolute, keeps_inodes
 from .copies import SUBFOLDER, Copy, own_files, size_of
 from .fileset import FileSet
 from .fork import PerProcess, generation
-from .waiting import on_threads
+from .waiting import map_requests, on_threads
 
 _FILES_AT_A_TIME = 4
 _PAUSE = 0.1  # seconds between looks at what other processes are copying
@@ -52,6 +54,14 @@ def _room(folder: str) -> int:
     return usage.free - min(usage.total // 100, _MOST_SPARED)
 
 
+def _last_change(path: str) -> int:
+    """A file server's clock may be ahead of this machine's, so the time is never later than now."""
+    try:
+        return min(os.stat(path).st_ctime_ns, time.time_ns())
+    except OSError:
+        return 0
+
+
 class Stage:
     def __init__(self, files: FileSet, folder: str, first_job: Callable[[], Any] | None) -> None:
         """Takes up the copies that exist, and chooses which others to make. It writes nothing.
@@ -63,6 +73,7 @@ class Stage:
         self._keeps_inodes = {
             each: keeps_inodes(each) for each in {*map(os.path.dirname, files.paths)}
         }
+        self._changed = np.array(map_requests(_last_change, files.paths), np.int64)
         own, room, left_out = own_files(folder), _room(folder), []
         for number in range(len(files)):
             copy = self._copy(number)
@@ -85,7 +96,8 @@ class Stage:
 
     def _copy(self, number: int) -> Copy:
         source = self._files[number]
-        return Copy.of(source, self._folder, self._keeps_inodes[os.path.dirname(source.path)])
+        with_inode = self._keeps_inodes[os.path.dirname(source.path)]
+        return Copy.of(source, self._folder, with_inode, int(self._changed[number]))
 
     def _warn(self, cause: str, depth: int) -> None:
         if not self._warned:

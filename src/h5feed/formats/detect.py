@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import errno
 import os
 import stat
@@ -18,8 +19,30 @@ from .hdf5 import source as hdf5
 from .hdf5.references import Addresses
 from .source import Source
 
-SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc4", ".nxs", ".npz", ".npy")
-
+_SUFFIXES: tuple[str, ...] = (
+    ".h5",
+    ".hdf5",
+    ".hdf",
+    ".he5",
+    ".h5ad",
+    ".h5mu",
+    ".loom",
+    ".nc",
+    ".nc4",
+    ".mat",
+)
+_SUFFIXES += (".nwb", ".nxs", ".npz", ".npy")
+_COMPRESSED = tuple(each + end for each in _SUFFIXES for end in (".gz", ".bz2", ".xz", ".zst"))
+# How the older forms of these formats start, and then the pointers to files not yet fetched.
+_OLD_FORMATS = (
+    b"MATLAB 5.0",
+    b"MATLAB 7.3",
+    b"CDF\x01",
+    b"CDF\x02",
+    b"CDF\x05",
+    b"\x0e\x03\x13\x01",
+)
+_POINTERS = (b"version https://git-lfs", b"/annex/objects/")
 _FEW_OPENINGS = 8
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _LOOKALIKES = (
@@ -164,13 +187,35 @@ class Container:
         return source
 
 
-def is_data(path: str) -> bool:
-    """Whether a file without a known suffix is HDF5, npz or npy."""
+class Content(enum.Enum):
+    """What a file in a directory holds, as far as its name and its first bytes say."""
+
+    DATA = enum.auto()  # whether h5feed can read it or not
+    COMPRESSED = enum.auto()  # data that is compressed as a whole
+    UNKNOWN = enum.auto()  # it is empty, unfetched, cut short or closed to this user
+    OTHER = enum.auto()
+
+
+def content_of(path: str) -> Content:
+    if path.lower().endswith(_SUFFIXES + _COMPRESSED):
+        return Content.COMPRESSED if path.lower().endswith(_COMPRESSED) else Content.DATA
+    start = None
     try:
         with _opened(path) as descriptor:
-            file = File.of(path, descriptor)
+            file, start = File.of(path, descriptor), os.pread(descriptor, 64, 0)
             if _format(file, descriptor) != "npz":
-                return True
-            return npz.Npz(file, descriptor, True, npz.Directory(file, descriptor)).holds_arrays()
-    except (FormatError, PermissionError):
-        return False
+                return Content.DATA
+            archive = npz.Npz(file, descriptor, True, npz.Directory(file, descriptor))
+            return Content.DATA if archive.holds_arrays() else Content.OTHER
+    except FormatError:
+        if start is None:  # a pipe or device
+            return Content.OTHER
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.ENOENT, errno.ELOOP, errno.ENXIO):
+            raise
+        return Content.UNKNOWN
+    if start.startswith(_OLD_FORMATS):
+        return Content.DATA
+    unfinished = not start.strip(b"\0") or _HDF5_SIGNATURE.startswith(start)
+    is_unknown = unfinished or start.startswith((*_POINTERS, b"PK\3\4"))
+    return Content.UNKNOWN if is_unknown else Content.OTHER

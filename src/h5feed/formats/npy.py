@@ -8,6 +8,7 @@ import io
 import math
 import tokenize
 import warnings
+import zlib
 from typing import NamedTuple
 
 import numpy as np
@@ -34,7 +35,7 @@ class Extent(NamedTuple):
     stored: int
     size: int
     method: int | None = None  # None where it is not compressed
-    crc: int = 0
+    crc: int | None = None  # None outside a zip archive
 
     def start(self, descriptor: int, size: int) -> bytes:
         size = min(size, self.size)
@@ -55,7 +56,7 @@ def _read_header(descriptor: int, extent: Extent) -> bytes | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _parse(header: bytes) -> tuple[tuple[int, ...], Encoding]:
+def _parse(header: bytes, has_crc: bool) -> tuple[tuple[int, ...], Encoding]:
     try:
         text = header[10 if header[6] == 1 else 12 :]
         if header[6] == 3:  # NumPy has no public reader for UTF-8 headers, but escapes do as well
@@ -78,7 +79,8 @@ def _parse(header: bytes) -> tuple[tuple[int, ...], Encoding]:
         tokenize.TokenError,
     ) as error:
         raise DecodeError(f"its npy header is not valid ({str(error)[:200]})") from None
-    encoding = Encoding(Storage.CONTIGUOUS, dtype, len(shape), fortran and len(shape) > 1)
+    fortran = fortran and len(shape) > 1
+    encoding = Encoding(Storage.CONTIGUOUS, dtype, len(shape), fortran, has_crc=has_crc)
     return tuple(map(int, shape)), encoding
 
 
@@ -91,7 +93,7 @@ def layout_of(file: File, key: str, descriptor: int, extent: Extent, native: boo
         header = _read_header(descriptor, extent)
         if header is None:
             return None
-        shape, encoding = _parse(header)
+        shape, encoding = _parse(header, extent.crc is not None and extent.method is None)
         if encoding.dtype.hasobject:
             member = f"[{key!r}]" if extent.address else ""  # an npy file starts with its array
             raise unreadable(
@@ -112,14 +114,18 @@ def layout_of(file: File, key: str, descriptor: int, extent: Extent, native: boo
 
     reason = "" if native else "native=False"
     if extent.method is None:
+        if surplus:  # `np.load` does not reach the CRC of such a member either
+            encoding = _changed(encoding, has_crc=False)
+        start = zlib.crc32(header)
+        crc = (start - (start >> 31 << 32)) << 32 | (extent.crc or 0)  # it fits a signed integer
         if native:
-            return Layout(encoding, shape, file, extent.address + len(header))
-        chunk = (0, extent.address + len(header), size, 0)
+            return Layout(encoding, shape, file, extent.address + len(header), crc=crc)
+        chunk = (0, extent.address + len(header), size, crc)
     else:
         reason = reason or load_codec(extent.method)
         if surplus or size > _MOST_NATIVE_INFLATE:
             reason = reason or "it cannot be inflated in one piece"
-        chunk = (0, extent.address, extent.stored, extent.crc)
+        chunk = (0, extent.address, extent.stored, extent.crc or 0)
         # The parameter of a zip filter is the number of bytes that follow the array.
         encoding = _changed(encoding, filters=((extent.method, (surplus,)),), skip=len(header))
     encoding = _changed(

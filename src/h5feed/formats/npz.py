@@ -155,15 +155,17 @@ class Npz(Source):
             raise damaged(where(self.file.path, path), error) from None
         return layout
 
-    def values(self, path: str) -> Any:
+    def values(self, path: str, index: Any = ()) -> Any:
         entry = self.directory.find(path)
         if entry is None:
             raise KeyError(path)
         try:
             data = self._extent(entry, path).start(self._descriptor, entry.size)
+            if zlib.crc32(data) != entry.crc:
+                raise DecodeError("its CRC-32 does not match")
         except DecodeError as error:
             raise damaged(where(self.file.path, path), error) from None
-        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)[index]
 
     def children(self, path: str) -> list[str]:
         return list(self.directory.groups.get("/".join(parts(path)), ()))

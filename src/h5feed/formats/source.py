@@ -7,7 +7,7 @@ import enum
 import operator
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,19 @@ def parts(path: str) -> list[str]:
     return [part for part in path.split("/") if part not in ("", ".")]
 
 
+def first_of_each(
+    paths: list[str], identities: list[Hashable], is_link: Callable[[int], bool]
+) -> list[str]:
+    """The first path with each identity. One that goes through a link is taken only if all do.
+    `is_link` takes the number of a path."""
+    if len(set(identities)) == len(paths):
+        return paths
+    chosen: dict[Hashable, int] = {}
+    for number in sorted(range(len(paths)), key=is_link):
+        chosen.setdefault(identities[number], number)
+    return [paths[number] for number in sorted(chosen.values())]
+
+
 class Hierarchy(abc.ABC):
     """Groups and arrays, by path."""
 
@@ -52,8 +65,12 @@ class Hierarchy(abc.ABC):
         """How a message starts."""
 
     def identity(self, path: str) -> Hashable:
-        """Equal for two paths that lead to one group."""
+        """Equal for two paths that lead to one group or array."""
         return path
+
+    def distinct(self, paths: list[str]) -> list[str]:
+        """One path for each thing that these lead to, which is its own if that is among them."""
+        return paths
 
     def lost(self, path: str) -> str:
         """If the path is an external link that cannot be followed, says why. Otherwise empty."""
@@ -151,14 +168,32 @@ class Source(Hierarchy):
     def attribute_names(self, path: str) -> list[str]:
         return []
 
+    def attribute_dtype(self, path: str, name: str) -> np.dtype[Any] | None:
+        """Unlike a scalar value, it has the names of an enum."""
+        return None
+
     def attribute(self, path: str, name: str) -> Any:
         """Raises KeyError if there is none."""
         raise KeyError(name)
 
-    def values(self, path: str) -> Any:
-        """A whole array, as h5py or NumPy reads it. It is for the small ones that describe
-        others."""
+    def values(self, path: str, index: Any = ()) -> Any:
+        """An array or a slice of it, as h5py or NumPy reads it. It is for the small ones that
+        describe others."""
         raise KeyError(path)
+
+    def extents(self, path: str) -> list[tuple[int, bool]]:
+        """The length of each of an array's axes, and whether it is unlimited."""
+        raise KeyError(path)
+
+    def has(self, path: str) -> bool:
+        """Like `kind`, but quicker for a name that is probably not in its group."""
+        return self.kind(path) is not None
+
+    def has_attribute(self, path: str, name: str) -> bool:
+        return False
+
+    def has_attributes(self, path: str) -> bool:
+        return False
 
     def objects(self, path: str) -> list[str]:
         """The groups and arrays below a group, as h5py's `visit` gives them."""

@@ -17,6 +17,7 @@ import math
 import os
 import stat
 import sys
+import time
 import uuid
 from typing import Any
 
@@ -34,7 +35,7 @@ from ..formats.codecs import load_codec
 from ..formats.hdf5.outside import SEARCH_PATHS
 from ..layout import dtypes
 from ..layout.decoding import Decoding
-from ..layout.file import absolute
+from ..layout.file import File, absolute
 from ..layout.layout import Encoding, Recipe, Storage
 from ..read.table import LayoutTable
 from .index import FileIndex, IndexEntries, IndexQuery, Paths
@@ -43,7 +44,7 @@ from .scan import scan
 
 _SIGNATURE = b"\x89h5feed index\r\n\x1a"
 # Raise this whenever the format changes, or what a scan admits to the native path.
-_VERSION = 6
+_VERSION = 7
 
 
 def _fingerprint(query: IndexQuery) -> str:
@@ -66,6 +67,7 @@ def _encoding_from_json(data: dict[str, Any]) -> Encoding:
         "storage": Storage(data["storage"]),
         "dtype": dtypes.from_json(data["dtype"]),
         "chunks": tuple(data["chunks"]),
+        "written": tuple(data["written"]),
         "filters": tuple((number, tuple(values)) for number, values in data["filters"]),
         "fill": bytes.fromhex(data["fill"]),
         "recipe": Recipe(data["recipe"]),
@@ -87,7 +89,30 @@ def _codecs_at_hand(index: FileIndex) -> list[int]:
     return sorted(number for number in used if not load_codec(number))
 
 
-def _encode(index: FileIndex, fingerprint: str) -> list[Any]:
+def _change_time(file: File) -> int | None:
+    """Unlike the modification time, no program can set it, so it gives away a copy that `cp -p`
+    has made over the file. It is None if the file differs from what was indexed."""
+    try:
+        status = os.stat(file.path)
+    except OSError:
+        return None
+    is_same = File.from_status(file.path, status) == file or not file.difference()
+    return status.st_ctime_ns if is_same else None
+
+
+def _change_times(files: FileSet) -> list[int | None]:
+    return map_requests(lambda number: _change_time(files[number]), range(len(files)))
+
+
+def _scan_and_encode(query: IndexQuery, fingerprint: str) -> tuple[FileIndex, list[Any]]:
+    began = time.time_ns()
+    index = scan(query, watch_links=True)
+    # A file that changed during the scan gets a time that will never match.
+    times = [each if each and each <= began else 0 for each in _change_times(index.files)]
+    return index, _encode(index, fingerprint, times)
+
+
+def _encode(index: FileIndex, fingerprint: str, change_times: list[int]) -> list[Any]:
     entries, files = index.entries, index.files
     arrays: list[NDArray[Any]] = [entries.firsts, files.identities]
     for names in (entries.files, entries.keys, files.paths):
@@ -107,6 +132,7 @@ def _encode(index: FileIndex, fingerprint: str) -> list[Any]:
     tables = [{name: add(table) for name, table in each.items()} for each in index.tables]
     header = {
         "fingerprint": fingerprint,
+        "change times": change_times,
         "codecs": _codecs_at_hand(index),
         "arrays": [(array.itemsize, array.shape) for array in arrays],
         "tables": tables,
@@ -121,7 +147,7 @@ def _encode(index: FileIndex, fingerprint: str) -> list[Any]:
 
 
 def _decode(content: memoryview, fingerprint: str) -> FileIndex:
-    """Raises ValueError, among others, unless the content is whole and is for this query."""
+    """Raises ValueError, among others, unless the content is whole, current and for this query."""
     body, checksum = content[: -len(_SIGNATURE) - 4], content[-len(_SIGNATURE) - 4 :][:4]
     if deflate.crc32(body) != int.from_bytes(checksum, "little"):
         raise ValueError("damaged")
@@ -159,21 +185,19 @@ def _decode(content: memoryview, fingerprint: str) -> FileIndex:
     index = FileIndex(entries, files, tables)
     if header["codecs"] != _codecs_at_hand(index):
         raise ValueError("made with other codecs")
+    if not _depends_only_on_files(index) or header["change times"] != _change_times(files):
+        raise ValueError("out of date")
     return index
 
 
-def _is_current(index: FileIndex) -> bool:
-    # These depend on more than the files.
-    if any(
+def _depends_only_on_files(index: FileIndex) -> bool:
+    return not any(
         encoding.problem
         or encoding.caveat
         or encoding.reason == OPEN_FOR_WRITING
         or (encoding.folder and encoding.folder != os.getcwd())
         for encoding in _encodings(index)
-    ):
-        return False
-    files = index.files
-    return not any(map_requests(lambda number: files[number].difference(), range(len(files))))
+    )
 
 
 def _read(path: str) -> bytes:
@@ -232,9 +256,7 @@ def without_cache(files: list[str], cache: Path | None) -> list[str]:
 
 def _load(content: bytes, fingerprint: str) -> FileIndex | None:
     with contextlib.suppress(ValueError, LookupError, TypeError, StopIteration):
-        index = _decode(memoryview(content), fingerprint)
-        if _is_current(index):
-            return index
+        return _decode(memoryview(content), fingerprint)
     return None
 
 
@@ -245,9 +267,9 @@ def load_or_scan(query: IndexQuery, cache: Path | None) -> FileIndex:
     if index := _load(_read(path), fingerprint):
         return index
     _write(path, None)  # before the scan, which can take long
-    index = scan(query, watch_links=True)
+    index, pieces = _scan_and_encode(query, fingerprint)
     _read(path)  # the scan may have taken long enough for another file to appear
-    _write(path, _encode(index, fingerprint))
+    _write(path, pieces)
     return index
 
 
@@ -260,10 +282,11 @@ def load_staged(
     with contextlib.suppress(OSError):
         if cache is None and os.stat(path).st_uid == os.getuid():
             index = _load(_read(path), fingerprint)
-    if index is None:
-        index = scan(query, watch_links=True) if cache is None else load_or_scan(query, cache)
-        if cache is None:
-            save = functools.partial(_write, path, _encode(index, fingerprint))
+    if cache is not None:
+        index = load_or_scan(query, cache)
+    elif index is None:
+        index, pieces = _scan_and_encode(query, fingerprint)
+        save = functools.partial(_write, path, pieces)
     if any(encoding.reason == OPEN_FOR_WRITING for encoding in _encodings(index)):
         return index, None  # what is on disk may not be what h5py reads
     return index, Stage(index.files, folder, save)

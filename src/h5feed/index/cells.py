@@ -3,17 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import h5py
 import numpy as np
 
-from ..layout.layout import Encoding, Recipe
+from ..layout.layout import Recipe
 from ..read.table import ENCODING, SHAPE, LayoutTable
-
-
-def _changed(encoding: Encoding, **changes: Any) -> Encoding:
-    return replace(encoding, decoding=encoding.decoding._replace(**changes))
 
 
 def with_common_cells(table: LayoutTable) -> LayoutTable:
@@ -32,12 +27,12 @@ def with_common_cells(table: LayoutTable) -> LayoutTable:
     row = (-1, *(int(each[0]) if np.ptp(each) == 0 else -1 for each in shapes.T[1:]))
     if width == 2 and len(shorts := np.flatnonzero((shapes == 1).all(axis=0))):
         long = {2: (int(shorts[0]),)}
-        encodings = tuple(_changed(each, axes=long.get(each.ndim)) for each in encodings)
+        encodings = tuple(each.decoded(axes=long.get(each.ndim)) for each in encodings)
         row = (-1,)
     kinds = [encodings[n].decoded_dtype for n in np.unique(arrays[filled, ENCODING])] or [float]
     dtype = h5py.vlen_dtype(np.result_type(*kinds).newbyteorder("="))
     own = tuple(
-        replace(_changed(each, row_shape=row), dtype=dtype) if each.recipe == Recipe.CELLS else each
+        replace(each.decoded(row_shape=row), dtype=dtype) if each.recipe == Recipe.CELLS else each
         for each in table.encodings
     )
     return replace(table, encodings=own, sources=replace(sources, encodings=encodings))

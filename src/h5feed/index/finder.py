@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from ..errors import quoted, some, where
-from ..formats.conventions.common import plain_array, ragged
+from ..formats.conventions.common import plain_array
 from ..formats.conventions.lookup import DecodedTree, layout_for, serves_others
 from ..formats.detect import Container
 from ..formats.source import Hierarchy, Kind, Source, join, parts
@@ -18,6 +18,7 @@ from ..layout.file import File
 from ..layout.layout import Encoding, Layout, Storage, in_memory
 from . import patterns
 from .index import EVERY_ARRAY, IndexField, IndexQuery
+from .ragged import cut_into_rows
 
 MOST_LISTED = 20
 _ABSENT = Encoding(Storage.MEMORY, np.dtype(np.uint8), 1, absent=True)
@@ -70,10 +71,15 @@ def _attribute_layout(source: Source, path: str, name: str, optional: bool) -> L
     if array.dtype.hasobject:
         kind = "empty" if isinstance(value, h5py.Empty) else "made of references or sequences"
         raise TypeError(f"{place}: the attribute {quoted(name)} is {kind}. Use numbers or text.")
-    return in_memory(array, source.file)
+    layout = in_memory(array, source.file)
+    dtype = source.attribute_dtype(path, name) if array.dtype.kind in "iu" else None
+    if dtype is None or not dtype.metadata:
+        return layout
+    dtype = dtype.newbyteorder(array.dtype.byteorder)
+    return layout._replace(encoding=Encoding(Storage.MEMORY, dtype, array.ndim))
 
 
-def _layout(source: Source, path: str, decode: bool | None, stored: Layout | None = None) -> Layout:
+def _layout(source: Source, path: str, decode: bool, stored: Layout | None = None) -> Layout:
     layout = layout_for(source, path, stored or source.layout(path), decode)
     if layout is None:
         raise _Missing(source, path)
@@ -81,30 +87,33 @@ def _layout(source: Source, path: str, decode: bool | None, stored: Layout | Non
 
 
 def _field_layout(
-    source: Source, entry: str, name: str, field: IndexField, itself: Layout | None
+    source: Source, entry: str, name: str, field: IndexField, stored: Layout | None
 ) -> Layout:
+    """`stored` is the array's stored layout, if that is at hand."""
     path = join(entry, name)
     if field.attribute is not None:
         return _attribute_layout(source, path, field.attribute, field.optional)
-    layout = _layout(source, path, field.decode, itself if name == "." else None)
-    if field.offsets is None:
+    layout = _layout(source, path, field.decode, stored)
+    if field.offsets is None and field.counts is None:
         return layout
-    offsets = join(entry, field.offsets)
-    return ragged(source, (path, layout), (offsets, _layout(source, offsets, False)))
+
+    def find(key: str) -> tuple[str, Layout]:
+        return join(entry, key), _layout(source, join(entry, key), False)
+
+    return cut_into_rows(source, (path, layout), field, find)
 
 
-def _matches(source: Source, entry: str, field: IndexField, required: bool) -> list[str]:
+def _matches(decoded: DecodedTree, entry: str, field: IndexField, required: bool) -> list[str]:
     """The arrays that fit a field's key. Like it, their paths start at the entry or the root."""
-    key, tree = field.key or "", DecodedTree(source) if field.decode else source
+    source, key = decoded.source, field.key or ""
+    tree = decoded if field.decode else source
     base = "" if key.startswith("/") else "/".join(parts(entry))
     if source.kind(base) is None:
         raise _Missing(source, entry)
     found = patterns.match(tree, key, base) if source.kind(base) is Kind.GROUP else []
-    arrays = [
-        path for path in found if DecodedTree(source).kind(path) is Kind.ARRAY or source.lost(path)
-    ]
+    arrays = [path for path in found if decoded.kind(path) is Kind.ARRAY or source.lost(path)]
     if field.decode:
-        arrays = [path for path in arrays if not serves_others(source, path, source.layout(path))]
+        arrays = [path for path in arrays if not decoded.serves_others(path)]
     if required and not arrays:
         inside = some(source.children(base)) if source.kind(base) is Kind.GROUP else "no keys"
         there = f"it matches only the groups {some(found)}" if found else f"it has {inside}"
@@ -113,21 +122,22 @@ def _matches(source: Source, entry: str, field: IndexField, required: bool) -> l
     return ["/" * key.startswith("/") + path.removeprefix(base).lstrip("/") for path in arrays]
 
 
-def _arrays(source: Source, entry: str, decode: bool | None) -> list[str]:
-    if source.kind(entry) is None:
+def _arrays(decoded: DecodedTree, entry: str, decode: bool) -> list[str]:
+    source = decoded.source
+    tree = decoded if decode else source
+    if (kind := tree.kind(entry)) is None:
         raise _Missing(source, entry)
-    tree = DecodedTree(source) if decode else source
-    names = ["."] if tree.kind(entry) is Kind.ARRAY else tree.arrays(entry, aliases=True)
+    names = ["."] if kind is Kind.ARRAY else tree.arrays(entry, aliases=True)
     if not names:
         raise ValueError(f"{where(source.file.path, entry or None)} holds no array. Leave it out.")
     return names
 
 
-def _only_array(source: Source, entry: str, decode: bool | None) -> str:
-    names = _arrays(source, entry, decode)
+def _only_array(decoded: DecodedTree, entry: str, decode: bool) -> str:
+    source, names = decoded.source, _arrays(decoded, entry, decode)
     if len(names) > 1 and not decode:  # they may be the parts of a sparse matrix
         with contextlib.suppress(ValueError):
-            (name,) = _arrays(source, entry, True)
+            (name,) = _arrays(decoded, entry, True)
             return name
     if len(names) > 1:
         raise ValueError(
@@ -171,7 +181,7 @@ class Finder:
             # Leave out the groups. Their arrays match too, and would otherwise appear twice.
             above = {key[:at] for key in found for at, char in enumerate(key) if char == "/"}
             found = [key for key in found if key not in above]
-        return found, True
+        return source.distinct(found), True
 
     def _suits(self, source: Source, entry: str, itself: Layout | None) -> bool:
         kind = Kind.ARRAY if itself else self._tree(source).kind(entry)
@@ -190,12 +200,13 @@ class Finder:
             self._globs[number] = key == EVERY_ARRAY or not literal
         return self._globs[number]
 
-    def _names(self, number: int, field: IndexField, source: Source, entry: str) -> list[str]:
+    def _names(self, number: int, field: IndexField, decoded: DecodedTree, entry: str) -> list[str]:
         """The arrays of a glob."""
+        source = decoded.source
         if field.key == EVERY_ARRAY:
-            names = _arrays(source, entry, field.decode)
+            names = _arrays(decoded, entry, field.decode)
         else:
-            names = _matches(source, entry, field, number not in self._every)
+            names = _matches(decoded, entry, field, number not in self._every)
         known = self._every.setdefault(number, dict.fromkeys(names))
         if extra := [name for name in names if name not in known]:
             raise ValueError(
@@ -210,15 +221,17 @@ class Finder:
         arrays = []
         for number, field in enumerate(self._query.fields):
             source, itself = sources[field.files], None if field.files else own
+            decoded = DecodedTree(source)
             if field.key is None:
-                names = ["." if itself else _only_array(source, entry, field.decode)]
+                names = ["." if itself else _only_array(decoded, entry, field.decode)]
             elif field.attribute is None and self._is_glob(number, field.key, source, entry):
-                names = self._names(number, field, source, entry)
+                names = self._names(number, field, decoded, entry)
             else:
                 names = [field.key or "."]
             for name in names:
+                stored = itself if name == "." else decoded.layouts.get(join(entry, name))
                 try:
-                    layout = _field_layout(source, entry, name, field, itself)
+                    layout = _field_layout(source, entry, name, field, stored)
                 except _Missing:
                     if not field.optional or not _lacks(source, join(entry, name)):
                         raise

@@ -23,8 +23,10 @@ class IndexField(NamedTuple):
     key: str | None  # relative to the entry; None is its only array
     attribute: str | None = None
     files: int = 0  # which of the query's lists to look in
-    offsets: str | None = None  # the array that cuts it into ragged rows
-    decode: bool | None = False  # None notes a convention that is ignored
+    # What cuts it into ragged rows: an array of offsets, a pair for starts and stops, or counts.
+    offsets: str | tuple[str | None, str | None] | None = None
+    counts: str | None = None
+    decode: bool = False
     optional: bool = False  # whether an entry may lack it
 
 

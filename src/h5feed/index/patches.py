@@ -19,6 +19,7 @@ class PatchOptions(NamedTuple):
     stride: tuple[int, ...]
     centers: Any
     shortest: bool
+    chosen: bool = True  # false where `axes` is only the default
 
 
 def _centers_of(given: Any, rank: int, place: str) -> Integers:

@@ -5,21 +5,22 @@ from __future__ import annotations
 import contextlib
 import errno
 import fnmatch
+import functools
 import io
 import itertools
 import os
 import re
-import warnings
+import stat
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from ..errors import where
+from ..errors import some, where
 from ..files.names import decode
 from ..files.waiting import map_requests
-from ..formats.detect import SUFFIXES, is_data
-from ..formats.source import Hierarchy, Kind, join, parts
+from ..formats.detect import Content, content_of
+from ..formats.source import Hierarchy, Kind, first_of_each, join, parts
 from ..layout.file import absolute
 
 Path = str | os.PathLike[str]
@@ -89,26 +90,32 @@ class _Disk(Hierarchy):
 
     def __init__(self, pattern: str) -> None:
         self._pattern = pattern
+        self.closed: dict[str, None] = {}  # the folders that could not be looked into
 
     def place(self) -> str:
         return where(self._pattern)
 
+    def _note_closed(self, folder: str) -> None:
+        if os.path.basename(folder) != "lost+found":  # which only root may read, on any disk
+            self.closed[f"/{folder}"] = None
+
     def kind(self, path: str) -> Kind | None:
         if os.path.isdir(f"/{path}"):
             return Kind.GROUP
-        # A broken link counts, so that opening it says what is missing.
-        return Kind.ARRAY if os.path.lexists(f"/{path}") else None
+        try:
+            os.lstat(f"/{path}")
+        except PermissionError:
+            self._note_closed(os.path.dirname(path))
+            return None
+        except (OSError, ValueError):
+            return None
+        return Kind.ARRAY  # a broken link counts, so that opening it says what is missing
 
     def children(self, path: str) -> list[str]:
         try:
             return os.listdir(f"/{path}")
         except PermissionError:
-            if os.path.basename(path) != "lost+found":  # which only root may read, on any disk
-                warnings.warn(
-                    f"{where(self._pattern)} passes over {where(f'/{path}')}, which you may not "
-                    "read. If it holds data, ask its owner for access.",
-                    stacklevel=1,
-                )
+            self._note_closed(path)
             return []
 
     def is_link(self, path: str) -> bool:
@@ -116,6 +123,14 @@ class _Disk(Hierarchy):
 
     def identity(self, path: str) -> Hashable:
         return os.path.realpath(f"/{path}")
+
+
+def _closed(pattern: str, folders: list[str]) -> PermissionError:
+    return PermissionError(
+        errno.EACCES,
+        f"{where(pattern)} may have data in {some(naturally(folders), len(folders))}, which you "
+        "may not read. Ask the owner for access, or name the other folders in a list.",
+    )
 
 
 def _no_files(path: str, cause: str) -> FileNotFoundError:
@@ -138,24 +153,53 @@ def _without_folders(paths: list[str]) -> list[str]:
     return [path for path in paths if path not in folders]
 
 
-def _is_data_file(path: str) -> bool:
-    if _LEFTOVER.search(path):
-        return False
-    return path.lower().endswith(SUFFIXES) or (os.path.exists(path) and is_data(path))
+def _each_once(paths: list[str]) -> list[str]:
+    """One name for each file, however many symbolic or hard links lead to it."""
+    real_folder = functools.cache(os.path.realpath)
+
+    def identify(path: str) -> tuple[Hashable, bool]:
+        folder, name = os.path.split(path)
+        real = os.path.join(real_folder(folder), name)
+        with contextlib.suppress(OSError):  # opening it will say what is wrong
+            if stat.S_ISLNK((status := os.lstat(path)).st_mode):
+                status, real = os.stat(path), os.path.realpath(path)
+            if status.st_nlink > 1:  # some mounts give inode numbers that mean nothing otherwise
+                return (status.st_dev, status.st_ino), real != path
+        return real, real != path
+
+    found = map_requests(identify, paths) if len(paths) > 1 else [("", False)] * len(paths)
+    return first_of_each(paths, [each for each, _ in found], lambda n: found[n][1])
+
+
+def _family(path: str) -> str:
+    """Equal for files that are probably of one kind."""
+    return os.path.splitext(path)[1].lower() or _DIGITS.sub("0", path)
 
 
 def _in_folder(path: str) -> list[str]:
-    names = naturally(name for name in os.listdir(path) if not name.startswith("."))
-    paths = _without_folders([os.path.join(path, name) for name in names])
-    found = list(itertools.compress(paths, map_requests(_is_data_file, paths)))
-    if not found:
+    """A file that should be data and cannot be read is kept, so that opening it says why."""
+    try:
+        names = naturally(name for name in os.listdir(path) if not name.startswith("."))
+    except PermissionError:
+        raise _closed(path, [path]) from None
+    paths = _without_folders([os.path.join(path, x) for x in names if not _LEFTOVER.search(x)])
+    contents = dict(zip(paths, map_requests(content_of, paths), strict=True))
+    families = {_family(each) for each in paths if contents[each] is Content.DATA}
+
+    def is_wanted(path: str) -> bool:
+        if contents[path] is Content.COMPRESSED:  # unless it is kept beside what it unpacks to
+            return os.path.splitext(path)[0] not in contents
+        is_sibling = contents[path] is Content.UNKNOWN and _family(path) in families
+        return contents[path] is Content.DATA or is_sibling
+
+    if not (found := list(filter(is_wanted, paths))):
         raise _no_files(path, "is a directory with no HDF5, npz or npy file directly in it")
     return found
 
 
-def _literally(paths: list[str]) -> list[str]:
+def _literally(paths: list[str], thin: Callable[[list[str]], list[str]]) -> list[str]:
     folders = _folders_among(paths)
-    return [each for path in paths for each in (_in_folder(path) if path in folders else [path])]
+    return [x for path in paths for x in (thin(_in_folder(path)) if path in folders else [path])]
 
 
 def _listed(entries: Any, argument: str, kinds: Any) -> list[Any]:
@@ -177,21 +221,25 @@ def _listed(entries: Any, argument: str, kinds: Any) -> list[Any]:
     return listed
 
 
-def find_files(files: Files, argument: str = "files") -> list[str]:
-    """Absolute paths."""
+def find_files(files: Files, argument: str = "files", links: bool = False) -> list[str]:
+    """Absolute paths. With `links`, a directory or glob gives every name that a file has."""
+    thin: Callable[[list[str]], list[str]] = list if links else _each_once
     if not isinstance(files, str | bytes | os.PathLike):
         paths = [absolute(entry) for entry in _listed(files, argument, str | bytes | os.PathLike)]
         paths = naturally(paths) if isinstance(files, set | frozenset) else paths
-        return _literally(paths)
+        return _literally(paths, thin)
     if not os.fspath(files):
         raise FileNotFoundError(errno.ENOENT, f"`{argument}` is an empty string. Give a path.")
     path = absolute(files)
     if os.path.lexists(path) or not is_glob(os.fsdecode(files)):
-        return _literally([path])
-    found = _without_folders([f"/{each}" for each in match(_Disk(path), path)])
+        return _literally([path], thin)
+    disk = _Disk(path)
+    found = _without_folders([f"/{each}" for each in match(disk, path)])
+    if disk.closed:
+        raise _closed(path, list(disk.closed))
     if not found:
         raise _no_files(path, "matches no file")
-    return found
+    return thin(found)
 
 
 def tidy_keys(keys: Keys | None, argument: str) -> str | list[str] | None:

@@ -17,6 +17,7 @@ class RowOptions(NamedTuple):
     stride: int
     across_files: bool
     shortest: bool
+    chosen: bool = True  # false where `axes` is only the default
 
 
 class RowField(NamedTuple):

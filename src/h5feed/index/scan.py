@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..errors import some
+from ..errors import FormatError, is_interrupt, some
 from ..files.fileset import FileSet
 from ..files.names import Names, NamesBuilder
 from ..layout.file import File
@@ -18,6 +18,8 @@ from .finder import MOST_LISTED, Absence, Finder, Finding, Opened
 from .index import FileIndex, IndexEntries, IndexField, IndexQuery, Paths
 from .processes import find_in_all
 from .progress import LateProgress
+
+_MOST_EXPLAINED = 10
 
 
 class _Collector:
@@ -99,11 +101,37 @@ class _Scan:
         return FileIndex(entries, files, [each.build(entries, files) for each in self._collectors])
 
 
+def _all_failures(failures: dict[str, OSError], total: int) -> OSError:
+    errors = list({str(error): error for error in failures.values()}.values())
+    if len(errors) == 1:
+        return errors[0]
+    lines = [error.strerror or str(error) for error in errors[:_MOST_EXPLAINED]]
+    if others := list(failures)[len(lines) :]:
+        lines.append(f"The others are {some(others, len(others))}.")
+    message = "\n  ".join([f"{len(failures):,} of {total:,} files cannot be read:", *lines])
+    if len({(type(error), error.errno) for error in errors}) > 1:
+        return FormatError(message)
+    return (
+        type(errors[0])(errors[0].errno, message) if errors[0].errno else type(errors[0])(message)
+    )
+
+
 def scan(query: IndexQuery, watch_links: bool = False) -> FileIndex:
     """With `watch_links`, the index lists every file that an external link led through."""
     files = find_in_all(Finder(query, watch_links), len(query.files[0]))
     with LateProgress("Indexing") as progress, contextlib.closing(files):
         work = _Scan(query, progress)
-        for findings in files:
-            work.add_file(findings)
+        failures: dict[str, OSError] = {}
+        for path, findings in zip(query.files[0], files, strict=True):
+            try:
+                work.add_file(findings)
+            except OSError as error:  # the other files are looked at too, to name all the bad ones
+                if is_interrupt(error):
+                    raise
+                failures[path] = error
+            except (LookupError, ValueError, TypeError) as error:
+                if not failures or is_interrupt(error):
+                    raise
+        if failures:
+            raise _all_failures(failures, len(query.files[0]))
         return work.finish()

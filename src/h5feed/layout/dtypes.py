@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 
 _CLASSES = {"str": str, "bytes": bytes, "object": h5py.Reference, "region": h5py.RegionReference}
 
+# Marks in a dtype's metadata: that times are given as counts of their unit even if no dtype is
+# asked for, and the text that stands for a missing one.
+COUNTS, MISSING = "counts", "missing"
 # A variable-length value as a file stores it: its length, and its object in the global heap.
 HEAP_ELEMENT = np.dtype([("length", "<u4"), ("address", "<u8"), ("number", "<u4")])
 
@@ -26,6 +29,40 @@ def sequence_dtype(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
     if isinstance(element, np.dtype):
         return None if element.hasobject or element.subdtype or not element.itemsize else element
     return None if element is None else np.dtype(np.uint8)
+
+
+def mark_of(dtype: np.dtype[Any], name: str) -> Any:
+    return dtype.metadata.get(name) if dtype.metadata else None
+
+
+def enum_codes(dtype: np.dtype[Any]) -> dict[Any, int] | None:
+    """The code of each of an enum's names. It is None for any other dtype."""
+    if (codes := mark_of(dtype, "enum")) is None:
+        return None
+    return {
+        name.decode("utf-8", "surrogateescape") if isinstance(name, bytes) else name: int(code)
+        for name, code in codes.items()
+    }
+
+
+def leaves(dtype: np.dtype[Any], path: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]:
+    """The dtype of each member that is not itself a compound, by the names that lead to it."""
+    if dtype.subdtype:
+        return leaves(dtype.base, path)
+    if not dtype.names:
+        return {path: dtype}
+    return {k: v for name in dtype.names for k, v in leaves(dtype[name], (*path, name)).items()}
+
+
+def with_leaves(dtype: np.dtype[Any], new: dict[tuple[str, ...], Any]) -> np.dtype[Any]:
+    """A packed dtype with the same members, of which those in `new` have another type."""
+    if dtype.subdtype:
+        return np.dtype((with_leaves(dtype.base, new), dtype.shape))
+    if not dtype.names:
+        leaf: np.dtype[Any] = new.get((), dtype)
+        return leaf
+    inner = {name: {k[1:]: v for k, v in new.items() if k[0] == name} for name in dtype.names}
+    return np.dtype([(name, with_leaves(dtype[name], inner[name])) for name in dtype.names])
 
 
 def compound(members: Sequence[tuple[str, Any, int]], itemsize: int) -> np.dtype[Any]:
@@ -97,14 +134,13 @@ def to_json(dtype: np.dtype[Any]) -> dict[str, Any]:
         elif isinstance(value, type):
             marks[mark] = {"class": next(name for name in _CLASSES if _CLASSES[name] is value)}
         elif isinstance(value, dict):
-            marks[mark] = {"enum": [(ascii(name), int(value[name])) for name in value]}
+            marks[mark] = {"enum": list((enum_codes(dtype) or {}).items())}
         else:
             marks[mark] = {"value": value}
     return {"type": dtype.str, "marks": marks}
 
 
 def from_json(data: dict[str, Any]) -> np.dtype[Any]:
-    """The inverse of `to_json`, except that an enum comes back as its plain integer type."""
     if "base" in data:
         return np.dtype((from_json(data["base"]), tuple(data["shape"])))
     if "members" in data:
@@ -116,7 +152,7 @@ def from_json(data: dict[str, Any]) -> np.dtype[Any]:
             marks[mark] = from_json(value["dtype"])
         elif "class" in value:
             marks[mark] = _CLASSES[value["class"]]
-        elif "value" in value:
-            marks[mark] = value["value"]
+        else:
+            marks[mark] = dict(value["enum"]) if "enum" in value else value["value"]
     plain: np.dtype[Any] = np.dtype(str(data["type"]))
     return np.dtype(plain, metadata=marks) if marks else plain

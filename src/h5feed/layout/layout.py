@@ -67,11 +67,17 @@ class Recipe(str, enum.Enum):
     SPARSE = "sparse rows"  # values, the offsets of the rows, and each value's column
     RAGGED = "ragged rows"  # values, and the offsets of the rows
     RAGGED_BY_ENDS = "ragged rows, by their ends"  # values, and the end of each row
-    CONVERTED = "converted"  # text or compounds, which get the derived array's dtype
+    RAGGED_BY_RANGES = "ragged rows, by their starts and stops"  # values, starts, and stops
+    CONVERTED = "converted"  # values, which get the derived array's dtype, time unit or codes
+    RESIZED = "cut or filled at its end"  # values, of which it takes the `written` part
     CATEGORICAL = "categorical"  # codes, and the categories, which index/categories.py replaces
     NULLABLE = "nullable"  # values, and a mask that is true where they are missing
     SIDE_BY_SIDE = "blocks of columns"  # an array for each member of the compound
     CELLS = "an array for each row"  # those arrays
+
+
+# The recipes whose rows are runs of their first source.
+RAGGED_RECIPES = (Recipe.RAGGED, Recipe.RAGGED_BY_ENDS, Recipe.RAGGED_BY_RANGES)
 
 
 @dataclass(frozen=True)
@@ -85,6 +91,10 @@ class Encoding:
     chunks: tuple[int, ...] = ()  # empty where the whole array is one chunk
     filters: Filters = ()
     fill: bytes = b""  # one element, for chunks that were never written
+    # If the end of an axis was never written: how far the written part reaches on each axis.
+    written: tuple[int, ...] = ()
+    fill_is_set: bool = False  # in that case, whether the writer chose the value that stands there
+    has_crc: bool = False  # whether it is a stored zip member, with `Layout.crc`
     skip: int = 0  # bytes in a decoded chunk before its first element
     heap_base: int = 0  # where in the file the addresses of variable-length values count from
     added_axes: int = 0  # for h5py: how many of the last axes come from an array type
@@ -101,7 +111,8 @@ class Encoding:
     meaning: str = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "meaning", repr(dtypes.to_json(self.dtype)))
+        view = None if self.decoding.view is None else dtypes.to_json(self.decoding.view)
+        object.__setattr__(self, "meaning", repr([dtypes.to_json(self.dtype), view]))
 
     @property
     def native(self) -> bool:
@@ -124,6 +135,10 @@ class Encoding:
     def axes(self) -> tuple[int, ...]:
         """The stored axis behind each axis that a user sees."""
         return tuple(range(self.ndim)) if self.decoding.axes is None else self.decoding.axes
+
+    def decoded(self, **changes: Any) -> Encoding:
+        """The same encoding, with changes to its decoding."""
+        return replace(self, decoding=self.decoding._replace(**changes))
 
     @property
     def zipped(self) -> bool:
@@ -162,6 +177,8 @@ class Layout(NamedTuple):
     # For a virtual or derived array: each source's key and layout.
     sources: tuple[tuple[str, Any], ...] = ()
     marks: tuple[str, ...] = ()  # those of its attributes that may belong to a convention
+    # For a stored zip member: the CRC-32 of its header in the upper half, and its own in the lower.
+    crc: int = 0
 
     @property
     def nbytes(self) -> int:
@@ -169,8 +186,7 @@ class Layout(NamedTuple):
 
     def decoded(self, **changes: Any) -> Layout:
         """The same array, with changes to its decoding."""
-        decoding = self.encoding.decoding._replace(**changes)
-        return self._replace(encoding=replace(self.encoding, decoding=decoding))
+        return self._replace(encoding=self.encoding.decoded(**changes))
 
 
 @functools.lru_cache(maxsize=256)
@@ -190,3 +206,18 @@ def derived(
 ) -> Layout:
     encoding = Encoding(Storage.DERIVED, dtype, len(shape), recipe=recipe)
     return Layout(encoding, shape, sources[0][1].file, sources=tuple(sources))
+
+
+def resized(encoding: Encoding, written: tuple[int, ...], fill: Any) -> Encoding:
+    """For an array that has another's decoded values within `written`, and then `fill`."""
+    dtype = encoding.decoded_dtype
+    return Encoding(
+        Storage.DERIVED,
+        dtype,
+        encoding.ndim,
+        fill=b"" if dtype.hasobject or fill is None else np.array(fill, dtype).tobytes(),
+        written=written,
+        fill_is_set=True,
+        recipe=Recipe.RESIZED,
+        decoding=encoding.decoding.applied(),
+    )

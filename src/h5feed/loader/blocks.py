@@ -21,7 +21,7 @@ from ..dataset.flatten import flatten
 from ..index.patches import PatchIndex
 from ..index.rows import RowIndex
 from ..index.tiles import Tiles
-from ..layout.layout import Recipe
+from ..layout.layout import RAGGED_RECIPES, Recipe
 from ..layout.selection import Integers, counting
 from ..read.table import ENCODING, OFFSET, SHAPE, LayoutTable
 
@@ -29,7 +29,7 @@ _BLOCK_BYTES = 1 << 20  # where there are no chunks: enough to make a seek worth
 _BLOCK_SAMPLES = 64  # where nothing is known of the layout
 FEW_SAMPLES = 1024
 _DECODING_COST = 16  # against copying
-_BY_OFFSETS = (Recipe.SPARSE, Recipe.RAGGED, Recipe.RAGGED_BY_ENDS)
+_BY_OFFSETS = (Recipe.SPARSE, *RAGGED_RECIPES)
 
 
 class Blocks(NamedTuple):

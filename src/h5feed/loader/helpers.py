@@ -20,6 +20,15 @@ _TRIALS_TOGETHER = 4
 _LEAST_GAIN = 1.1
 
 
+def _current_device() -> int | None:
+    """None until the program has used an accelerator, because asking would start its driver."""
+    is_unused = torch.backends.cuda.is_built() and not torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    if is_unused or not torch.accelerator.is_available():
+        return None
+    is_single = torch.backends.mps.is_built()  # Apple's has no number to set
+    return None if is_single else torch.accelerator.current_device_index()
+
+
 class Future:
     """Work for a Python thread. It has a bare lock, because an interrupt at the wrong moment leaves
     the conditions in `concurrent.futures` locked."""
@@ -28,19 +37,30 @@ class Future:
         self._work, self._pending = work, threading.Lock()
         self._outcome: list[Any] = []
         self._modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()  # the caller's
+        self._device = _current_device()
         self._pending.acquire()
+
+    @property
+    def done(self) -> bool:
+        return bool(self._outcome)
 
     def run(self) -> None:
         try:
+            if self._device is not None:  # a new thread would use the first device on every rank
+                torch.accelerator.set_device_index(self._device)
             with torch.inference_mode(self._modes[0]), torch.set_grad_enabled(self._modes[1]):
                 self._outcome = [self._work(), None]
         except BaseException as error:
             self._outcome = [None, error]
         self._pending.release()
 
-    def result(self) -> Any:
+    def wait(self) -> None:
         with self._pending:
-            value, error = self._outcome
+            pass
+
+    def result(self) -> Any:
+        self.wait()
+        value, error = self._outcome
         if error is not None:
             raise error
         return value
@@ -60,16 +80,12 @@ def _use_one_core() -> None:
 class _Helper(threading.Thread):
     """As a daemon it never keeps a program alive. `_stop_helpers` ends it before Python does."""
 
-    def __init__(
-        self, owner: Callable[[], Any], futures: queue.SimpleQueue[Any], device: int | None
-    ) -> None:
+    def __init__(self, owner: Callable[[], Any], futures: queue.SimpleQueue[Any]) -> None:
         super().__init__(name="h5feed", daemon=True)
-        self.owner, self.futures, self._device = owner, futures, device
+        self.owner, self.futures = owner, futures
 
     def run(self) -> None:
         _use_one_core()
-        if self._device is not None:  # or pinning would open a context on the first device
-            torch.accelerator.set_device_index(self._device)
         while isinstance(future := self.futures.get(), Future) and self.owner() is not None:
             future.run()
             del future
@@ -91,15 +107,14 @@ def _stop_helpers() -> None:
 class Helpers:
     """Up to `count` threads, which leave by themselves once this object is dropped."""
 
-    def __init__(self, count: int, pin: bool) -> None:
+    def __init__(self, count: int) -> None:
         self.count = 0
         self._futures: queue.SimpleQueue[Any] = queue.SimpleQueue()
         # The callback is all the finaliser that there is: it wakes the helpers, who then leave.
         owner = weakref.ref(self, self._futures.put)
-        device = torch.accelerator.current_device_index() if pin else None
         with contextlib.suppress(RuntimeError):  # with no thread, the caller does the work
             for _ in range(count):
-                _Helper(owner, self._futures, device).start()
+                _Helper(owner, self._futures).start()
                 self.count += 1
 
     def submit(self, work: Callable[[], Any]) -> Future:

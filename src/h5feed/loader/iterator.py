@@ -15,6 +15,9 @@ from .stats import NO_COST, Cost, Meter, count_samples, size_of
 class Executor(Protocol):
     """Runs the batches of an order ahead of time: on threads, or in a DataLoader's workers."""
 
+    @property
+    def holds_transforms_back(self) -> bool: ...
+
     def take(self, number: int) -> tuple[Any, Cost]:
         """After an interrupt, it is asked for the same batch again."""
 
@@ -59,6 +62,7 @@ class LoaderIterator:
             if isinstance(error, StopIteration):
                 raise RuntimeError("The dataset raised StopIteration in mid-epoch.") from error
             raise
+        self._meter.held_back = self._executor.holds_transforms_back
         self._meter.add(start, order.seconds, cost)
         # Python handles signals only at calls and loops, and there are none from here on.
         order.position = order.delivered = number + 1

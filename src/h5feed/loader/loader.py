@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from ..dataset.concatenation import require_one_meaning
 from ..dataset.flatten import flatten
 from .iterator import Executor, LateIterator, LoaderIterator, MeteredIterator
 from .order import NOT_BEGUN, Order, SavedOrder
@@ -47,7 +48,8 @@ class Loader(DataLoader[Any]):
 
     `batch_transform` is called on each collated batch, and its result is the batch. If it has a
     `generator` parameter, it gets a `torch.Generator` that is seeded for that batch. It runs ahead
-    of the training loop, as the fields' transforms do, on several threads or in the workers.
+    of the training loop, as the fields' transforms do, on several threads or in the workers. One
+    that uses a global random generator runs as it would in a `DataLoader` instead.
     """
 
     def __init__(
@@ -76,6 +78,8 @@ class Loader(DataLoader[Any]):
         for name, value in (("num_threads", num_threads), ("prefetch_factor", prefetch_factor)):
             if value is not None and operator.index(value) < 0:
                 raise ValueError(f"`{name}` must not be negative, and is {value}.")
+        if inner := flatten(dataset, overridden_too=True):
+            require_one_meaning([(x._contents, x.transform is not None) for x in inner.datasets])
         flat = (
             flatten(dataset)
             if collate_fn is None and (batch_size or batch_sampler is not None)

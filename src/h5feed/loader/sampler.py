@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,6 +28,13 @@ def _positive(value: int | None, argument: str) -> int | None:
 
 def _has_group() -> bool:
     return distributed.is_available() and distributed.is_initialized()
+
+
+def _in_accelerate() -> bool:
+    """Whether a loader that Accelerate has prepared is asking, which shards the batches itself.
+    Nothing tells a sampler that it was wrapped, and a loader beside it may not have been."""
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return "accelerate.data_loader" in callers
 
 
 class _Indices(Iterator[int]):
@@ -92,7 +99,7 @@ class BlockShuffleSampler(DistributedSampler[int]):
         num_replicas: int | None = None,
         rank: int | None = None,
     ) -> None:
-        self._follows_group = num_replicas is None and rank is None and not _has_group()
+        self._follows_group = num_replicas is None and rank is None
         if not _has_group():
             if num_replicas not in (None, 1) and rank is None:
                 raise ValueError("There is no process group, so `num_replicas` needs a `rank`.")
@@ -109,14 +116,21 @@ class BlockShuffleSampler(DistributedSampler[int]):
         self._advances = True
 
     def _follow_group(self) -> None:
-        """Shards a sampler that was built before the process group. Accelerate shards by itself."""
-        if not self._follows_group or not _has_group():
+        """Takes the ranks from the process group, which may have been made after this sampler."""
+        if not _has_group():
             return
-        accelerate = getattr(sys.modules.get("accelerate.state"), "PartialState", None)
-        if not getattr(accelerate, "_shared_state", None):
-            self.num_replicas, self.rank = distributed.get_world_size(), distributed.get_rank()
-            self.num_samples = -(-int(self._bounds[-1]) // self.num_replicas)
-            self.total_size = self.num_samples * self.num_replicas
+        if not self._follows_group:
+            if self.num_replicas > 1 and distributed.get_world_size() > 1 and _in_accelerate():
+                raise ValueError(
+                    "Accelerate divides the batches among the ranks itself, so this sampler's "
+                    f"`num_replicas={self.num_replicas}` would leave most of the data out. Leave "
+                    "out `num_replicas` and `rank`."
+                )
+            return
+        ranks = distributed.get_world_size(), distributed.get_rank()
+        self.num_replicas, self.rank = (1, 0) if _in_accelerate() else ranks
+        self.num_samples = -(-int(self._bounds[-1]) // self.num_replicas)
+        self.total_size = self.num_samples * self.num_replicas
 
     def __len__(self) -> int:
         self._follow_group()

@@ -75,6 +75,7 @@ class LoaderStats(Mapping[str, float]):
     bytes_to_stage: int = 0  # in all, so with those that are staged already
     _workers: int = 0
     _fallback: bool = False
+    _held_back: bool = False
 
     def __iter__(self) -> Iterator[str]:
         return (name for name in vars(self) if not name.startswith("_"))
@@ -88,6 +89,11 @@ class LoaderStats(Mapping[str, float]):
 
     def _remedy(self, stage: str) -> str:
         workers = "Raise `num_workers`" if self._workers else "Set `num_workers`"
+        if self._held_back and stage.endswith("transform"):
+            return (
+                "A transform uses a global random generator, so it runs in the loop's own thread. "
+                "Set `num_workers`, or draw from the `generator` that a `batch_transform` can take."
+            )
         if stage == "read":
             if self._fallback:
                 return f"h5py or NumPy reads some field, and `explain()` says why. {workers}."
@@ -135,6 +141,8 @@ class LoaderStats(Mapping[str, float]):
 class Meter:
     """The running totals of one iterator. Its clock runs until the latest `next` returned."""
 
+    held_back = False  # whether a transform cannot run ahead, because it uses a global generator
+
     def __init__(self, workers: int, fallback: bool) -> None:
         self._costs: list[Any] = [NO_COST]  # they are added up now and then, which is faster
         self._began = self._ended = perf_counter()
@@ -156,4 +164,4 @@ class Meter:
         seconds = self._ended - self._began
         waiting = seconds and self._waited / seconds
         figures: Any = (*self._totals(), self._ordering, seconds, waiting, *staging, *self._setting)
-        return LoaderStats(*figures)
+        return LoaderStats(*figures, self.held_back)  # type: ignore[call-arg]

@@ -3,10 +3,14 @@
 The core's threads do the native reads. Work that needs Python, which is a transform or a read
 through h5py, gets Python threads as well. Both kinds leave by themselves once the executor is
 dropped.
+
+The user's transforms first run on one batch in the thread that iterates. Any that use a global
+random generator stay there, and the others move to the threads.
 """
 
 from __future__ import annotations
 
+import enum
 import functools
 import warnings
 from collections.abc import Callable
@@ -20,6 +24,7 @@ from ..dataset import memory
 from ..errors import is_interrupt
 from ..files import limits
 from ..read.reads import Pool
+from .global_rng import Watch, global_states
 from .helpers import Future, Helpers, Turns
 from .order import NoBatch, Order
 from .stages import Planned, Stages
@@ -41,10 +46,18 @@ def can_pin() -> bool:
     return False
 
 
+class _Work(enum.IntEnum):
+    """How far the helper threads take a batch."""
+
+    READ = 0
+    FIELDS = 1  # they also run the fields' transforms
+    ALL = 2
+
+
 class _Ahead(NamedTuple):
     planned: Planned
-    future: Future | None
-    whole: bool  # whether the future gives the finished batch, or only reads it
+    future: Future | None = None
+    work: _Work = _Work.READ
 
 
 def _finish(stages: Stages, planned: Planned, pin: bool) -> tuple[Any, Cost]:
@@ -53,11 +66,12 @@ def _finish(stages: Stages, planned: Planned, pin: bool) -> tuple[Any, Cost]:
 
 
 def _run_ahead(
-    stages: Stages, planned: Planned, turns: Turns | None, whole: bool, pin: bool
+    stages: Stages, planned: Planned, turns: Turns | None, work: _Work, pin: bool
 ) -> tuple[Any, Cost] | None:
-    planned.batch.reads.finish()
-    turns.run(functools.partial(stages.read, planned)) if turns else stages.read(planned)
-    return _finish(stages, planned, pin) if whole else None
+    planned.batch.wait()
+    if work >= _Work.FIELDS:
+        turns.run(functools.partial(stages.read, planned)) if turns else stages.read(planned)
+    return _finish(stages, planned, pin) if work == _Work.ALL else None
 
 
 class ThreadExecutor:
@@ -82,19 +96,59 @@ class ThreadExecutor:
         self._made_bytes = 0  # what the helpers made of the latest batch, besides what was read
         self._pool = Pool()
         self._ahead: dict[int, _Ahead | None] = {}  # None is a batch that has to be planned again
-        self._helpers = Helpers(helpers, pin) if helpers else None
+        self._helpers = Helpers(helpers) if helpers else None
         self._turns = Turns() if transforms and threads is None and helpers > 1 else None
+        self._has_user_code = bool(helpers) and (transforms or stages.last is not None)
+        self._on_trial, self._most_work = self._has_user_code, _Work.ALL
+
+    @property
+    def holds_transforms_back(self) -> bool:
+        """Whether some of the user's code cannot run ahead, because it uses a global generator."""
+        return self._most_work < _Work.ALL
+
+    def _work(self) -> _Work:
+        return min(self._most_work, _Work.ALL if self._stages.run_anywhere else _Work.FIELDS)
 
     def _start(self, number: int) -> _Ahead:
         stages = self._stages
-        pinned = self._pin and stages.collate is default_collate
+        # A view that the user's code makes through NumPy would not keep a pinned block from reuse.
+        pinned = self._pin and stages.collate is default_collate and stages.last is None
         planned = stages.plan(self._order.job(number), memory.pinned if pinned else memory.private)
         planned.batch.reads.start(self._pool, self._threads)
+        return _Ahead(planned) if self._on_trial else self._submit(planned)
+
+    def _submit(self, planned: Planned) -> _Ahead:
         if not self._helpers or not self._helpers.count:
-            return _Ahead(planned, None, False)
-        whole = stages.run_anywhere
-        work = functools.partial(_run_ahead, stages, planned, self._turns, whole, self._pin)
-        return _Ahead(planned, self._helpers.submit(work), whole)
+            return _Ahead(planned)
+        work = self._work()
+        run = functools.partial(_run_ahead, self._stages, planned, self._turns, work, self._pin)
+        return _Ahead(planned, self._helpers.submit(run), work)
+
+    def _try_out(self, planned: Planned) -> tuple[Any, Cost]:
+        """Finishes a batch in this thread, and then decides what the helpers may do."""
+        fields, last, stages = Watch(), Watch(), self._stages
+        fields.run(functools.partial(stages.read, planned))
+        finish = functools.partial(_finish, stages, planned, self._pin)
+        result: tuple[Any, Cost] = last.run(finish) if stages.run_anywhere else finish()
+        self._most_work = _Work.READ if fields.used else _Work.FIELDS if last.used else _Work.ALL
+        self._on_trial = False
+        for number, ahead in self._ahead.items():
+            self._ahead[number] = ahead and self._submit(ahead.planned)
+        return result
+
+    def _drew_while_waiting(self, future: Future) -> bool:
+        """A transform may draw for only some samples. The loop cannot while it waits here."""
+        before = global_states()
+        future.wait()
+        return global_states() != before
+
+    def _hold_back(self) -> None:
+        """What the helpers have made is dropped, since their draws were in no fixed order."""
+        self._most_work = _Work.READ
+        for ahead in self._ahead.values():
+            if ahead and ahead.future:
+                ahead.future.wait()
+        self._ahead = {}
 
     def _look_ahead(self, number: int, samples: int, slow: bool) -> None:
         size = max(samples * self._flat.sample_bytes + self._made_bytes, 1)
@@ -125,17 +179,24 @@ class ThreadExecutor:
     def take(self, number: int) -> tuple[Any, Cost]:
         self._ahead.pop(number - 1, None)
         ahead = self._ahead.get(number)
-        if ahead is None or (ahead.whole and not self._stages.run_anywhere):
+        if ahead is None or (ahead.work and ahead.work > self._work()):
             ahead = self._ahead[number] = self._start(number)
-        planned, future, whole = ahead
+        planned, future, work = ahead
         self._look_ahead(number, planned.batch.size, self._deepens and planned.batch.reads.slow())
         if self._advances:
             self._advance()
-        wait: Callable[[], Any] = future.result if future else planned.batch.reads.finish
+        is_running = future is not None and work and self._has_user_code and not future.done
+        if future and is_running and self._drew_while_waiting(future):
+            self._hold_back()
+            return self.take(number)
+        wait: Callable[[], Any] = future.result if future else planned.batch.wait
         result: tuple[Any, Cost] = wait()
-        if not whole:
+        if work != _Work.ALL:
             self._ahead[number] = None  # the user's functions may change it, so it serves only once
-            result = _finish(self._stages, planned, self._pin)
+            on_trial = self._on_trial
+            result = (
+                self._try_out(planned) if on_trial else _finish(self._stages, planned, self._pin)
+            )
         if self._helpers:
             self._made_bytes = result[1].bytes_delivered
         return result

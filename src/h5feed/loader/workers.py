@@ -111,6 +111,8 @@ class WorkerExecutor:
     """torch's iterator can lose a batch when it is interrupted, and Ctrl-C also ends its workers.
     So after an interrupt it is replaced by a new one, which starts at the order's position."""
 
+    holds_transforms_back = False
+
     def __init__(self, workers: Workers, order: Order, seeds: torch.Generator | None) -> None:
         self._workers, self._order = workers, order
         self._seeds = (seeds or torch.default_generator).get_state()

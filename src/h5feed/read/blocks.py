@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
+from ..errors import CastError
 from ..files import limits
 from ..files.fork import PerProcess
 from ..layout.selection import Selection, of_samples
 from .read import Read
+from .table import LayoutTable
 
 # Helps the calling thread with reads that were not started ahead of time.
 POOL = PerProcess(lambda _: _core.Pool())
 
 
-def warn_of_invalid_cast() -> None:
-    """These are NumPy's own words, so that filters for its warning apply."""
-    warnings.warn("invalid value encountered in cast", RuntimeWarning, stacklevel=3)
+def misfit(tables: Iterable[LayoutTable]) -> CastError:
+    places = ", ".join(dict.fromkeys(table.place(0) for table in tables))
+    return CastError(f"{places}: a value does not fit the type that it is read as.")
 
 
 def _copy(block: NDArray[Any], read: Read) -> bool:
@@ -31,7 +33,7 @@ def _copy(block: NDArray[Any], read: Read) -> bool:
 
 def deliver(block: NDArray[Any], read: Read, selection: Selection) -> bool:
     """`selection` picks from the block what the read's own would from its arrays, which share
-    an encoding. Returns whether a cast met a value that its target type does not have."""
+    an encoding. Returns whether a value did not fit the type that it was cast to."""
     moved = read._replace(selection=selection)
     if not block.dtype.hasobject:
         return _copy(block, moved)

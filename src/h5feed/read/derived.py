@@ -95,12 +95,27 @@ def _from_sparse(rows: DerivedRows, read: Read, width: int) -> Rounds[None]:
         outputs = tuple((buffer, cast._replace(dtype=None)) for buffer, cast in read.outputs)
         read = read._replace(dtype=dtype, outputs=outputs)
     matrix = _core.Table(offsets, columns, values, width)
-    yield [*first, *second, BlockRead(matrix, read, functools.partial(_bad_column, rows, width))]
+    densify = BlockRead(matrix, read, functools.partial(_bad_column, rows, width))
+    order = np.frombuffer(rows.table.encoding(of_samples(rows.arrays, 0)).decoding.gene_order, int)
+    if (
+        not len(order) or len(order) != width
+    ):  # a choice of some genes is part of the read's selection
+        yield [*first, *second, densify]
+        return
+    yield first + second
+    places = np.empty(width, columns.dtype)
+    places[order] = np.arange(width)
+    np.copyto(columns, places.take(columns, mode="clip"), where=(columns >= 0) & (columns < width))
+    yield [densify]
 
 
 def _from_alike(read: Read, array: int) -> Rounds[None]:
-    rows, selection = _rows_needed(read)
     recipe, shape = read.table.encoding(array).recipe, read.table.shape(array)[1:]
+    if read.table.encoding(array).ndim:
+        rows, selection = _rows_needed(read)
+    else:  # the block has each sample's scalar as a row
+        rows = DerivedRows(read.table, read.arrays, np.zeros(read.size, np.int64))
+        selection = (AxisSelection((0,), 1, np.arange(read.size)), *read.selection)
     if recipe == Recipe.SPARSE and len(rows.rows):
         yield from _from_sparse(rows, read._replace(selection=selection), shape[0])
         return
@@ -108,7 +123,7 @@ def _from_alike(read: Read, array: int) -> Rounds[None]:
     if len(block):
         yield from RECIPES[recipe](rows, block)
     if blocks.deliver(block, read, selection):
-        blocks.warn_of_invalid_cast()
+        raise blocks.misfit([read.table])
 
 
 def rounds(read: Read) -> Rounds[None]:

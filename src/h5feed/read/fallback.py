@@ -23,7 +23,7 @@ from .read import Read
 # One block may hold this many times what is wanted, and this many more bytes for each sample.
 _MOST_WASTE, _SPARE_BYTES = 2, 32 << 10
 
-# Whether a cast met a value that its target type does not have, and the bytes that were fetched.
+# Whether a value did not fit the type that it was cast to, and the bytes that were fetched.
 _Outcome = tuple[bool, int]
 
 

@@ -60,12 +60,13 @@ class Member:
         method = encoding.filters[0][0] if encoding.filters else None
         # A compressed member is decoded to its end, which is where its CRC can be checked.
         size = encoding.filters[0][1][0] + encoding.skip + len(out) if method else len(out)
-        at, crc = -encoding.skip, 0
+        checks = bool(method) or (encoding.has_crc and len(out) == self._stored)
+        at, (crc, expected) = -encoding.skip, divmod(self._crc % 2**64, 2**32)
         try:
             for block in decode(
                 self._descriptor, self._address + start, self._stored, method, size
             ):
-                crc = zlib.crc32(block, crc) if method else 0
+                crc = zlib.crc32(block, crc) if checks else 0
                 part = np.frombuffer(block, np.uint8)[max(-at, 0) : max(len(out) - at, 0)]
                 out[max(at, 0) :][: len(part)] = part
                 at += len(block)
@@ -73,7 +74,7 @@ class Member:
             raise damaged(self._place, error) from None
         except OSError as error:
             raise OSError(error.errno, f"{self._place} cannot be read: {error.strerror}") from None
-        if method and crc != self._crc:
+        if checks and crc != expected:
             raise damaged(self._place, "its CRC-32 does not match")
 
     def rows(self, start: int, stop: int) -> NDArray[Any]:

@@ -89,7 +89,7 @@ def _decode(table: LayoutTable, number: int, memory: NDArray[np.uint8]) -> None:
         with table.files.descriptor(int(table.arrays[number, FILE]), table.keys[number]) as fd:
             return Member(table, number, fd).read_into(memory)
     out = np.ndarray(shape, encoding.dtype, memory)
-    if encoding.zipped or not shape:
+    if encoding.zipped or encoding.has_crc or not shape:  # only a whole read checks a CRC
         return read_into(table, number, (), out)
     chunk = encoding.chunks[0] if encoding.chunks else 1
     step = max(_BLOCK_BYTES * len(out) // out.nbytes // chunk, 1) * chunk

@@ -13,15 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..layout import dtypes
-from ..layout.layout import Encoding, Recipe, Storage
+from ..layout.layout import RAGGED_RECIPES, Encoding, Recipe, Storage
 from ..layout.selection import AxisSelection, Integers, PerSample, of_samples
 from . import heap
 from .read import Cast, Read
 from .rounds import Round, Rounds
 from .sources import DerivedRows
 from .table import ENCODING, FILE, OFFSET, SHAPE, LayoutTable
-
-_BY_OFFSETS = (Recipe.RAGGED, Recipe.RAGGED_BY_ENDS)
 
 
 class Runs(NamedTuple):
@@ -62,7 +60,7 @@ def has_runs(table: LayoutTable) -> bool:
     """Whether each row of every array in the table is one run of numbers or of other rows."""
     recipes = {encoding.recipe for encoding in table.encodings}
     if recipes != {Recipe.NONE}:
-        return len(recipes) == 1 and recipes.pop() in _BY_OFFSETS
+        return len(recipes) == 1 and recipes.pop() in RAGGED_RECIPES
     units = [dtypes.sequence_dtype(each.dtype) for each in table.encodings]
     return all(
         each.ndim == 1
@@ -75,7 +73,7 @@ def has_runs(table: LayoutTable) -> bool:
 
 def flat_table(table: LayoutTable) -> LayoutTable:
     """For each array of ragged rows, the array that they are runs of."""
-    if table.sources and table.encodings[0].recipe in _BY_OFFSETS:
+    if table.sources and table.encodings[0].recipe in RAGGED_RECIPES:
         return table.sources.take(table.arrays[:, OFFSET], table.keys)
     encodings = tuple(
         Encoding(
@@ -111,10 +109,8 @@ def _from_h5py(table: LayoutTable, arrays: PerSample, rows: Integers) -> Rounds[
 def find_runs(table: LayoutTable, arrays: PerSample, rows: Integers) -> Rounds[Runs]:
     if not len(rows):
         return Runs(rows, rows)
-    recipe = table.encodings[0].recipe
-    if recipe in _BY_OFFSETS:
-        by_ends = recipe == Recipe.RAGGED_BY_ENDS
-        return Runs(*(yield from DerivedRows(table, arrays, rows).spans(by_ends)))
+    if table.encodings[0].recipe in RAGGED_RECIPES:
+        return Runs(*(yield from DerivedRows(table, arrays, rows).spans()))
     if not table.native:
         return (yield from _from_h5py(table, arrays, rows))
     runs, parts = np.empty((2, len(rows)), np.int64), []

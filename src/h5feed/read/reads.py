@@ -17,7 +17,7 @@ from ..files.fileset import explain_fault
 from ..layout import dtypes
 from ..layout.selection import AxisSelection, Selection, groups
 from . import derived, fallback, heap
-from .blocks import POOL, warn_of_invalid_cast
+from .blocks import POOL, misfit
 from .read import Cast, Read
 from .rounds import BlockRead, Lookup, Round, Rounds, Stepper
 from .table import ENCODING, LayoutTable
@@ -120,11 +120,11 @@ class Reads:
         were not started have stopped writing by the time that any exception is raised."""
         if self._finished:
             return
-        invalid = False
         for table in list(self._fallbacks):
             start = time.perf_counter()
-            for bad_value, size in fallback.run(self._fallbacks[table]):
-                invalid |= bad_value
+            for does_not_fit, size in fallback.run(self._fallbacks[table]):
+                if does_not_fit:
+                    raise misfit([table])
                 self._fallback_bytes += size
             self._fallback_seconds += time.perf_counter() - start
             del self._fallbacks[table]
@@ -132,25 +132,25 @@ class Reads:
             stepper.run(self._begin, True)
         try:
             if self._pool:
-                invalid |= self._core.wait()
+                does_not_fit = self._core.wait()
             else:
-                invalid |= self._core.run(POOL.get(), limits.helper_threads())
+                does_not_fit = self._core.run(POOL.get(), limits.helper_threads())
         except _core.Fault as fault:
             origin = self._origins[fault.args[5]]
             error = origin.explain(fault) if type(origin) is BlockRead else explain(fault, origin)
             raise error from None
         except MemoryError:
-            tables = (
-                each.read.table if isinstance(each, BlockRead) else each for each in self._origins
-            )
+            places = dict.fromkeys(table.place(0) for table in self._tables())
             raise MemoryError(
-                f"{', '.join(dict.fromkeys(table.place(0) for table in tables))}: there is too "
-                "little memory to decode a chunk. Lower H5FEED_CACHE_BYTES, or run `h5feed repack` "
-                "on a larger machine."
+                f"{', '.join(places)}: there is too little memory to decode a chunk. Lower "
+                "H5FEED_CACHE_BYTES, or run `h5feed repack` on a larger machine."
             ) from None
+        if does_not_fit:
+            raise misfit(self._tables())
         self._finished = True
-        if invalid:
-            warn_of_invalid_cast()
+
+    def _tables(self) -> list[LayoutTable]:
+        return [each.read.table if isinstance(each, BlockRead) else each for each in self._origins]
 
     def cost(self) -> tuple[int, float]:
         """The bytes read and the seconds taken. For h5py and NumPy, it counts what they gave."""

@@ -5,7 +5,6 @@ The arrays of one call share a recipe, a dtype and the shape of a row.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,8 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import damaged
-from ..layout.layout import Recipe
+from ..layout import dtypes
+from ..layout.layout import RAGGED_RECIPES, Recipe
 from ..layout.selection import Integers, of_samples
+from .conversions import convert
 from .rounds import Rounds
 from .sources import DerivedRows, decoding_reads
 from .table import OFFSET, SHAPE
@@ -29,18 +30,37 @@ def _alike(rows: DerivedRows, nth: int) -> Iterator[tuple[Integers, DerivedRows,
         yield these, rows.take(these), rows.sources.encoding(first).decoded_dtype
 
 
-def _ragged(rows: DerivedRows, block: NDArray[Any], by_ends: bool = False) -> Rounds[None]:
+def _ragged(rows: DerivedRows, block: NDArray[Any]) -> Rounds[None]:
     for these, some, dtype in _alike(rows, 0):
-        starts, lengths = yield from some.spans(by_ends)
+        starts, lengths = yield from some.spans()
         values = yield from some.fetch(0, starts, lengths, dtype)
         block[these] = np.fromiter(np.split(values, np.cumsum(lengths)[:-1]), object, len(these))
 
 
 def _converted(rows: DerivedRows, block: NDArray[Any]) -> Rounds[None]:
+    target = rows.table.encoding(of_samples(rows.arrays, 0)).dtype  # with its metadata
     for these, some, dtype in _alike(rows, 0):
         values = yield from some.fetch(0, some.rows, 1, dtype)
-        for name in block.dtype.names or [...]:  # NumPy would match members by their order
-            block[name][these] = values[name]
+        source = of_samples(some.source(0), 0)
+        encoding, place = rows.sources.encoding(source), rows.sources.place(source)
+        own = encoding.dtype if dtypes.enum_codes(encoding.dtype) else dtype
+        block[these] = convert(values, own, encoding.decoding, target, place)
+
+
+def _resized(rows: DerivedRows, block: NDArray[Any]) -> Rounds[None]:
+    encoding = rows.table.encoding(of_samples(rows.arrays, 0))
+    if not block.dtype.hasobject:
+        block[...] = np.frombuffer(encoding.fill or bytes(block.itemsize), block.dtype)[0]
+    elif h5py.check_string_dtype(block.dtype):
+        block.fill(b"")
+    else:
+        block.fill(np.empty(0, h5py.check_vlen_dtype(block.dtype)))
+    part: Any = tuple(map(slice, map(min, encoding.written[1:], block.shape[1:])))
+    written = np.flatnonzero(rows.rows < encoding.written[0])
+    for these, some, dtype in _alike(rows.take(written), 0) if len(written) else ():
+        values = yield from some.fetch(0, some.rows, 1, dtype)
+        place: Any = (written[these], *part)
+        block[place] = values[(slice(None), *part)]
 
 
 def _categorical(rows: DerivedRows, block: NDArray[Any]) -> Rounds[None]:
@@ -88,8 +108,8 @@ def _cells(rows: DerivedRows, block: NDArray[Any]) -> Rounds[None]:
 
 # Each function fills a block that has a row for each of the rows.
 RECIPES: dict[Recipe, Callable[[DerivedRows, NDArray[Any]], Rounds[None]]] = {
-    Recipe.RAGGED: _ragged,
-    Recipe.RAGGED_BY_ENDS: functools.partial(_ragged, by_ends=True),
+    **dict.fromkeys(RAGGED_RECIPES, _ragged),
+    Recipe.RESIZED: _resized,
     Recipe.CONVERTED: _converted,
     Recipe.CATEGORICAL: _categorical,
     Recipe.NULLABLE: _nullable,

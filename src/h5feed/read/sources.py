@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import FormatError
-from ..layout.layout import Encoding
+from ..layout.layout import Encoding, Recipe
 from ..layout.selection import AxisSelection, Integers, PerSample, Selection, groups, of_samples
 from . import buffers
 from .read import Read, decoding_cast
@@ -26,7 +26,7 @@ def decoding_reads(
     selection: Selection,
     out: NDArray[Any],
     places: PerSample,
-) -> Round:
+) -> list[Read]:
     """Reads that give decoded values. There is one for each encoding among the arrays."""
 
     def make(encoding: Encoding) -> Read:
@@ -69,13 +69,14 @@ class DerivedRows(NamedTuple):
         Those sources must agree in the shape of a row, and hold numbers or else have this dtype.
         """
         sources, numbers, count = self.sources, self.source(nth), len(self.rows)
-        shape, places = sources.shape(of_samples(numbers, 0))[1:], -1
+        own = sources.shape(of_samples(numbers, 0))
+        shape, places = own[1:], -1
         total = count * lengths if isinstance(lengths, int) else int(lengths.sum())
         if not isinstance(lengths, int):
             places = (lengths.cumsum() - lengths) * math.prod(shape)
         buffer = buffers.empty((total, *shape), dtype)
-        selection = (AxisSelection((0,), lengths, starts),)
-        return buffer, decoding_reads(sources, count, numbers, selection, buffer.ravel(), places)
+        selection = (AxisSelection((0,), lengths, starts),)[: len(own)]  # a scalar has no axis
+        return buffer, [*decoding_reads(sources, count, numbers, selection, buffer.ravel(), places)]
 
     def fetch(
         self, nth: int, starts: Integers, lengths: PerSample, dtype: np.dtype[Any]
@@ -84,9 +85,13 @@ class DerivedRows(NamedTuple):
         yield reads
         return buffer
 
-    def spans(self, by_ends: bool = False) -> Rounds[tuple[Integers, Integers]]:
+    def spans(self) -> Rounds[tuple[Integers, Integers]]:
         """Each row's start and length in its first source. The second source holds the offsets."""
-        if by_ends:
+        recipe = self.table.encoding(of_samples(self.arrays, 0)).recipe
+        if recipe == Recipe.RAGGED_BY_RANGES:
+            (starts, first), (stops, second) = (self.plan(n, self.rows, 1, _INT64) for n in (1, 2))
+            yield first + second
+        elif recipe == Recipe.RAGGED_BY_ENDS:
             starts, first = self.plan(1, np.maximum(self.rows - 1, 0), 1, _INT64)
             stops, second = self.plan(1, self.rows, 1, _INT64)
             yield first + second

@@ -19,7 +19,7 @@ from ..files.names import NamesBuilder
 from ..formats.codecs import load_codec
 from ..layout import advice
 from ..layout.file import File
-from ..layout.layout import Encoding, Layout, Storage
+from ..layout.layout import ZIP_DEFLATE, Encoding, Layout, Recipe, Storage
 from ..layout.selection import PerSample, counting, distinct, groups
 from . import buffers
 
@@ -45,7 +45,8 @@ class LayoutTable(Lazy):
     keys: Sequence[str]  # each array's path in its file
     encodings: tuple[Encoding, ...]
     # OFFSET is into the file, into `memory`, or to the first of COUNT rows of `chunks`, numbers
-    # of `virtuals` or, for a derived array, arrays of `sources`.
+    # of `virtuals` or, for a derived array, arrays of `sources`. A contiguous array has its
+    # `Layout.crc` in place of a COUNT.
     arrays: NDArray[np.int64]
     # As in `Layout.chunks`. For an array that h5py reads, each row is an `OtherFile`, with -1 for
     # a missing one.
@@ -93,6 +94,10 @@ class LayoutTable(Lazy):
     def first_with(self, encoding: int) -> int:
         return int(np.argmax(self.arrays[:, ENCODING] == encoding))
 
+    def examples(self) -> list[int]:
+        """The first array of each encoding, in the order of the arrays."""
+        return sorted(np.unique(self.arrays[:, ENCODING], return_index=True)[1].tolist())
+
     @lazy
     def native(self) -> bool:
         return all(encoding.native for encoding in self.encodings)
@@ -112,8 +117,8 @@ class LayoutTable(Lazy):
             yield numbers, np.arange(count)
             return
         layouts = self.arrays[numbers]
-        layouts[:, SHAPE : SHAPE + 1] = layouts[:, ENCODING, None]
-        for _, these in groups(distinct(layouts[:, SHAPE:])[1]):
+        kinds = np.column_stack([layouts[:, ENCODING], layouts[:, SHAPE + 1 :]])
+        for _, these in groups(distinct(kinds)[1]):
             yield int(numbers[these[0]]), these
 
     def sources_of(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -128,6 +133,39 @@ class LayoutTable(Lazy):
         used, arrays[:, ENCODING] = np.unique(arrays[:, ENCODING], return_inverse=True)
         encodings = tuple(map(self.encodings.__getitem__, used))
         return replace(self, keys=keys, encodings=encodings, arrays=arrays)
+
+    def with_encodings(self, encodings: Sequence[Encoding], numbers: Any = None) -> LayoutTable:
+        """The same arrays with other encodings. `numbers` has each array's, if those change."""
+        known: dict[Encoding, int] = {}
+        merged = np.array([known.setdefault(each, len(known)) for each in encodings])
+        arrays = self.arrays.copy()
+        arrays[:, ENCODING] = merged[arrays[:, ENCODING] if numbers is None else numbers]
+        if tuple(known) == self.encodings and np.array_equal(arrays, self.arrays):
+            return self
+        return replace(self, encodings=tuple(known), arrays=arrays)
+
+    def derive(self, encodings: Sequence[Encoding]) -> LayoutTable:
+        """A derived array for each of these, which is its only source. There is a derived
+        encoding for each of its own."""
+        arrays = self.arrays.copy()
+        arrays[:, OFFSET], arrays[:, COUNT] = np.arange(len(self)), 1
+        table = replace(self, encodings=(), arrays=arrays, sources=self, virtuals=_NO_NUMBERS)
+        return table.with_encodings(encodings)
+
+    def converted(self, dtypes: Sequence[np.dtype[Any]], **changes: Any) -> LayoutTable:
+        """The decoded values, converted to a dtype for each encoding. See read/conversions.py."""
+        return self.derive(
+            [
+                Encoding(
+                    Storage.DERIVED,
+                    dtype,
+                    each.ndim,
+                    recipe=Recipe.CONVERTED,
+                    decoding=each.decoding.applied()._replace(**changes),
+                )
+                for each, dtype in zip(self.encodings, dtypes, strict=True)
+            ]
+        )
 
     def without_absent(self) -> LayoutTable | None:
         """Puts a layout that exists in the place of each absent one. None if there is none."""
@@ -184,7 +222,8 @@ class LayoutTable(Lazy):
     def _bind(self, resident: bool) -> _core.Table:
         for number, encoding in enumerate(self.encodings):
             # A spawned worker has to load the codecs that indexing loaded in its parent.
-            for codec, _ in encoding.filters if encoding.native else ():
+            codecs = [ZIP_DEFLATE] if encoding.has_crc else [each for each, _ in encoding.filters]
+            for codec in codecs if encoding.native else ():
                 if problem := load_codec(codec):
                     place = self.place(self.first_with(number))
                     raise unreadable(place, problem)
@@ -201,6 +240,7 @@ class LayoutTable(Lazy):
                 encoding.bytewise,
                 encoding.heap_base,
                 encoding.decoding.packing,
+                encoding.has_crc and encoding.native,
             )
             for encoding in self.encodings
         ]
@@ -265,7 +305,7 @@ class LayoutTableBuilder:
         encoding, shape, file, offset, chunks, data, others, _, virtual, sources = layout[:10]
         if encoding is not self._last[0]:  # hashing an encoding is slow
             self._last = (encoding, self._encodings.setdefault(encoding, len(self._encodings)))
-        count = 0
+        count = layout.crc
         if encoding.storage == Storage.MEMORY:
             offset = len(self._memory)
             self._memory += data
@@ -321,7 +361,7 @@ def table_of(layout: Layout, key: str, shared: FileSet) -> LayoutTable:
     if plain and layout.file == shared.first:
         # A program may open a million small arrays, and a builder takes longer than their reads.
         chunks = _NO_CHUNKS if layout.chunks is None else layout.chunks
-        row = np.array([(0, 0, layout.offset, len(chunks), *layout.shape)], np.int64)
+        row = np.array([(0, 0, layout.offset, layout.crc or len(chunks), *layout.shape)], np.int64)
         return LayoutTable(shared, (key,), (layout.encoding,), row, chunks, _NO_BYTES)
     numbers = {shared.first: 0}
     builder = LayoutTableBuilder(numbers)

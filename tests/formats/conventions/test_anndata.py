@@ -5,10 +5,8 @@ import pandas as pd
 import pytest
 import scipy.sparse
 
-from h5feed import ConventionWarning, Field, FormatError, ItemDataset, RowDataset
+from h5feed import Field, FormatError, ItemDataset, RowDataset
 from oracle import assert_samples, assert_travels, assert_values, corpus
-
-pytestmark = pytest.mark.filterwarnings("error::h5feed.ConventionWarning")
 
 
 def write(path, compression=None, **columns):
@@ -68,12 +66,10 @@ def test_fields_with_one_key_share_their_categories(tmp_path):
     assert [ds.categories("obs/kind")[code] for code in ds[0]] == ["b", "a"]
 
 
-def test_stored_codes_warn_only_where_the_categories_differ(donors):
+def test_the_array_of_codes_is_renumbered_too(donors):
     first, second, _ = donors[0]
-    assert RowDataset([second, second], "obs/kind/codes")[:3].tolist() == [0, 2, 1]
-    with pytest.warns(ConventionWarning, match="obs/kind/codes.*categories, which can differ"):
-        assert RowDataset([first, second], "obs/kind/codes")[4:].tolist() == [0, 2, 1]
-    ds = RowDataset([first, second], "obs/kind/codes", decode=True)
+    assert RowDataset([first, second], "obs/kind/codes", decode=False)[4:].tolist() == [0, 2, 1]
+    ds = RowDataset([first, second], "obs/kind/codes")
     assert [ds.categories("obs/kind")[code] for code in ds[4:]] == ["NK", "é", "T"]
 
 
@@ -133,5 +129,4 @@ def test_a_categorical_of_anndata_0_7(tmp_path):
         file["obs/kind"].attrs["categories"] = file["obs/__categories/kind"].ref
     ds = RowDataset(path, decode=True)
     assert (ds[:].tolist(), ds.categories("obs/kind")) == ([1, -1, 0], ["B", "T"])
-    with pytest.warns(ConventionWarning, match="without its categories"):
-        assert RowDataset(path, "obs/kind")[:].tolist() == [0, -1, 1]
+    assert RowDataset(path, "obs/kind", decode=False)[:].tolist() == [0, -1, 1]

@@ -6,11 +6,9 @@ import scipy.sparse
 import torch
 
 import h5feed
-from h5feed import ConventionWarning, Field, FormatError, ItemDataset, PatchDataset, RowDataset
+from h5feed import Field, FormatError, ItemDataset, PatchDataset, RowDataset
 from h5feed.transforms import CenterCrop, Normalize, Pad
 from oracle import assert_equal, assert_samples, assert_travels, assert_values, corpus, numbers
-
-pytestmark = pytest.mark.filterwarnings("error::h5feed.ConventionWarning")
 
 
 @pytest.fixture(params=[False, True], ids=["as MATLAB writes", "with Python's shapes"])
@@ -118,8 +116,15 @@ def test_other_cells_are_refused_by_name(save, value, message):
 def test_the_default_keeps_the_stored_order_and_warns(save):
     x = numbers((4, 6))
     path = save(x=x, one=np.ones((1, 1)))
-    with pytest.warns(ConventionWarning, match='"x" is MATLAB data.* without its axis order'):
-        assert_values(RowDataset(path, "x")[:], x.T)
+    for make in (RowDataset, lambda *arguments: PatchDataset(*arguments, 2)):
+        with pytest.raises(ValueError, match=r"shape \(4, 6\) in MATLAB.* the shape \(6, 4\)"):
+            make(path, "x")
+    assert_values(RowDataset(path, "x", axis=0)[:], x)
+    assert_values(RowDataset(path, Field("x", axis=-1))[:], x.T)
+    assert_values(RowDataset(path, Field("x", decode=True))[:], x)
+    assert_values(PatchDataset(path, "x", 2, axes=0)[1], x[2:])
+    assert_values(ItemDataset(path, "x")[0], x)
+    assert_values(RowDataset(path, ("one", Field("x", whole=True)))[0][1], x)
     assert_values(RowDataset(path, "x", decode=False)[:], x.T)
     assert len(RowDataset(path, "one")) == 1
 

@@ -13,7 +13,6 @@ from typer.testing import CliRunner
 import h5feed
 from builders import write_virtual
 from h5feed import (
-    ConventionWarning,
     Field,
     FormatError,
     ItemDataset,
@@ -26,7 +25,6 @@ from h5feed.transforms import CenterCrop, Normalize, Pad, RandomFlip
 from oracle import assert_equal, assert_travels, assert_values, corpus, numbers, write_h5
 
 pytestmark = [
-    pytest.mark.filterwarnings("error::h5feed.ConventionWarning"),
     pytest.mark.filterwarnings("ignore::h5feed.FallbackWarning"),
     pytest.mark.filterwarnings("ignore::xarray.SerializationWarning"),
 ]
@@ -50,6 +48,13 @@ def write(path, values, attributes, **options):
 
 def expected(path, **options):
     return xarray.load_dataset(path, decode_times=False, decode_timedelta=False, **options)
+
+
+def masked(path, key, values):
+    """xarray's values, with NaN wherever netCDF4 masks one and they are floats."""
+    with netCDF4.Dataset(path) as file:
+        mask = np.ma.getmaskarray(file[key][...])
+    return np.where(mask, np.nan, values) if values.dtype.kind == "f" and mask.any() else values
 
 
 PACKINGS = [
@@ -134,7 +139,7 @@ def test_unpacking_combines_with_windows_patches_casts_and_transforms(years, nat
         normal = np.pad((t[:, 6:2:-1, 5:15] - mean) / 8, ((0, 0), (0, 1), (0, 0)))
         got = read(Field("t", transform=steps))
         torch.testing.assert_close(got, torch.from_numpy(normal).float(), equal_nan=True)
-    with pytest.warns(RuntimeWarning, match="invalid value encountered in cast"):
+    with pytest.raises(ValueError, match="does not fit int32"):
         read(Field("t", dtype="i4"))
 
 
@@ -156,18 +161,13 @@ def test_ragged_rows_and_virtual_arrays_are_unpacked(tmp_path, native):
     assert_values(RowDataset(paths, "x", **options)[:], -np.concatenate(rows))
 
 
-def test_the_default_warns_once_and_gives_the_stored_values(years, tmp_path):
+def test_values_are_decoded_unless_a_field_or_the_dataset_says_not_to(years, tmp_path):
     files, t = years
     with h5py.File(files[0]) as file:
         stored = file["t"][0]
     for _ in range(2):  # the second time, the index comes from the cache
-        with pytest.warns(ConventionWarning) as caught:
-            ds = RowDataset(files, ("t", Field("t", shift=1)), index_cache=tmp_path / "index")
-        (warning,) = caught
-        assert warning.filename == __file__
-        for words in ('0.nc: "t"', "`scale_factor`", "`_FillValue`", "decode=True", "decode=False"):
-            assert words in str(warning.message)
-        assert_values(ds[0][0], stored)
+        assert_values(RowDataset(files, "t", index_cache=tmp_path / "index")[:], t)
+    assert_values(RowDataset(files, "t", decode=False)[0], stored)
     fields = Field("t", decode=False), "t"
     raw, decoded = RowDataset(files, fields, decode=True, index_cache=tmp_path / "index")[0]
     assert_values(raw, stored)
@@ -233,8 +233,6 @@ def test_dimensions_text_booleans_and_times(tmp_path, engine, native):
         assert_values(values, expected(path)[key].values)
     with pytest.raises(KeyError, match=r'"n" is a netCDF dimension without a variable'):
         RowDataset(path, "n", decode=True)
-    with pytest.warns(ConventionWarning, match="dimension that has no values"):
-        RowDataset(path, "n")
 
 
 @pytest.mark.parametrize("scale", [[1.0, 2.0], "0.5"])
@@ -242,22 +240,17 @@ def test_a_scale_that_is_not_one_number_is_refused_only_if_it_is_wanted(tmp_path
     path = write(tmp_path / "a.nc", numbers((3, 2), "i2"), {"scale_factor": scale})
     with pytest.raises(FormatError, match=r'"x" cannot be read: its `scale_factor`.*single number'):
         RowDataset(path, "x", decode=True)
-    with pytest.warns(ConventionWarning):
-        assert_values(RowDataset(path, "x")[:], numbers((3, 2), "i2"))
+    assert_values(RowDataset(path, "x", decode=False)[:], numbers((3, 2), "i2"))
 
 
 def test_inspect_and_explain_show_the_convention(years):
     path = years[0][0]
-    ignored = "It is netCDF data, and only `decode=True` applies its `scale_factor`"
-    assert ignored in h5feed.open(path)["t"].explain()
-    with pytest.warns(ConventionWarning):
-        assert ignored in RowDataset(path, "t").explain()
-    assert "reads it with its `scale_factor`" in RowDataset(path, decode=True).explain()
+    note = "It is netCDF data, and a dataset reads it with its `scale_factor`"
+    assert note in h5feed.open(path)["t"].explain()
+    assert note in RowDataset(path).explain()
     (report,) = json.loads(CliRunner().invoke(app, ["inspect", "--json", str(path)]).stdout)
-    assert report["conventions"]["t"].startswith(ignored)
-    assert f"t: {ignored}" in " ".join(
-        CliRunner().invoke(app, ["inspect", str(path)]).stdout.split()
-    )
+    assert report["conventions"]["t"].startswith(note)
+    assert f"t: {note}" in " ".join(CliRunner().invoke(app, ["inspect", str(path)]).stdout.split())
 
 
 def test_decode_is_a_truth_value(train):
@@ -276,4 +269,106 @@ def test_public_files_read_as_xarray_does(path, native):
         if variable.dtype.kind in "SUO":
             assert got[key] == variable.values.astype(str).tolist()
         else:
-            assert_values(got[key], variable.values)
+            assert_values(got[key], masked(path, key, variable.values))
+
+
+LIMITS = [
+    {},
+    {"valid_range": [2, 100]},
+    {"valid_min": 2},
+    {"valid_max": 100, "_FillValue": 7},
+    {"valid_range": [2, 100], "valid_min": 50},
+    {"valid_min": f8(1.5), "valid_max": f8(100)},  # netCDF4 ignores a bound that is no element
+    {"missing_value": "greatest as f4"},
+    {"missing_value": "greatest as f8"},
+    {"_FillValue": "greatest"},
+]
+SCALES = [
+    {},
+    {"scale_factor": f4(0.5)},
+    {"scale_factor": f4(0.5), "add_offset": f4(1.5)},
+    {"scale_factor": np.int32(3), "add_offset": np.int16(7)},
+    {"add_offset": f8(1.5)},
+]
+
+
+@pytest.mark.filterwarnings("ignore:WARNING", "ignore::RuntimeWarning")
+@pytest.mark.parametrize("limits", LIMITS, ids=str)
+def test_what_xarray_or_netcdf4_masks_is_nan(tmp_path, limits, native, loops):
+    for dtype, scales in itertools.product(("i1", "u1", ">i2", "i4", "i8", "f4", "f8"), SCALES):
+        dtype = np.dtype(dtype)
+        least, most = (
+            (-1e6, 1e6) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        )
+        fill = netCDF4.default_fillvals[dtype.str[1:]]
+        values = np.array([[1, 2, 7, 100, 101, fill, least, least + 1, most - 1, most]] * 2, dtype)
+        named = {"greatest": most, "greatest as f4": f4(most), "greatest as f8": f8(most)}
+        attributes = {
+            name: value
+            if isinstance(value, f8)
+            else named[value]
+            if isinstance(value, str)
+            else np.array(value, dtype.newbyteorder("="))
+            for name, value in limits.items()
+        }
+        path = write(tmp_path / "a.nc", values, attributes | scales)
+        x = expected(path).x.values
+        if x.dtype.kind == "f":
+            with RowDataset(path, "x", native=native) as ds:
+                assert_values(ds[:], masked(path, "x", x))
+
+
+def test_an_integer_outside_its_valid_range_fits_only_a_float(tmp_path, native):
+    path = write(tmp_path / "a.nc", np.array([3, 9, 12], "i2"), {"valid_range": np.int16([0, 9])})
+    ds = RowDataset(path, "x", native=native)
+    assert_values(ds[:2], np.array([3, 9], "i2"))
+    with pytest.raises(ValueError, match="row 2 that does not fit int16"):
+        ds[:]
+    assert_values(RowDataset(path, Field("x", dtype="f4"))[:], np.array([3, 9, np.nan], f4))
+
+
+@pytest.mark.parametrize(("values", "scale"), [([2, 100], np.int8(3)), ([2, 1.5], np.int32(3))])
+def test_an_integer_scale_never_wraps_round_or_cuts_off(tmp_path, values, scale):
+    path = write(tmp_path / "a.nc", np.array(values, f4), {"scale_factor": scale})
+    assert_values(RowDataset(path, "x")[0], expected(path).x.values[0])
+    with pytest.raises(ValueError, match="row 1 that does not fit"):
+        RowDataset(path, "x")[:]
+    assert RowDataset(path, Field("x", dtype="f8"))[:].tolist() == [3 * each for each in values]
+
+
+def test_a_scalar_that_was_never_written_is_nan(tmp_path):
+    with netCDF4.Dataset(path := tmp_path / "a.nc", "w") as file:
+        file.createVariable("x", "f4")
+    assert ItemDataset(path, "x")[0].isnan()
+
+
+def test_a_booleans_fill_value_hides_no_truth(tmp_path):
+    data = xarray.Dataset({"b": ("n", [True, False])})
+    data.to_netcdf(path := tmp_path / "a.nc", encoding={"b": {"_FillValue": -1}})
+    assert_values(RowDataset(path, "b")[:], expected(path).b.values)
+
+
+@pytest.mark.parametrize("coordinate", [True, False])
+def test_a_variable_is_as_long_as_its_unlimited_dimensions(tmp_path, native, coordinate):
+    with netCDF4.Dataset(path := tmp_path / "a.nc", "w") as file:
+        file.createDimension("t", None), file.createDimension("u", None)
+        file.createVariable("t" if coordinate else "long", "i4", ("t",))[:5] = range(5)
+        file.createVariable("wide", "f4", ("t", "u"))[:2, :3] = numbers((2, 3))
+        file.createVariable("narrow", "f8", ("t", "u"), zlib=True)[:4, :1] = numbers((4, 1))
+        packed = file.createVariable("packed", "i2", ("t",), fill_value=-9)
+        packed.scale_factor = f4(2)
+        packed[:2] = [4, 6]
+        file.createVariable("count", "i2", ("t",))[:1] = 3
+        file.createVariable("name", str, ("t",))[0] = "first"
+        file.createVariable("never", "f4", ("t",))
+    ds = RowDataset(path, "*", native=native)
+    got = ds[:]
+    assert got.pop("name") == ["first", "", "", "", ""]
+    for key in ("wide", "narrow"):  # some versions of netCDF misplace these rows as they read them
+        with h5py.File(path) as file:
+            stored, whole = file[key][...], np.full((5, 3), np.nan, file[key].dtype)
+        whole[: len(stored), : stored.shape[1]] = stored
+        assert_values(got.pop(key), whole)
+        assert_values(RowDataset(path, key, axis=1, native=native)[:], whole.T)
+    for key, values in got.items():
+        assert_values(values, masked(path, key, expected(path)[key].values))

@@ -8,11 +8,10 @@ import pandas as pd
 import pytest
 import tables
 
-from h5feed import ConventionWarning, Field, FormatError, RowDataset
+from h5feed import Field, FormatError, Loader, RowDataset
 from oracle import assert_equal, assert_travels, assert_values, numbers
 
 pytestmark = [
-    pytest.mark.filterwarnings("error::h5feed.ConventionWarning"),
     pytest.mark.filterwarnings("ignore::pandas.errors.PerformanceWarning"),
     pytest.mark.filterwarnings("ignore::tables.NaturalNameWarning"),
 ]
@@ -104,8 +103,7 @@ def test_text_is_read_from_a_table_and_refused_where_it_is_pickled(save):
         (key,) = (each.name for each in file["df"].values() if each.dtype == object)
     with pytest.raises(FormatError, match="pickled objects"):
         RowDataset(path, key, decode=True)
-    with pytest.warns(ConventionWarning, match="pickled objects"):
-        RowDataset(path, key)
+    assert len(RowDataset(path, key, decode=False)) == 1
 
 
 def test_a_categorical_column_is_refused_by_name(tmp_path):
@@ -148,6 +146,45 @@ def test_pytables_reads_as_pytables_does(tmp_path, native):
             assert_equal(got[key], file.root[key].read())
         assert_equal(got["table"], {name: file.root.table.col(name) for name in table.dtype.names})
     assert got["string"] == ["x", "", "yz"]
-    RowDataset(path, "bytes")
-    with pytest.warns(ConventionWarning, match="bit fields as booleans"):
-        assert_values(RowDataset(path, "array")[:], flags.astype("u1"))
+    assert_values(RowDataset(path, "array", decode=False)[:], flags.astype("u1"))
+
+
+def test_a_frame_that_was_stored_by_columns_is_refused(tmp_path):
+    with pd.HDFStore(path := tmp_path / "a.h5") as store:
+        store.append("df", pd.DataFrame({"a": [1.0, 2.0], "b": [3.0, 4.0]}), axes=[1])
+    with pytest.raises(FormatError, match=r"stored by columns, with `axes=\[1\]`"):
+        RowDataset(path, "df")
+
+
+@pytest.mark.parametrize("stand_in", ["nan", "gone"])
+def test_missing_text_is_none(tmp_path, native, stand_in):
+    names = [None, "a", "nan" * (stand_in != "nan"), None]
+    for i, more in enumerate(("b", "much longer")):
+        table = pd.DataFrame({"name": np.array([*names, more], object), "n": range(5)})
+        table.to_hdf(tmp_path / f"{i}.h5", key="df", format="table", nan_rep=stand_in)
+    expected = [*names, "b", *names, "much longer"]
+    ds = RowDataset(tmp_path, Field("df", select="name"), native=native)
+    assert [ds[i] for i in range(10)] == ds[:] == expected
+    for options in ({}, {"transform": lambda row: row}):
+        loader = Loader(RowDataset(tmp_path, "df", native=native, **options), 3)
+        assert [name for batch in loader for name in batch["name"]] == expected
+    following = RowDataset(tmp_path, Field("df", select="name", shift=1), across_files=True)
+    assert following[:] == expected[1:]
+    classes = ["much longer", "b", "a", names[2]]
+    codes = RowDataset(tmp_path, Field("df", select="name", categories=classes))[:]
+    assert codes.tolist() == [-1 if each is None else classes.index(each) for each in expected]
+
+
+@pytest.mark.parametrize("form", ["fixed", "table"])
+def test_a_missing_time_is_nan_and_no_integer(tmp_path, form, native):
+    times = pd.to_datetime(["2020-01-01", None])
+    columns = {"t": times, "zoned": times.tz_localize("CET"), "span": times - times[0]}
+    pd.DataFrame(columns).to_hdf(path := tmp_path / "a.h5", key="df", format=form)
+    for name, column in pd.read_hdf(path).items():
+        first = column.array.asi8[0]
+        floats = RowDataset(path, Field("df", select=name, dtype="f8"), native=native)
+        assert_values(floats[:], np.array([first, np.nan]))
+        counts = RowDataset(path, Field("df", select=name), native=native)
+        assert_values(counts[0], first)
+        with pytest.raises(ValueError, match='"df" has a value in row 1 that does not fit int64'):
+            counts[:]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import posixpath
 
 import h5py
@@ -41,23 +40,19 @@ def _categorical(source: Source, whole: str, codes: str, categories: str) -> Con
     def decode() -> Layout:
         parts = [member(source, codes, whole), _categories(source, categories, whole)]
         rows = require_integers(source, parts[0], "the codes of a categorical")
-        return derived(Recipe.CATEGORICAL, np.dtype(np.int64), (rows,), parts)
+        ordered = any(np.any(attribute(source, each, "ordered", 0)) for each in (whole, categories))
+        layout = derived(Recipe.CATEGORICAL, np.dtype(np.int64), (rows,), parts)
+        return layout.decoded(ordered=ordered)
 
     return Convention(_NAME, "its categories", decode)
 
 
 def _codes(source: Source, path: str) -> Convention | None:
-    """A categorical's own array of codes, which is right as it is if all files agree."""
+    """A categorical's own array of codes, which is renumbered as the categorical is."""
     group, name = posixpath.split(path)
     if name != "codes" or text_attribute(source, group, "encoding-type") != "categorical":
         return None
-    categories = join(group, "categories")
-    held = _categories(source, categories, group)[1]
-    listed = np.frombuffer(held.data, held.encoding.dtype).tolist()
-    return _categorical(source, group, path, categories)._replace(
-        effect="a common numbering of its categories, which can differ from file to file",
-        categories=hashlib.sha256(repr(listed).encode()).hexdigest(),
-    )
+    return _categorical(source, group, path, join(group, "categories"))
 
 
 def _nullable(source: Source, path: str) -> Layout:

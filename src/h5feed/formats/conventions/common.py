@@ -26,7 +26,6 @@ class Convention(NamedTuple):
     name: str
     effect: str  # as in `Decoding`
     decode: Callable[[], Layout]  # it raises if a part of the convention is not supported
-    categories: str = ""  # as in `Decoding`
 
 
 def attribute(source: Source, path: str, name: str, default: Any = None) -> Any:
@@ -106,9 +105,10 @@ def require_integers(source: Source, named: Named, role: str) -> int:
     return layout.shape[0]
 
 
-def ragged(source: Source, values: Named, offsets: Named, by_ends: bool = False) -> Layout:
-    """The rows that `offsets` cut `values` into."""
-    rows = require_integers(source, offsets, "the offsets of ragged rows") - (not by_ends)
+def ragged(source: Source, recipe: Recipe, values: Named, offsets: Named, *stops: Named) -> Layout:
+    """The rows that `offsets` cut `values` into, in the way that the recipe says."""
+    rows = require_integers(source, offsets, "the offsets of ragged rows")
+    rows -= recipe == Recipe.RAGGED
     if rows < 0:
         problem = (
             "it is empty, but offsets have one more entry than there are rows. Start it with 0"
@@ -124,5 +124,6 @@ def ragged(source: Source, values: Named, offsets: Named, by_ends: bool = False)
     if encoding.axes != tuple(range(encoding.ndim)) or encoding.recipe == Recipe.CATEGORICAL:
         problem = f"offsets cannot cut it into rows once it is decoded. {USE_STORED}"
         raise refusal(source, values[0], problem)
-    recipe = Recipe.RAGGED_BY_ENDS if by_ends else Recipe.RAGGED
-    return derived(recipe, h5py.vlen_dtype(encoding.decoded_dtype), (rows,), [values, offsets])
+    dtype = h5py.vlen_dtype(encoding.decoded_dtype)
+    layout = derived(recipe, dtype, (rows,), [values, offsets, *stops])
+    return layout.decoded(units=encoding.decoding.units, calendar=encoding.decoding.calendar)

@@ -6,6 +6,7 @@ None for a group.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Hashable
 
 import h5py
@@ -15,7 +16,9 @@ from ...layout.decoding import Decoding
 from ...layout.layout import Layout
 from ..source import Hierarchy, Kind, Source, join
 from . import anndata, matlab, netcdf, nwb, pandas, pytables, sparse
-from .common import Convention, standing_in
+from .common import Convention, standing_in, text_attribute
+from .dimensions import with_dimensions
+from .genes import with_genes
 
 _CONVENTIONS = (sparse, matlab, anndata, pandas, nwb, netcdf, pytables)
 
@@ -25,42 +28,42 @@ def _holds_references(layout: Layout) -> bool:
 
 
 def convention_of(source: Source, path: str, stored: Layout | None) -> Convention | None:
-    if stored is None:
+    if stored is None:  # only SciPy's sparse matrices have no attribute that gives them away
         possible = source.kind(path) is Kind.GROUP
+        possible = possible and (source.has_attributes(path) or source.has(join(path, "format")))
     else:
         possible = bool(stored.marks) or path.endswith("codes") or _holds_references(stored)
+        possible = possible or (not stored.shape and netcdf.is_in_netcdf_file(source))
         possible = possible and not stored.null and not stored.encoding.problem
     if not possible:
         return None
     return next(filter(None, (each.find(source, path, stored) for each in _CONVENTIONS)), None)
 
 
-def layout_for(
-    source: Source, path: str, stored: Layout | None, decode: bool | None
-) -> Layout | None:
+def _with_meaning(source: Source, path: str, stored: Layout | None, layout: Layout) -> Layout:
+    """Adds what the file says about the axes and the units, which other files have to agree on."""
+    if stored and stored.marks and not stored.null and not stored.encoding.problem:
+        for name in (each for each in ("unit", "units") if each in stored.marks):
+            with contextlib.suppress(FormatError):  # h5py cannot read such an attribute
+                units = text_attribute(source, path, name).strip()
+                calendar = text_attribute(source, path, "calendar") if " since " in units else ""
+                layout = layout.decoded(units=units, calendar=calendar) if units else layout
+        layout = with_dimensions(source, path, stored, layout)
+    return with_genes(source, path, layout)
+
+
+def layout_for(source: Source, path: str, stored: Layout | None, decode: bool) -> Layout | None:
     """Groups and references have no stored values that a sample could hold, so they are decoded
     whatever `decode` is."""
-    if stored is None or _holds_references(stored):
-        decode = True
-    elif decode is False:
+    if stored and not decode and not _holds_references(stored):
         return stored
-    if decode and (renamed := netcdf.stored_path(source, path, stored)):
-        layout = layout_for(source, renamed, source.layout(renamed), True)
+    if renamed := netcdf.stored_path(source, path, stored):
+        layout = layout_for(source, renamed, source.layout(renamed), decode)
         return layout and standing_in((renamed, layout))
-    try:
-        convention = convention_of(source, path, stored)
-    except FormatError:  # an attribute that cannot be read must not keep the stored values back
-        if decode:
-            raise
-        return stored
-    if convention is None:
-        return stored
-    name, effect = convention.name, convention.effect
-    if stored and not decode:
-        return stored.decoded(
-            convention=name, effect=effect, ignored=True, categories=convention.categories
-        )
-    return convention.decode().decoded(convention=name, effect=effect)
+    layout = stored
+    if convention := convention_of(source, path, stored):
+        layout = convention.decode().decoded(convention=convention.name, effect=convention.effect)
+    return _with_meaning(source, path, stored, layout) if layout and decode else layout
 
 
 def describe_convention(source: Source, path: str, stored: Layout | None) -> str:
@@ -69,10 +72,7 @@ def describe_convention(source: Source, path: str, stored: Layout | None) -> str
         convention = convention_of(source, path, stored)
     except FormatError as error:
         return str(error)
-    if convention is None:
-        return ""
-    optional = bool(stored and not _holds_references(stored))
-    return Decoding(convention.name, convention.effect, ignored=optional).describe()
+    return Decoding(convention.name, convention.effect).describe() if convention else ""
 
 
 def serves_others(source: Source, path: str, stored: Layout | None) -> bool:
@@ -86,35 +86,38 @@ class DecodedTree(Hierarchy):
     """A file as its own library lists it. A sparse matrix, for example, is one array here."""
 
     def __init__(self, source: Source) -> None:
-        self._source = source
+        self.source = source
+        self.layouts: dict[str, Layout | None] = {}  # the stored ones that `arrays` has looked at
 
     def kind(self, path: str) -> Kind | None:
-        source = self._source
+        source = self.source
         kind = source.kind(path) or source.kind(netcdf.with_prefix(path))
         return Kind.ARRAY if kind is Kind.GROUP and convention_of(source, path, None) else kind
 
     def children(self, path: str) -> list[str]:
         hidden = (*matlab.HIDDEN, *anndata.HIDDEN)
-        names = (name for name in self._source.children(path) if name not in hidden)
+        names = (name for name in self.source.children(path) if name not in hidden)
         return [name.removeprefix(netcdf.PREFIX) for name in names]
 
     def arrays(self, path: str, aliases: bool = False) -> list[str]:
-        source, names = self._source, dict.fromkeys(super().arrays(path, aliases))
-        paths = {name: join(path, name) for name in names}
-        return [
-            name
-            for name in names
-            if not serves_others(source, paths[name], source.layout(paths[name]))
-        ]
+        names = dict.fromkeys(super().arrays(path, aliases))
+        return [name for name in names if not self.serves_others(join(path, name))]
+
+    def serves_others(self, path: str) -> bool:
+        stored = self.layouts[path] = self.source.layout(path)
+        return serves_others(self.source, path, stored)
+
+    def distinct(self, paths: list[str]) -> list[str]:
+        return self.source.distinct(paths)
 
     def place(self) -> str:
-        return self._source.place()
+        return self.source.place()
 
     def identity(self, path: str) -> Hashable:
-        return self._source.identity(path)
+        return self.source.identity(path)
 
     def is_link(self, path: str) -> bool:
-        return self._source.is_link(path)
+        return self.source.is_link(path)
 
     def lost(self, path: str) -> str:
-        return self._source.lost(path)
+        return self.source.lost(path)

@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 
 from ...errors import damaged, printable, where
-from ...layout.layout import Layout, Recipe, derived, in_memory
+from ...layout.layout import Encoding, Layout, Recipe, derived, in_memory
 from ..source import Source, join
 from .common import (
     Convention,
@@ -51,6 +51,12 @@ def _reversed(stored: Layout) -> tuple[int, ...]:
 
 def _is_vector(shape: tuple[int, ...]) -> bool:
     return len(shape) <= 2 and math.prod(shape) in shape
+
+
+def has_two_readings(encoding: Encoding, shape: tuple[int, ...]) -> bool:
+    """Whether MATLAB's order of the axes and the stored one give other rows of several values."""
+    is_full = encoding.decoding.convention == _NAME and encoding.recipe == Recipe.NONE
+    return is_full and encoding.decoding.axes is not None and sum(n > 1 for n in shape) > 1
 
 
 def _viewed(stored: Layout, kind: str) -> Layout:

@@ -1,19 +1,24 @@
-"""netCDF-4 and the CF conventions, with the values and dtypes that xarray gives."""
+"""netCDF-4 and the CF conventions, with the values and dtypes that xarray gives.
+
+xarray lets through some values that the netCDF4 library masks. Those become NaN too.
+"""
 
 from __future__ import annotations
 
+import functools
 import posixpath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...errors import quoted, where
+from ...layout.decoding import Packing
 from ...layout.layout import Layout, in_memory
-from ..source import Source, join
+from ..source import Source
 from .common import USE_STORED, Convention, attribute, refusal, single_number, text_attribute
+from .dimensions import DEFAULT_FILLS, is_bare, is_scale, scales_of, users_of
 
 _NAME = "netCDF"
-_BARE = "This is a netCDF dimension but not a netCDF variable"
 # A variable is stored under this prefix if it has a dimension's name, but is not its coordinate.
 PREFIX = "_nc4_non_coord_"
 
@@ -24,7 +29,13 @@ def with_prefix(path: str) -> str:
 
 
 def is_bare_dimension(source: Source, path: str, stored: Layout) -> bool:
-    return "CLASS" in stored.marks and text_attribute(source, path, "NAME").startswith(_BARE)
+    return "CLASS" in stored.marks and is_bare(source, path)
+
+
+def is_in_netcdf_file(source: Source) -> bool:
+    if _NAME not in source.notes:
+        source.notes[_NAME] = source.has_attribute("", "_NCProperties")
+    return bool(source.notes[_NAME])
 
 
 def stored_path(source: Source, path: str, stored: Layout | None) -> str | None:
@@ -42,7 +53,7 @@ def _view(source: Source, path: str, stored: Layout) -> tuple[np.dtype[Any], lis
             return np.dtype(f"{dtype.str[0]}{kind}{dtype.itemsize}"), ["_Unsigned"]
     if (
         "dtype" in stored.marks
-        and dtype == np.int8
+        and dtype == "i1"
         and text_attribute(source, path, "dtype") == "bool"
     ):
         return np.dtype(bool), ["dtype"]
@@ -54,14 +65,58 @@ def _missing_values(source: Source, path: str, name: str) -> list[Any]:
     return [*values[values == values]] if values.dtype.kind in "biufc" else []  # without NaN
 
 
-def _as_viewed(value: Any, stored: np.dtype[Any], view: np.dtype[Any]) -> float | None:
-    """A missing value as the number that is compared with. None if no element can equal it."""
+def _as_element(value: Any, stored: np.dtype[Any], view: np.dtype[Any]) -> Any:
+    """An attribute's number as an element of the view. None if no element equals it."""
     for dtype in (stored, view):
         with np.errstate(all="ignore"):
             element = np.array(value).astype(dtype)
-        if element == value:
-            return float(element.view(view))
+        if element.item() == np.asarray(value).item():
+            return element.view(view).item()
     return None
+
+
+class _Invalid(NamedTuple):
+    """The stored values that netCDF4 masks beside the missing ones."""
+
+    low: Any = None
+    high: Any = None
+    default_fill: Any = None
+
+
+def _bounds(source: Source, path: str, stored: Layout, view: np.dtype[Any]) -> list[Any]:
+    """Like netCDF4, it ignores a bound that is no element of the array's type."""
+
+    def elements(name: str, count: int) -> list[Any]:
+        values = _missing_values(source, path, name) if name in stored.marks else []
+        found = [_as_element(each, stored.encoding.dtype, view) for each in values]
+        return found if len(found) == count and None not in found else [None] * count
+
+    both = elements("valid_range", 2)
+    return [*elements("valid_min", 1), *elements("valid_max", 1)] if None in both else both
+
+
+def _has_default_fill(source: Source, path: str, stored: Layout, packed: bool) -> bool:
+    dtype = stored.encoding.dtype
+    # Bytes have too few values to spare one.
+    if "_FillValue" in stored.marks or dtype.str[1:] not in DEFAULT_FILLS or dtype.itemsize == 1:
+        return False
+    if packed or "missing_value" in stored.marks:
+        return True
+    if dtype.kind != "f":
+        return False
+    if not stored.shape:  # a scalar has no dimension that would show it to be netCDF's
+        return is_in_netcdf_file(source)
+    return "DIMENSION_LIST" in stored.marks or is_scale(source, path, stored)
+
+
+def _invalid(source: Source, path: str, stored: Layout, view: np.dtype[Any]) -> _Invalid:
+    dtype = stored.encoding.dtype
+    if view.kind not in "iuf" or dtype.char in "eg":  # netCDF has no such floats
+        return _Invalid()
+    packed = "scale_factor" in stored.marks or "add_offset" in stored.marks
+    has_fill = view == dtype and _has_default_fill(source, path, stored, packed)
+    low, high = _bounds(source, path, stored, view)
+    return _Invalid(low, high, DEFAULT_FILLS[dtype.str[1:]] if has_fill else None)
 
 
 def _unpacked_dtype(view: np.dtype[Any], scale: Any, offset: Any, masks: bool) -> np.dtype[Any]:
@@ -73,57 +128,84 @@ def _unpacked_dtype(view: np.dtype[Any], scale: Any, offset: Any, masks: bool) -
     return np.dtype("f4" if single and (view.kind == "f" or view.itemsize != 4) else "f8")
 
 
-def _decode_numbers(
-    source: Source, path: str, stored: Layout, view: np.dtype[Any], missing: list[Any]
-) -> Layout:
-    dtype = stored.encoding.dtype
-    scale, offset = (single_number(source, path, name) for name in ("scale_factor", "add_offset"))
-    layout = stored if view == dtype else stored.decoded(view=view)
-    if scale is None and offset is None and not missing:
-        return layout
-    if dtype.kind == "c":
-        raise refusal(source, path, f"h5feed does not unpack or mask complex numbers. {USE_STORED}")
-    matched = {_as_viewed(value, dtype, view) for value in missing}
-    packing = (1.0 if scale is None else float(scale), -0.0 if offset is None else float(offset))
-    return layout.decoded(
-        packing=(*packing, *sorted(value for value in matched if value is not None)),
-        unpacked=_unpacked_dtype(view, scale, offset, bool(missing)).newbyteorder("=").str,
+def _with_missing(
+    packing: Packing, stored: Layout, view: np.dtype[Any], missing: list[Any], invalid: _Invalid
+) -> Packing:
+    """xarray compares the missing values with numbers that it has made floats, and netCDF4 with
+    the stored ones. That differs only where the floats have fewer digits."""
+    floats = stored.encoding.decoding.unpacked_in
+    assert floats is not None
+    elements = {_as_element(each, stored.encoding.dtype, view) for each in missing}
+    elements = (elements | {invalid.default_fill}) - {None}
+    exact = view.itemsize < floats.itemsize + (view.kind == "f")
+    widest = (-np.inf, np.inf)
+    if not exact and view.kind != "f":
+        widest = np.iinfo(view).min, np.iinfo(view).max
+    low, high = (most if own is None else own for own, most in zip(invalid, widest, strict=False))
+    if exact:
+        return packing._replace(missing=tuple(sorted(map(float, elements))), low=low, high=high)
+    promoted = (each.astype(np.result_type(floats, each.dtype)) for each in missing)
+    as_floats = {_as_element(each, floats, floats) for each in promoted} - {None}
+    limits = np.array([low, high, *sorted(elements)], view.newbyteorder("="))
+    needs_limits = view.char != "g" and bool(elements or invalid != _Invalid())
+    return packing._replace(
+        missing=tuple(sorted(as_floats)), stored_limits=limits.tobytes() if needs_limits else b""
     )
 
 
-def _last_dimension(source: Source, path: str, stored: Layout) -> list[str]:
-    """Its path, if any. A variable that is itself a dimension knows the others by number."""
-    if "DIMENSION_LIST" in stored.marks:
-        return source.follow(attribute(source, path, "DIMENSION_LIST")[-1][:1], path)
-    number, group = attribute(source, path, "_Netcdf4Coordinates")[-1], posixpath.dirname(path)
-    others = (join(group, name) for name in source.members(group))
-    return [
-        each
-        for each in others
-        if attribute(source, each, "_Netcdf4Dimid") == number and attribute(source, each, "CLASS")
-    ]
+def _decode_numbers(
+    source: Source,
+    path: str,
+    stored: Layout,
+    view: np.dtype[Any],
+    missing: list[Any],
+    invalid: _Invalid,
+) -> Layout:
+    dtype = stored.encoding.dtype
+    scale, offset = (single_number(source, path, name) for name in ("scale_factor", "add_offset"))
+    plain = scale is None and offset is None
+    if plain and not missing and invalid == _Invalid():
+        return stored if view == dtype else stored.decoded(view=view)
+    if dtype.kind == "c":
+        raise refusal(source, path, f"h5feed does not unpack or mask complex numbers. {USE_STORED}")
+    unpacked = _unpacked_dtype(view, scale, offset, bool(missing))
+    if view.kind == "b" or (plain and not missing):
+        # These keep their dtype, so a missing one fits only the float that a field may ask for.
+        unpacked, view = view, dtype if view.kind == "b" else view
+        exact = all(each is not None and abs(each) <= 2**53 for each in invalid[:2])
+        if view.kind != "f" and view.itemsize == 8 and not exact:
+            return stored.decoded(view=view)  # its valid values would be rounded on the way
+    packing = Packing(
+        1.0 if scale is None else float(scale),
+        -0.0 if offset is None else float(offset),
+        whole=view.kind == "f" and unpacked.kind in "iu",
+    )
+    layout = stored.decoded(
+        view=None if view == dtype else view,
+        packing=packing,
+        unpacked=unpacked.newbyteorder("=").str,
+    )
+    return layout.decoded(packing=_with_missing(packing, layout, view, missing, invalid))
 
 
 def _counts_characters(source: Source, dimension: str) -> bool:
     """It does if it has no variable, and is the last axis of nothing but arrays of characters."""
-    uses = attribute(source, dimension, "REFERENCE_LIST", ())
-    users = map(source.layout, source.follow([use[0] for use in uses], dimension))
-    return text_attribute(source, dimension, "NAME").startswith(_BARE) and all(
-        user and user.encoding.dtype == "S1" and use[1] == len(user.shape) - 1
-        for user, use in zip(users, uses, strict=True)
+    users = ((source.layout(path), axis) for path, axis in users_of(source, dimension))
+    return is_bare(source, dimension) and all(
+        user and user.encoding.dtype == "S1" and axis == len(user.shape) - 1 for user, axis in users
     )
 
 
 def _holds_strings(source: Source, path: str, stored: Layout) -> bool:
-    if stored.encoding.dtype != "S1":
+    if stored.encoding.dtype != "S1" or not stored.shape:
         return False
+    dimension = scales_of(source, path, stored)[-1]
     try:
-        (dimension,) = _last_dimension(source, path, stored)
-        if (note := (_NAME, dimension)) not in source.notes:
+        if dimension and (note := (_NAME, dimension)) not in source.notes:
             source.notes[note] = _counts_characters(source, dimension)
     except (LookupError, ValueError, TypeError):  # these are not netCDF's own attributes
         return False
-    return bool(source.notes[note])
+    return bool(source.notes.get((_NAME, dimension)))
 
 
 def _join_characters(source: Source, path: str, stored: Layout) -> Layout:
@@ -160,10 +242,15 @@ def find(source: Source, path: str, stored: Layout | None) -> Convention | None:
     names += [name for name in ("scale_factor", "add_offset") if name in stored.marks]
     missing: list[Any] = []
     for name in ("_FillValue", "missing_value"):
-        if name in stored.marks and (values := _missing_values(source, path, name)):
+        values = _missing_values(source, path, name) if name in stored.marks else []
+        # xarray makes a boolean of a boolean's fill value, after which it marks nothing.
+        if values := [each for each in values if view.kind != "b" or each not in (0, 1)]:
             names.append(name)
             missing += values
-    if not names:
+    invalid = _invalid(source, path, stored, view)
+    effects = [f"`{name}`" for name in names] + ["valid range"] * (invalid[:2] != (None, None))
+    effects += ["default fill value"] * (invalid.default_fill is not None)
+    if not effects:
         return None
-    effect = "its " + " and ".join(f"`{name}`" for name in names)
-    return Convention(_NAME, effect, lambda: _decode_numbers(source, path, stored, view, missing))
+    decode = functools.partial(_decode_numbers, source, path, stored, view, missing, invalid)
+    return Convention(_NAME, "its " + " and ".join(effects), decode)

@@ -6,7 +6,8 @@ import posixpath
 
 import numpy as np
 
-from ...layout.layout import Layout
+from ...layout.decoding import Packing
+from ...layout.layout import Layout, Recipe
 from ..source import Source, join
 from .common import (
     USE_STORED,
@@ -36,7 +37,7 @@ def _ragged(source: Source, path: str, layout: Layout) -> Layout:
     values = path
     while index := _index_of(source, path):
         path += "_index"
-        layout = ragged(source, (values, layout), (path, index), by_ends=True)
+        layout = ragged(source, Recipe.RAGGED_BY_ENDS, (values, layout), (path, index))
     return layout
 
 
@@ -53,7 +54,7 @@ def _conversion(source: Source, path: str, stored: Layout) -> Convention | None:
         return None
     offset = -0.0 if offset is None else offset
     unpacked = np.result_type(stored.encoding.dtype, scale, offset, np.float16).newbyteorder("=")
-    layout = stored.decoded(packing=(float(scale), float(offset)), unpacked=unpacked.str)
+    layout = stored.decoded(packing=Packing(float(scale), float(offset)), unpacked=unpacked.str)
     return Convention(_NAME, "its `conversion` and `offset`", lambda: layout)
 
 

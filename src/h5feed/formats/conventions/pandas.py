@@ -1,12 +1,13 @@
 """Frames and series that pandas saved with `to_hdf`, in the fixed and the table format.
 
-Both store columns of one dtype together, as a block. A view gives each column its own name. Times
-stay the integers that they are stored as.
+Both store columns of one dtype together, as a block. A view gives each column its own name, and
+says which integers are times and which text stands for a missing one.
 """
 
 from __future__ import annotations
 
 import pickletools
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,6 +86,15 @@ def _with_columns(
     )
 
 
+def _as_times(dtype: np.dtype[Any], kind: str) -> np.dtype[Any]:
+    """`kind` is pandas' name for the dtype, which has no unit in files that counted nanoseconds."""
+    found = re.match(r"(datetime64|timedelta64)(?:\[(\w+))?", kind)
+    if not found or dtype.str[1:] != "i8":
+        return dtype
+    times = np.dtype(f"{found[1]}[{found[2] or 'ns'}]").newbyteorder(dtype.byteorder)
+    return np.dtype(times, metadata={dtypes.COUNTS: True})
+
+
 def _require_columns(source: Source, path: str, columns: list[str], dtype: Any) -> None:
     if dtype.hasobject or dtype.itemsize != len(columns) * dtype.base.itemsize:
         raise refusal(
@@ -96,6 +106,12 @@ def _table(source: Source, path: str, is_series: bool) -> Layout:
     key, table = member(source, join(path, "table"), path)
     row, blocks = source.dtype_with_booleans(key), []
     encoding = text_attribute(source, path, "encoding").lower().replace("-", "")
+    missing = text_attribute(source, path, "nan_rep") or "nan"
+    # An axis that was not the index is listed by its number, and then its labels.
+    axis, *labels = _listed(source, path, "non_index_axes") or ["1"]
+    if axis != "1":
+        problem = "it was stored by columns, with `axes=[1]`. Save the frame again without `axes`"
+        raise refusal(source, path, problem)
     for name in _listed(source, path, "values_cols"):
         if not row.fields or name not in row.fields:
             raise refusal(source, path, "its table lacks a block of columns. Save the frame again")
@@ -104,11 +120,14 @@ def _table(source: Source, path: str, is_series: bool) -> Layout:
         problem = _CATEGORICAL if text_attribute(source, key, f"{name}_meta") == "category" else ""
         if dtype.base.kind == "S" and encoding not in ("utf8", "ascii", "n."):  # a pickled None
             problem = _NOT_UTF_8
-        blocks.append(_Block(columns, dtype.base, offset, problem))
+        element = _as_times(dtype.base, text_attribute(source, key, f"{name}_dtype"))
+        if element.kind == "S":
+            element = np.dtype(element.str, metadata={dtypes.MISSING: missing})
+        blocks.append(_Block(columns, element, offset, problem))
     # The levels of an index are stored as columns too.
     has_levels = isinstance(attribute(source, path, "levels"), bytes)
     levels = _listed(source, path, "levels") if has_levels else []
-    order = [name for name in _listed(source, path, "non_index_axes")[1:] if name not in levels]
+    order = [name for name in labels if name not in levels]
     layout = _with_columns(source, path, standing_in((key, table)), blocks, order)
     return layout.decoded(member=order[0]) if is_series and order else layout
 
@@ -127,18 +146,16 @@ def _values(source: Source, key: str, path: str) -> Named | None:
     layout = member(source, key, path)[1]
     if layout.encoding.dtype.hasobject:
         return None
+    kind = text_attribute(source, key, "value_type")
     if attribute(source, key, "shape") is not None:  # PyTables cannot store an empty array
-        kind = text_attribute(source, key, "value_type")
         dtype = kind if kind in np.sctypeDict and np.dtype(kind).kind in "biufc" else "i8"
         widths = [int(each) for each in _listed(source, key, "shape")[:-1]]
-        return (
-            None
-            if kind in ("object", "str")
-            else (key, in_memory(np.zeros([0, *widths], dtype), source.file))
-        )
+        empty = in_memory(np.zeros([0, *widths], dtype), source.file)
+        view = _as_times(np.dtype(dtype), kind)
+        return None if kind in ("object", "str") else (key, empty.decoded(view=view))
     if len(layout.shape) > 1 and not attribute(source, key, "transposed", False):
         raise refusal(source, path, "a very old pandas stored it by columns. Save the frame again")
-    return key, layout.decoded(view=source.dtype_with_booleans(key))
+    return key, layout.decoded(view=_as_times(source.dtype_with_booleans(key), kind))
 
 
 def _fixed_frame(source: Source, path: str) -> Layout:

@@ -32,6 +32,55 @@ def filters_of(creation: Any) -> Filters:
     return tuple((number, values) for number, _, values, _ in listed)
 
 
+def sets_fill(creation: Any) -> bool:
+    return bool(creation.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED)
+
+
+def reach_of(stops: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """`Encoding.written`, from a row for each written box that says where it stops on the first
+    axes."""
+    stops = np.asarray(stops, np.int64)
+    most = stops.max(axis=0).tolist() if len(stops) else [0] * len(shape)
+    written = (*map(min, most, shape), *shape[len(most) :])
+    return () if written == shape or not all(shape) else written
+
+
+def written_part(opened: Any, creation: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """`Encoding.written` for a dataset that h5py reads."""
+    kind, stops = creation.get_layout(), list[Any]()
+    if kind == h5py.h5d.CONTIGUOUS and not creation.get_external_count():
+        return () if opened.get_storage_size() else reach_of(stops, shape)
+    if kind == h5py.h5d.VIRTUAL:
+        for space in map(creation.get_virtual_vspace, range(creation.get_virtual_count())):
+            if space.get_select_type() == h5py.h5s.SEL_NONE:
+                continue
+            if is_unlimited(space):
+                return ()
+            stops.append(np.add(space.get_select_bounds()[1], 1))
+        return reach_of(stops, shape)
+    if kind != h5py.h5d.CHUNKED or not hasattr(opened, "chunk_iter") or not all(shape):
+        return ()
+    chunks = creation.get_chunk()
+    last = tuple((n - 1) // size * size for n, size in zip(shape, chunks, strict=False))
+    if _misplaces_chunks(opened) or opened.get_chunk_info_by_coord(last).byte_offset is not None:
+        return ()
+    opened.chunk_iter(lambda chunk: stops.append(chunk.chunk_offset))
+    return reach_of(np.reshape(stops, (-1, len(chunks))) + chunks, shape)
+
+
+def is_unlimited(space: Any) -> bool:
+    """Whether a selection goes on without end, as a virtual dataset's mapping may."""
+    if space.get_select_type() != h5py.h5s.SEL_HYPERSLABS or not space.is_regular_hyperslab():
+        return False
+    return any(h5py.h5s.UNLIMITED in each for each in space.get_regular_hyperslab())
+
+
+def _misplaces_chunks(opened: Any) -> bool:
+    limits = opened.get_space().get_simple_extent_dims(True)
+    unlimited = [axis for axis, most in enumerate(limits) if most == h5py.h5s.UNLIMITED]
+    return len(unlimited) == 1 and unlimited != [0] and not _has_old_index(h5py.Dataset(opened))
+
+
 def _has_old_index(dataset: h5py.Dataset) -> bool:
     """Whether the chunks are in a version 1 B-tree, whose nodes have this size."""
     info = h5py.h5o.get_info(dataset.id)
@@ -58,12 +107,12 @@ class ChunkIndex:
             raise NotNative("its chunks are larger than 4 GiB")
         if not hasattr(opened, "chunk_iter"):
             raise NotNative("this build of HDF5 cannot list chunks")
-        limits = space.get_simple_extent_dims(True)
-        unlimited = [axis for axis, most in enumerate(limits) if most == h5py.h5s.UNLIMITED]
-        if len(unlimited) == 1 and unlimited != [0] and not _has_old_index(self._dataset):
+        if _misplaces_chunks(opened):
             raise NotNative("HDF5 misplaces the chunks when only a later axis is unlimited")
 
         corners, self.rows = self._list()
+        is_full = len(corners) == math.prod(self._grid)
+        self.stops = None if is_full else corners + chunks  # of each chunk, if any is missing
         for position, (number, parameters) in enumerate(filters):
             sizeless = number == h5py.h5z.FILTER_SHUFFLE and not any(parameters[:1])
             # That is so for variable-length data, and then every chunk skips the filter.
@@ -154,11 +203,7 @@ class ChunkIndex:
 
 def fill_at(dataset: h5py.Dataset, position: list[int]) -> bytes:
     """The stored form of an element that was never written."""
-    creation = dataset.id.get_create_plist()
-    if (
-        dataset.dtype.hasobject
-        and creation.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
-    ):
+    if dataset.dtype.hasobject and sets_fill(dataset.id.get_create_plist()):
         # HDF5 cannot read such an element from a read-only file, but it can read the others.
         raise NotNative("its fill value has variable length")
     values = readable(dataset)[tuple(slice(at, at + 1) for at in position)]

@@ -17,7 +17,7 @@ from ...layout import dtypes
 from ...layout.file import File, absolute
 from ...layout.layout import MOST_BYTES, Encoding, Filters, Layout, OtherFile, Storage, filter_name
 from . import virtual
-from .chunks import ChunkIndex, NotNative, filters_of
+from .chunks import ChunkIndex, NotNative, filters_of, reach_of, sets_fill, written_part
 from .marks import Headers
 from .outside import Outside
 from .types import Meaning, meaning_of
@@ -133,6 +133,7 @@ class Admission:
         if np.count_nonzero(((addresses | sizes) < 0) | (sizes > home.file.size - addresses)):
             key = h5py.Dataset(opened).name
             raise damaged(where(home.file.path, key), "a chunk lies outside the file")
+        written = () if index.stops is None else reach_of(index.stops, shape)
         encoding = Encoding(
             Storage.CHUNKED,
             dtype,
@@ -141,6 +142,8 @@ class Admission:
             chunks + meaning.axes,
             filters,
             index.fill(),
+            written,
+            bool(written) and sets_fill(creation),
             heap_base=home.user_block * dtype.hasobject,
         )
         return Layout(encoding, shape, home.file, chunks=index.rows)
@@ -156,16 +159,19 @@ class Admission:
             outside.add(h5py.Dataset(opened))
         if home.file != self._file:
             outside.files[OtherFile(home.file)] = None
+        written = written_part(opened, creation, shape)
         encoding = Encoding(
             Storage.H5PY,
             meaning.dtype,
             len(shape),
             chunks=creation.get_chunk() + meaning.axes if chunked else (),
             filters=filters,
+            written=written,
+            fill_is_set=bool(written) and sets_fill(creation),
             added_axes=len(meaning.axes),
             reason=OPEN_FOR_WRITING if outside.written else reason,
             caveat=outside.caveat,
-            problem=meaning.problem or _missing_filter(opened, filters),
+            problem=meaning.problem or outside.problem or _missing_filter(opened, filters),
             folder=outside.folder,
         )
         # h5py is given the original file and key, and follows the links again.

@@ -29,7 +29,7 @@ def _walk(start: Any, path: bytes, files: dict[File, None], depth: int = 0) -> A
         else:
             file, inside = here.links.get_val(name)
             parent = absolute(h5i.get_file_id(here).name)
-            if (found := Outside().find_source(parent, os.fsdecode(file), LINK_PATH)) is None:
+            if (found := Outside().find_source(parent, os.fsdecode(file), "", LINK_PATH)) is None:
                 raise KeyError(file)
             files[File.of(found)] = None
             here = _walk(open_hdf5(found)["/"].id, inside, files, depth + 1)

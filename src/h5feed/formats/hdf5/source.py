@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import posixpath
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import h5py
@@ -25,7 +27,7 @@ from ...files.handles import (
 from ...files.names import decode, encode
 from ...layout.file import File
 from ...layout.layout import Layout
-from ..source import Kind, Source, join
+from ..source import Kind, Source, first_of_each, join, parts
 from .layouts import Admission
 from .links import MOST_LINKS, files_on_the_way
 from .references import Addresses
@@ -172,7 +174,7 @@ class Hdf5(Source):
             group.links.iterate(names.append, idx_type=order)
         return [decode(name) for name in names]
 
-    def identity(self, path: str) -> Hashable:
+    def identity(self, path: str) -> tuple[File | None, tuple[int, int]]:
         with self._explaining(path):
             group = h5o.open(self._id, _name(path))
             # A linked file gets a new number each time that it is opened, so its inode stands in.
@@ -180,9 +182,64 @@ class Hdf5(Source):
             home = None if descriptor is None else File.of("", descriptor)
             return home, h5g.get_objinfo(group).objno
 
-    def values(self, path: str) -> Any:
+    def _addresses_in(self, group: str) -> dict[bytes, int]:
+        """The address of each object that a group of this file has a hard link to."""
+        addresses: dict[bytes, int] = {}
+
+        def note(name: bytes, link: Any) -> None:
+            if link.type == h5l.TYPE_HARD:
+                addresses[name] = link.u
+
+        with contextlib.suppress(*H5PY_ERRORS):  # a broken link is reported when it is followed
+            if (opened := h5g.open(self._id, _name(group))).fileno == self._number:
+                opened.links.iterate(note, info=True)
+        return addresses
+
+    def distinct(self, paths: list[str]) -> list[str]:
+        """Listing a group gives the addresses far more quickly than opening each object does."""
+        if len(paths) < 2:
+            return paths
+        addresses = functools.cache(self._addresses_in)
+        places = (path.rpartition("/") for path in paths)
+        found: list[Any] = [addresses(group).get(encode(name)) for group, _, name in places]
+        for number in [number for number, each in enumerate(found) if each is None]:
+            path = found[number] = paths[number]
+            if self.kind(path):
+                home, (address, _) = self.identity(path)
+                is_here = home is None or home[1:] == self.file[1:]
+                found[number] = address if is_here else (home, address)
+
+        def is_link(number: int) -> bool:
+            steps = itertools.accumulate(parts(paths[number]), join)
+            return not self.kind(paths[number]) or any(map(self.is_link, steps))
+
+        return first_of_each(paths, found, is_link)
+
+    def values(self, path: str, index: Any = ()) -> Any:
         with self._explaining(path):
-            return readable(self._root[_name(path)])[()]
+            return readable(h5py.Dataset(h5d.open(self._id, _name(path))))[index]
+
+    def extents(self, path: str) -> list[tuple[int, bool]]:
+        with self._explaining(path):
+            space = h5d.open(self._id, _name(path)).get_space()
+            shape, limits = (space.get_simple_extent_dims(most) or () for most in (False, True))
+        return [(n, most == h5py.h5s.UNLIMITED) for n, most in zip(shape, limits, strict=True)]
+
+    def has(self, path: str) -> bool:
+        try:
+            return bool(self._id.links.exists(_name(path))) and self.kind(path) is not None
+        except H5PY_ERRORS:
+            return self.kind(path) is not None
+
+    def has_attribute(self, path: str, name: str) -> bool:
+        try:
+            return bool(name and h5a.exists(self._id, encode(name), obj_name=_name(path)))
+        except H5PY_ERRORS as error:
+            raise self._failure(error, path) from error
+
+    def has_attributes(self, path: str) -> bool:
+        with self._explaining(path):
+            return bool(h5a.get_num_attrs(h5o.open(self._id, _name(path))))
 
     def follow(self, references: Iterable[Any], holder: str) -> list[str]:
         place = where(self.file.path, holder or None)
@@ -218,12 +275,16 @@ class Hdf5(Source):
             names = list(self._root[_name(path)].attrs)
         return [decode(name) if isinstance(name, bytes) else name for name in names]
 
-    def attribute(self, path: str, name: str) -> Any:
+    def attribute_dtype(self, path: str, name: str) -> np.dtype[Any] | None:
         with self._explaining(path):
-            exists = name and h5a.exists(self._id, encode(name), obj_name=_name(path))
-            owner = self._root[_name(path)] if exists else None
-        if owner is None:
+            dtype: np.dtype[Any] = h5a.open(self._id, encode(name), obj_name=_name(path)).dtype
+        return dtype.base
+
+    def attribute(self, path: str, name: str) -> Any:
+        if not self.has_attribute(path, name):
             raise KeyError(name)
+        with self._explaining(path):
+            owner = h5py.HLObject(h5o.open(self._id, _name(path)))
         try:
             return read_attribute(owner, encode(name))
         except H5PY_ERRORS as error:

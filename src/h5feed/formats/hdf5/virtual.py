@@ -24,8 +24,8 @@ from numpy.typing import NDArray
 from ...files.handles import descriptor_of, open_hdf5
 from ...layout.file import File
 from ...layout.layout import Encoding, Layout, OtherFile, Storage
-from .chunks import NotNative, fill_at
-from .outside import Outside, source_names
+from .chunks import NotNative, fill_at, reach_of, sets_fill
+from .outside import Outside, source_names, source_prefix
 from .types import Meaning
 
 _MOST_CELLS = 1 << 16
@@ -107,13 +107,14 @@ def _mappings(
     dataset: h5py.Dataset, shape: tuple[int, ...], home: File, outside: Outside
 ) -> list[_Mapping]:
     creation, mappings = dataset.id.get_create_plist(), []
+    prefix = source_prefix(dataset)
     for number in range(creation.get_virtual_count()):
         space = creation.get_virtual_vspace(number)
         if space.get_select_type() == h5s.SEL_NONE:
             continue
         box = _box(space, shape, len(shape) - dataset.ndim)
         name, key = source_names(creation, number)
-        path = outside.find_source(home.path, name)
+        path = outside.find_source(home.path, name, prefix)
         if path is None:
             raise _refusal("a source is missing")
         mappings.append(_Mapping(path, key, box, creation.get_virtual_srcspace(number)))
@@ -171,8 +172,18 @@ def resolve(
     for gap in np.argwhere(cells < 0)[:1].tolist():
         corner = [each[cell] for each, cell in zip(borders, gap, strict=True)]
         fill = fill_at(dataset, corner[: dataset.ndim])
+    written = reach_of([[span.stop for span in mapping.box] for mapping in mappings], shape)
+    encoding = Encoding(
+        Storage.VIRTUAL,
+        meaning.dtype,
+        len(shape),
+        fill=fill,
+        written=written,
+        fill_is_set=bool(written) and sets_fill(dataset.id.get_create_plist()),
+        folder=outside.folder,
+    )
     return Layout(
-        Encoding(Storage.VIRTUAL, meaning.dtype, len(shape), fill=fill, folder=outside.folder),
+        encoding,
         shape,
         home,
         others=tuple(map(OtherFile, dict.fromkeys(files))),
