@@ -33,14 +33,61 @@ void repeat(const std::byte* from, int64_t, std::byte* to, int64_t, int64_t coun
   for (size_t i = 0; i < size_t(count); ++i) std::memcpy(to + i * sizeof word, &word, sizeof word);
 }
 
-template <class To, class From>
-bool convert_all(const std::byte* __restrict from, std::byte* __restrict to, int64_t count) {
+// What is not asked for is left out by the compiler.
+template <class To, class From, bool Stores, bool Checks>
+bool convert_each(const std::byte* __restrict from, std::byte* __restrict to, int64_t count) {
   Misfit<From> misfit = 0;
   for (size_t i = 0; i < size_t(count); ++i) {
     const To value = convert<To>(load<From>(from + i * sizeof(From)), misfit);
-    std::memcpy(to + i * sizeof(To), &value, sizeof(To));
+    if (Stores) std::memcpy(to + i * sizeof(To), &value, sizeof(To));
   }
-  return misfit != 0;
+  return Checks && misfit != 0;
+}
+
+inline bool any_infinite_half(const std::byte* values, int64_t count) {
+  uint16_t found = 0;
+  for (size_t i = 0; i < size_t(count); ++i) {
+    found |= uint16_t((load<uint16_t>(values + 2 * i) & 0x7FFF) == 0x7C00);
+  }
+  return found != 0;
+}
+
+// Where checking each value in full would slow the loop down, a cheaper test comes first.
+template <class To, class From>
+bool convert_all(const std::byte* __restrict from, std::byte* __restrict to, int64_t count) {
+  constexpr bool from_float = std::is_floating_point_v<From>;
+  if constexpr (std::is_integral_v<From> && std::is_integral_v<To>) {
+    std::make_unsigned_t<From> bits = 0;
+#pragma GCC unroll 2
+    for (size_t i = 0; i < size_t(count); ++i) {
+      const From value = load<From>(from + i * sizeof(From));
+      const To result = To(value);
+      bits |= above_least<To>(value);
+      std::memcpy(to + i * sizeof(To), &result, sizeof(To));
+    }
+    return exceeds<To, From>(bits);
+  } else if constexpr (from_float && std::is_integral_v<To> && sizeof(To) == 8) {
+    // AVX2 can compare four such values at once, but converts them one by one.
+    if (convert_each<To, From, false, true>(from, to, count)) return true;
+    for (size_t i = 0; i < size_t(count); ++i) {
+      const To value = To(load<From>(from + i * sizeof(From)));
+      std::memcpy(to + i * sizeof(To), &value, sizeof(To));
+    }
+    return false;
+  } else if constexpr (from_float && std::is_same_v<To, float> && sizeof(From) > 4) {
+    uint32_t infinite = 0;
+    for (size_t i = 0; i < size_t(count); ++i) {
+      const float value = float(load<From>(from + i * sizeof(From)));
+      infinite |= -uint32_t(std::fabs(value) == INFINITY);
+      std::memcpy(to + i * sizeof value, &value, sizeof value);
+    }
+    return infinite && convert_each<To, From, false, true>(from, to, count);
+  } else if constexpr (std::is_same_v<To, Half> && sizeof(From) > 2) {
+    convert_each<To, From, true, false>(from, to, count);
+    return any_infinite_half(to, count) && convert_each<To, From, false, true>(from, to, count);
+  } else {
+    return convert_each<To, From, true, true>(from, to, count);
+  }
 }
 
 uint16_t swapped(uint16_t word) { return __builtin_bswap16(word); }

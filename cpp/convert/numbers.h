@@ -1,6 +1,7 @@
 // Converts one number to another type as NumPy's `astype` does, and notes if it does not fit.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <complex>
 #include <cstdint>
@@ -76,17 +77,27 @@ To from_float(From value, Bits& misfit) {
   return To(std::conditional_t<(sizeof(To) < 4), int32_t, To>(fits ? value : From{}));
 }
 
-// It takes no comparison, and compiles to nothing where every value fits.
-template <class To, class From, class Bits>
-To from_integer(From value, Bits& misfit) {
+// An integer fits another type if this word has no bit above the lowest `kFittingBits`.
+template <class To, class From>
+std::make_unsigned_t<From> above_least(From value) {
   using Word = std::make_unsigned_t<From>;
-  constexpr int kFrom = std::numeric_limits<From>::digits, kTo = std::numeric_limits<To>::digits;
-  if constexpr (std::is_signed_v<From> && std::is_signed_v<To>) {
-    if constexpr (kTo < kFrom) misfit |= Bits(Word(Word(value) + (Word{1} << kTo)) >> (kTo + 1));
-  } else if constexpr (std::is_signed_v<From> || kTo < kFrom) {
-    misfit |= Bits(Word(value) >> (kTo < kFrom ? kTo : kFrom));
-  }
-  return To(value);
+  constexpr bool shifts =
+      std::is_signed_v<From> && std::is_signed_v<To> && sizeof(To) < sizeof(From);
+  return shifts ? Word(Word(value) - Word(std::numeric_limits<To>::min())) : Word(value);
+}
+
+template <class To, class From>
+constexpr int kFittingBits =
+    std::is_signed_v<From> && std::is_signed_v<To>
+        ? 8 * int(std::min(sizeof(To), sizeof(From)))
+        : std::min(std::numeric_limits<From>::digits, std::numeric_limits<To>::digits);
+
+// It compiles to nothing where every value fits.
+template <class To, class From, class Word>
+bool exceeds(Word word) {
+  if constexpr (kFittingBits<To, From> < 8 * int(sizeof(From)))
+    return word >> kFittingBits<To, From>;
+  return false;
 }
 
 // Whether a finite value has at least this magnitude.
@@ -147,7 +158,8 @@ To convert(From value, Bits& misfit) {
   } else if constexpr (std::is_floating_point_v<From>) {
     return from_float<To>(value, misfit);
   } else {
-    return from_integer<To>(value, misfit);
+    misfit |= Bits(exceeds<To, From>(above_least<To>(value)));
+    return To(value);
   }
 }
 

@@ -138,6 +138,7 @@ class Npy(Source):
     """A group with one array."""
 
     KEY = "arr_0"
+    is_plain = True
 
     def __init__(self, file: File, descriptor: int, native: bool) -> None:
         self.file = file

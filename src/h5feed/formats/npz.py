@@ -68,6 +68,7 @@ class Directory:
             if not info.filename.endswith("/")
         }
         self.keys = list(dict.fromkeys(name.removesuffix(".npy") for name in self.exact))
+        self.is_plain = not any(key.endswith("format") for key in self.keys)  # as SciPy's have
 
     @lazy
     def _tidy(self) -> dict[str, str]:
@@ -95,6 +96,7 @@ class Npz(Source):
         self.directory = directory
         self._descriptor = descriptor
         self._native = native
+        self.is_plain = directory.is_plain
 
     def _extent(self, entry: _Entry, path: str) -> npy.Extent:
         if entry.flags & _ENCRYPTED or entry.method not in _METHODS:

@@ -7,7 +7,7 @@ import enum
 import operator
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -142,6 +142,7 @@ class Source(Hierarchy):
     """An open file. Its layouts stay valid after it is closed."""
 
     file: File
+    is_plain = False  # whether it is known to follow no convention
     kept = False  # whether it stays open between lookups
 
     @property
@@ -192,7 +193,7 @@ class Source(Hierarchy):
     def has_attribute(self, path: str, name: str) -> bool:
         return False
 
-    def has_attributes(self, path: str) -> bool:
+    def has_any_attribute(self, path: str, names: Collection[bytes]) -> bool:
         return False
 
     def objects(self, path: str) -> list[str]:

@@ -172,10 +172,14 @@ class _Reference:
 
 def _families(table: LayoutTable) -> list[int]:
     """A number for each array. Items such as "t2m" and "u10" of one file need not agree, while
-    "run_1" and "run_2" must."""
+    "run_1" and "run_2" must, unless each is a coordinate of its own."""
+    coordinates = {
+        each.name for encoding in table.encodings for each in encoding.decoding.dimensions
+    }
     known: dict[str, int] = {}
-    names = (re.sub("[0-9]+", "0", posixpath.basename(key)) for key in table.keys)
-    return [known.setdefault(name, len(known)) for name in names]
+    names = map(posixpath.basename, table.keys)
+    plain = (name if name in coordinates else re.sub("[0-9]+", "0", name) for name in names)
+    return [known.setdefault(name, len(known)) for name in plain]
 
 
 def _says_something(decoding: Decoding) -> bool:

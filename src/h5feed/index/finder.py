@@ -166,7 +166,8 @@ class Finder:
 
     def _tree(self, source: Source) -> Hierarchy:
         """Where the fields are inside the entries, a group stays a group."""
-        return DecodedTree(source) if self._query.decode and not self._needs_group else source
+        decodes = self._query.decode and not self._needs_group and not source.is_plain
+        return DecodedTree(source) if decodes else source
 
     def _candidates(self, source: Source, number: int) -> tuple[list[str], bool]:
         """The entries of a file, and whether a glob found them."""

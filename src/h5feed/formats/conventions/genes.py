@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from ...files.names import decode
 from ...layout.decoding import Dimension
 from ...layout.layout import Layout
@@ -10,6 +12,7 @@ from .common import plain_array, text_attribute
 
 # The groups whose arrays have the genes on their first axis, in AnnData and in loom.
 _BY_GENE = {"var": "var", "varm": "var", "row_attrs": "row_attrs"}
+_MAY_HAVE_GENES = re.compile("X|matrix|layers|var|row_attrs")  # this spares most arrays the rest
 _LOOM_NAMES = ("Accession", "Gene", "var_names")
 
 
@@ -43,7 +46,7 @@ def _names(source: Source, table: str) -> list[str]:
 
 
 def with_genes(source: Source, path: str, layout: Layout) -> Layout:
-    for table, axis in _places(path):
+    for table, axis in _places(path) if _MAY_HAVE_GENES.search(path) else ():
         if (note := ("genes", table)) not in source.notes:
             names = _names(source, table)
             source.notes[note] = len(names), Dimension(ticks="\0".join(names), genes=True)

@@ -21,16 +21,26 @@ from .dimensions import with_dimensions
 from .genes import with_genes
 
 _CONVENTIONS = (sparse, matlab, anndata, pandas, nwb, netcdf, pytables)
+_GROUP_MARKS = (b"encoding-type", b"h5sparse_format", b"MATLAB_class", b"pandas_type")
 
 
 def _holds_references(layout: Layout) -> bool:
     return layout.encoding.dtype.kind == "O" and bool(h5py.check_ref_dtype(layout.encoding.dtype))
 
 
+def _may_be_one_array(source: Source, group: str) -> bool:
+    """SciPy's sparse matrices have no attribute that gives them away, but an array does."""
+    if source.notes.get("plain group") == group:  # it is asked several times in a row
+        return False
+    if source.has_any_attribute(group, _GROUP_MARKS) or source.has(join(group, "format")):
+        return True
+    source.notes["plain group"] = group
+    return False
+
+
 def convention_of(source: Source, path: str, stored: Layout | None) -> Convention | None:
-    if stored is None:  # only SciPy's sparse matrices have no attribute that gives them away
-        possible = source.kind(path) is Kind.GROUP
-        possible = possible and (source.has_attributes(path) or source.has(join(path, "format")))
+    if stored is None:
+        possible = source.kind(path) is Kind.GROUP and _may_be_one_array(source, path)
     else:
         possible = bool(stored.marks) or path.endswith("codes") or _holds_references(stored)
         possible = possible or (not stored.shape and netcdf.is_in_netcdf_file(source))
@@ -55,8 +65,11 @@ def _with_meaning(source: Source, path: str, stored: Layout | None, layout: Layo
 def layout_for(source: Source, path: str, stored: Layout | None, decode: bool) -> Layout | None:
     """Groups and references have no stored values that a sample could hold, so they are decoded
     whatever `decode` is."""
-    if stored and not decode and not _holds_references(stored):
+    if source.is_plain or (stored and not decode and not _holds_references(stored)):
         return stored
+    is_bare = stored and stored.shape and not (stored.marks or stored.encoding.dtype.hasobject)
+    if stored and is_bare and not path.endswith("codes"):  # most arrays are spared the rest
+        return with_genes(source, path, stored)
     if renamed := netcdf.stored_path(source, path, stored):
         layout = layout_for(source, renamed, source.layout(renamed), decode)
         return layout and standing_in((renamed, layout))
@@ -92,14 +105,17 @@ class DecodedTree(Hierarchy):
     def kind(self, path: str) -> Kind | None:
         source = self.source
         kind = source.kind(path) or source.kind(netcdf.with_prefix(path))
-        return Kind.ARRAY if kind is Kind.GROUP and convention_of(source, path, None) else kind
+        possible = kind is Kind.GROUP and _may_be_one_array(source, path)
+        return Kind.ARRAY if possible and convention_of(source, path, None) else kind
 
     def children(self, path: str) -> list[str]:
         hidden = (*matlab.HIDDEN, *anndata.HIDDEN)
-        names = (name for name in self.source.children(path) if name not in hidden)
-        return [name.removeprefix(netcdf.PREFIX) for name in names]
+        names = self.source.children(path)
+        return [name.removeprefix(netcdf.PREFIX) for name in names if name not in hidden]
 
     def arrays(self, path: str, aliases: bool = False) -> list[str]:
+        if self.source.is_plain:
+            return self.source.arrays(path, aliases)
         names = dict.fromkeys(super().arrays(path, aliases))
         return [name for name in names if not self.serves_others(join(path, name))]
 

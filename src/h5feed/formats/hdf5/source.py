@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import h5py
@@ -60,6 +59,8 @@ class Hdf5(Source):
         self._id = root.id
         self._admission = Admission(root.id, file, native)
         self._lookups, self._number = 0, self._id.fileno
+        # For each group that was listed: the address that each of its hard links leads to.
+        self._listed: dict[str, dict[str, int | None]] = {}
         self._linked: dict[str, None] = {}  # the paths that have led to other files
 
     @property
@@ -163,7 +164,11 @@ class Hdf5(Source):
             raise self._failure(error, path) from error
 
     def children(self, path: str) -> list[str]:
-        names: list[bytes] = []
+        targets: dict[bytes, int | None] = {}
+
+        def note(name: bytes, link: Any) -> None:
+            targets[name] = link.u if link.type == h5l.TYPE_HARD else None
+
         with self._explaining(path):
             group = h5g.open(self._id, _name(path))
             # The order in which h5py lists them.
@@ -171,8 +176,12 @@ class Hdf5(Source):
                 group.get_create_plist().get_link_creation_order() & h5py.h5p.CRT_ORDER_TRACKED
             )
             order = h5py.h5.INDEX_CRT_ORDER if tracked else h5py.h5.INDEX_NAME
-            group.links.iterate(names.append, idx_type=order)
-        return [decode(name) for name in names]
+            group.links.iterate(note, info=True, idx_type=order)
+            is_here = group.fileno == self._number
+        names = [decode(name) for name in targets]
+        if is_here and not self.kept:
+            self._listed[path] = dict(zip(names, targets.values(), strict=True))
+        return names
 
     def identity(self, path: str) -> tuple[File | None, tuple[int, int]]:
         with self._explaining(path):
@@ -182,26 +191,16 @@ class Hdf5(Source):
             home = None if descriptor is None else File.of("", descriptor)
             return home, h5g.get_objinfo(group).objno
 
-    def _addresses_in(self, group: str) -> dict[bytes, int]:
-        """The address of each object that a group of this file has a hard link to."""
-        addresses: dict[bytes, int] = {}
-
-        def note(name: bytes, link: Any) -> None:
-            if link.type == h5l.TYPE_HARD:
-                addresses[name] = link.u
-
-        with contextlib.suppress(*H5PY_ERRORS):  # a broken link is reported when it is followed
-            if (opened := h5g.open(self._id, _name(group))).fileno == self._number:
-                opened.links.iterate(note, info=True)
-        return addresses
-
     def distinct(self, paths: list[str]) -> list[str]:
         """Listing a group gives the addresses far more quickly than opening each object does."""
         if len(paths) < 2:
             return paths
-        addresses = functools.cache(self._addresses_in)
-        places = (path.rpartition("/") for path in paths)
-        found: list[Any] = [addresses(group).get(encode(name)) for group, _, name in places]
+        places = [path.rpartition("/") for path in paths]
+        for group in {group for group, _, _ in places} - self._listed.keys():
+            if self.kind(group) is Kind.GROUP:
+                self.children(group)
+        listed, nothing = self._listed, dict[str, None]()
+        found: list[Any] = [listed.get(group, nothing).get(name) for group, _, name in places]
         for number in [number for number, each in enumerate(found) if each is None]:
             path = found[number] = paths[number]
             if self.kind(path):
@@ -237,9 +236,12 @@ class Hdf5(Source):
         except H5PY_ERRORS as error:
             raise self._failure(error, path) from error
 
-    def has_attributes(self, path: str) -> bool:
-        with self._explaining(path):
-            return bool(h5a.get_num_attrs(h5o.open(self._id, _name(path))))
+    def has_any_attribute(self, path: str, names: Collection[bytes]) -> bool:
+        try:
+            opened = h5o.open(self._id, _name(path))
+            return bool(h5a.iterate(opened, lambda name: name in names or None))
+        except H5PY_ERRORS as error:
+            raise self._failure(error, path) from error
 
     def follow(self, references: Iterable[Any], holder: str) -> list[str]:
         place = where(self.file.path, holder or None)
