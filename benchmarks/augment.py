@@ -18,7 +18,7 @@ from PIL import Image
 import files
 import peers
 from h5feed import Field, Loader, RowDataset
-from h5feed.cli.timing import Plain, Run, stock
+from h5feed.cli.bench.timing import Plain, Run, stock
 from h5feed.read.buffers import keep_temporaries
 from h5feed.transforms import Normalize, Permute, RandomCrop, RandomFlip
 from workloads import Workload, contiguous, rows, with_workers

@@ -14,7 +14,7 @@ import h5py
 import files
 import workloads
 from h5feed import ItemDataset, Loader
-from h5feed.cli.timing import stock
+from h5feed.cli.bench.timing import stock
 from workloads import Workload
 
 WORKERS = 8

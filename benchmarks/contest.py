@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from h5feed.cli import timing
+from h5feed.cli.bench import timing
 from workloads import Workload
 
 _UNCACHED_SHARE = 0.1  # of the file, for each run: too little to warm it again

@@ -14,7 +14,7 @@ import numpy as np
 
 import files
 from h5feed import Field, ItemDataset, RowDataset
-from h5feed.cli.timing import Plain
+from h5feed.cli.bench.timing import Plain
 from workloads import Workload
 
 YEARS, STEPS, ROW, MISSING = 8, 1_460, (3, 64, 128), 15
@@ -72,7 +72,9 @@ def attributes(folder: Path) -> dict[str, float]:
         return time.perf_counter() - start
 
     def ratio(path: Path) -> float:
-        with mock.patch("h5feed.formats.hdf5.marks.Headers.marks", lambda *_: ()):
+        with mock.patch(
+            "h5feed.formats.hdf5.convention_attributes.Headers.convention_attributes", lambda *_: ()
+        ):
             without = seconds(path, decode=False)
         return seconds(path) / without
 

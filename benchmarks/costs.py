@@ -22,7 +22,7 @@ import h5feed
 import workloads
 from contest import in_child, kilobytes, load_pages
 from conventions import attributes
-from h5feed.cli import timing
+from h5feed.cli.bench import timing
 from pipelines import pipelines
 
 _MILLION = 1_000_000

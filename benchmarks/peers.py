@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from h5feed.cli.timing import Plain, Run, Shuffle
+from h5feed.cli.bench.timing import Plain, Run, Shuffle
 
 
 class SortedBatches(Plain):

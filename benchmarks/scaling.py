@@ -14,7 +14,7 @@ import torch
 
 from augment import JOBS
 from h5feed import Loader
-from h5feed.cli import timing
+from h5feed.cli.bench import timing
 from workloads import WORKLOADS, Workload
 
 NAMES = ("thumbnail", "image", "gzip-rows", "augment-32", "augment-256", "jpeg")

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 import files
 import peers
 from h5feed import Field, Loader, PatchDataset, RowDataset
-from h5feed.cli.timing import Plain, Shuffle
+from h5feed.cli.bench.timing import Plain, Shuffle
 from h5feed.transforms import Pad
 from workloads import Workload, with_workers
 

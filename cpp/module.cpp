@@ -8,9 +8,9 @@
 
 #include "codecs/lookup3.h"
 #include "convert/moments.h"
-#include "io/gather.h"
-#include "io/header.h"
-#include "io/ranges.h"
+#include "store/gather.h"
+#include "store/header.h"
+#include "store/ranges.h"
 #include "plan/crc.h"
 #include "plan/plan.h"
 #include "runtime/buffers.h"
@@ -148,7 +148,7 @@ Packing make_packing(py::handle packing) {
           packing.attr("whole").cast<bool>()};
 }
 
-struct BoundTable : LayoutTable {
+struct BoundTable : Table {
   BoundTable(std::shared_ptr<Files> all_files, const py::list& all_encodings, py::array array_rows,
              py::array chunk_rows, py::array bytes, py::array virtual_numbers,
              py::object source_table, bool keep_resident)
@@ -222,7 +222,7 @@ struct RowReader {
   py::object table;
   py::dtype dtype;
   std::vector<py::ssize_t> shape;  // a place for the number of rows, and then the shape of one
-  const LayoutTable& layouts = table.cast<const BoundTable&>();
+  const Table& layouts = table.cast<const BoundTable&>();
 
   py::array read(int64_t number, int64_t row, int64_t count) {
     const auto& numpy = py::detail::npy_api::get();

@@ -11,7 +11,7 @@ class Copy {
   Copy(const Cast& cast, const Packing& packing, std::vector<Loop> loops, bool padding);
 
   // `from` is the first source element, `dst` its place in the output, and `scale` its scale's.
-  // This owns no memory and cannot throw, so it may run under a guard (see io/guard.h).
+  // This owns no memory and cannot throw, so it may run under a guard (see store/guard.h).
   void run(const std::byte* from, int64_t dst, int64_t scale) const {
     walk(0, padding_ ? nullptr : from + cast_.member, cast_.out + dst * cast_.pitch, scale);
   }

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "codecs/decoders.h"
-#include "io/ranges.h"
+#include "store/ranges.h"
 
 namespace h5feed {
 namespace {
@@ -13,7 +13,7 @@ constexpr int64_t kBlock = 256 << 10, kSlowBlock = 4 << 20;
 
 }  // namespace
 
-void check_crc(const LayoutTable& table, Site site, Bytes whole) {
+void check_crc(const Table& table, Site site, Bytes whole) {
   const int64_t* array = table.array(site.array);
   const int64_t size = block_size(table.encoding(array), array + kShape);
   const auto both = uint64_t(array[kChunkCount]);

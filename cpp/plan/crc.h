@@ -9,6 +9,6 @@
 namespace h5feed {
 
 // Throws unless the site's array is intact. It reads the array, unless `whole` holds its bytes.
-void check_crc(const LayoutTable& table, Site site, Bytes whole = {});
+void check_crc(const Table& table, Site site, Bytes whole = {});
 
 }  // namespace h5feed

@@ -28,7 +28,7 @@ void validate_encoding(const Encoding& encoding, int64_t most_axes) {
   block_size(encoding, encoding.chunks.data());
 }
 
-void validate_virtual(const LayoutTable& table, const int64_t* array) {
+void validate_virtual(const Table& table, const int64_t* array) {
   require(table.sources && within(array[kOffset], array[kChunkCount], table.virtuals.size),
           "a virtual array is out of bounds");
   const VirtualArray whole = table.virtual_array(array);
@@ -92,7 +92,7 @@ int64_t block_size(const Encoding& encoding, const int64_t* shape) {
   return empty ? 0 : size;
 }
 
-const int64_t* LayoutTable::find_chunk(const int64_t* array, int64_t number) const {
+const int64_t* Table::find_chunk(const int64_t* array, int64_t number) const {
   const int64_t* const rows = chunks.data + array[kOffset] * kChunkColumns;
   const auto number_at = [&](int64_t row) { return rows[row * kChunkColumns + kNumber]; };
   int64_t low = 0, high = array[kChunkCount];
@@ -105,7 +105,7 @@ const int64_t* LayoutTable::find_chunk(const int64_t* array, int64_t number) con
   return nullptr;
 }
 
-void LayoutTable::validate() const {
+void Table::validate() const {
   require(width >= kShape && arrays.size % width == 0, "the array table is ragged");
   require(count() <= std::numeric_limits<int32_t>::max(), "too many arrays");
   for (const Encoding& each : encodings)

@@ -7,8 +7,8 @@
 
 #include "codecs/registry.h"
 #include "convert/sparse.h"
-#include "io/files.h"
-#include "io/warmth.h"
+#include "store/files.h"
+#include "store/warmth.h"
 
 namespace h5feed {
 
@@ -31,15 +31,15 @@ struct Encoding {
   bool has_crc = false;  // whether it is a stored zip member; see plan/crc.h
 };
 
-// The columns of `LayoutTable::arrays`. The shape follows them.
+// The columns of `Table::arrays`. The shape follows them.
 enum ArrayColumn { kFile, kEncoding, kOffset, kChunkCount, kShape };
-// The columns of `LayoutTable::chunks`.
+// The columns of `Table::chunks`.
 enum ChunkColumn { kNumber, kAddress, kStoredSize, kWord, kChunkColumns };
 
 // A virtual array is cut into a grid of cells, each of which is a gap or lies within one mapping.
 // src/h5feed/formats/hdf5/virtual.py describes the numbers that this is a view of.
 struct VirtualArray {
-  // Throws if the numbers are too few. `LayoutTable::validate` checks their values.
+  // Throws if the numbers are too few. `Table::validate` checks their values.
   VirtualArray(View<int64_t> numbers, int64_t ndim);
 
   // One axis of a mapping's source.
@@ -61,7 +61,7 @@ struct VirtualArray {
   View<int64_t> mappings;
 };
 
-struct LayoutTable {
+struct Table {
   std::shared_ptr<Files> files;
   std::vector<Encoding> encodings;
   // A row of `width` for each array. Its offset is into the file, `memory`, `chunks` or
@@ -72,7 +72,7 @@ struct LayoutTable {
   View<int64_t> chunks;
   View<std::byte> memory;
   View<int64_t> virtuals;
-  const LayoutTable* sources = nullptr;  // of the virtual arrays; none of them is itself virtual
+  const Table* sources = nullptr;  // of the virtual arrays; none of them is itself virtual
   SparseRows sparse;  // for a table whose only array is sparse, which has a chunk for each row
   // Whether contiguous arrays are small enough to keep whole in the chunk cache.
   bool resident = false;

@@ -5,7 +5,7 @@
 #include <tuple>
 #include <utility>
 
-#include "io/ranges.h"
+#include "store/ranges.h"
 #include "plan/crc.h"
 #include "runtime/overlap.h"
 
@@ -76,7 +76,7 @@ std::vector<Range> Plan::Rows::ranges(size_t begin, size_t end) const {
   return result;
 }
 
-Plan::PlannedRead& Plan::new_read(const LayoutTable& table, const std::vector<Cast>& casts) {
+Plan::PlannedRead& Plan::new_read(const Table& table, const std::vector<Cast>& casts) {
   return reads_.emplace_back(PlannedRead{&table, int64_t(reads_.size()), casts});
 }
 
@@ -122,7 +122,7 @@ void Plan::add(const HeapLookup& lookup) {
 }
 
 void Plan::add_crc_tasks(PlannedRead& read, std::vector<Task>& tasks) {
-  const LayoutTable& table = *read.table;
+  const Table& table = *read.table;
   const std::vector<int32_t>& arrays = read.unchecked;
   const auto check = [&](size_t i) {
     if (!table.awaits_crc(arrays[i])) return;  // another batch has read it in the meantime
@@ -162,7 +162,7 @@ void Plan::add_late_tasks(std::vector<Task>& tasks) {
 
 std::shared_ptr<Tasks> Plan::tasks() {
   if (reads_.size() > 1) {
-    std::unordered_map<const LayoutTable*, std::vector<PlannedRead*>> by_table;
+    std::unordered_map<const Table*, std::vector<PlannedRead*>> by_table;
     for (PlannedRead& read : reads_) {
       if (!read.from_file.empty() || !read.rows.starts.empty())
         by_table[read.table].push_back(&read);
@@ -188,7 +188,7 @@ std::shared_ptr<Tasks> Plan::tasks() {
   sort(chunks_, by_file);
   cost_ = add_tasks(chunks_, slow_ ? kSlowChunkTaskCost : 4 * kTaskCost, tasks, read_chunks);
   for (PlannedRead& read : reads_) {
-    const LayoutTable& table = *read.table;
+    const Table& table = *read.table;
     if (table.sparse.offsets.size) continue;
     const int64_t limit = slow_ || table.warmth.cold() ? kColdTaskCost : kTaskCost;
     if (table.files && table.files->count() > 1) sort(read.from_file, by_file);

@@ -4,8 +4,8 @@
 #include <list>
 #include <unordered_map>
 
-#include "io/chunks.h"
-#include "io/heap.h"
+#include "store/chunks.h"
+#include "store/heap.h"
 #include "plan/layout.h"
 #include "plan/selection.h"
 #include "runtime/tasks.h"
@@ -15,7 +15,7 @@ namespace h5feed {
 // A selection for each of `count` samples, from the arrays of one table. Each sample is written in
 // C order over the selection's axes, followed by the array axes that the selection leaves out.
 struct Read {
-  const LayoutTable* table = nullptr;
+  const Table* table = nullptr;
   int64_t count = 0;
   PerSample arrays;
   int64_t itemsize = 0;
@@ -27,7 +27,7 @@ struct Read {
 
 // Finds variable-length values of a table's arrays, once a read has fetched their elements.
 struct HeapLookup {
-  const LayoutTable* table = nullptr;
+  const Table* table = nullptr;
   int64_t count = 0;
   PerSample arrays;
   const std::byte* elements = nullptr;
@@ -66,7 +66,7 @@ class Plan {
     std::vector<Range> ranges(size_t begin, size_t end) const;
   };
   struct PlannedRead {
-    const LayoutTable* table;
+    const Table* table;
     int64_t number;
     std::vector<Cast> casts;
     std::list<Box> boxes{};
@@ -80,7 +80,7 @@ class Plan {
   };
   class Planner;
 
-  PlannedRead& new_read(const LayoutTable& table, const std::vector<Cast>& casts);
+  PlannedRead& new_read(const Table& table, const std::vector<Cast>& casts);
 
   void add_crc_tasks(PlannedRead& read, std::vector<Task>& tasks);
   void add_late_tasks(std::vector<Task>& tasks);

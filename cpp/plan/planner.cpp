@@ -435,7 +435,7 @@ class Plan::Planner {
   Plan& plan_;
   PlannedRead& planned_;
   Read& read_;
-  const LayoutTable& table_;
+  const Table& table_;
   Planner* const sources_;  // plans the reads from the sources of virtual arrays
   const size_t given_;      // how many axes the selection came with
   bool rigid_;              // whether samples differ only in where they start

@@ -3,16 +3,16 @@
 from typing import TYPE_CHECKING, Any
 
 from .errors import FallbackWarning, FileChangedError, FormatError, H5FeedError
-from .files.fork import import_late as _import_late
+from .storage.fork import import_late as _import_late
 
 if TYPE_CHECKING:
     from . import transforms as transforms
     from .arrays.array import Array
     from .arrays.group import Group, open
     from .dataset.datasets import ItemDataset, PatchDataset, RowDataset
-    from .dataset.fields import Attr, Field, Mask, Origin
+    from .fields.options import Attr, Field, Mask, Origin
     from .loader.loader import Loader
-    from .loader.sampler import BlockShuffleSampler
+    from .loader.order.sampler import BlockShuffleSampler
 
 __all__ = [
     "Array",
@@ -38,9 +38,9 @@ _MODULES = {
     ".arrays.array": ("Array",),
     ".arrays.group": ("Group", "open"),
     ".dataset.datasets": ("ItemDataset", "PatchDataset", "RowDataset"),
-    ".dataset.fields": ("Attr", "Field", "Mask", "Origin"),
+    ".fields.options": ("Attr", "Field", "Mask", "Origin"),
     ".loader.loader": ("Loader",),
-    ".loader.sampler": ("BlockShuffleSampler",),
+    ".loader.order.sampler": ("BlockShuffleSampler",),
 }
 
 if not TYPE_CHECKING:

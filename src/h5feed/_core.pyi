@@ -139,7 +139,7 @@ def children() -> int:
 def plain_header(
     descriptor: int, base: int, address: int, names: _Integers, /
 ) -> tuple[bytes, tuple[int, ...], int, int] | None:
-    """The members of `PlainHeader` in cpp/io/header.h."""
+    """The members of `PlainHeader` in cpp/store/header.h."""
 
 def lookup3(data: bytes, /) -> int: ...
 def keeps_inodes(path: bytes, /) -> bool:

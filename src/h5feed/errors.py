@@ -1,5 +1,7 @@
 """The exceptions, and the pieces that their messages are made of."""
 
+from __future__ import annotations
+
 import functools
 import itertools
 import signal

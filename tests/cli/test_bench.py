@@ -5,14 +5,16 @@ import lookalikes
 import numpy as np
 import pytest
 
-from h5feed.cli import baseline, timing
+from h5feed.cli.bench import baseline, timing
 
 
 @pytest.fixture
 def bench(cli, monkeypatch):
     """It starts no workers, which take most of the time."""
-    monkeypatch.setattr("h5feed.cli.contest._SECONDS", 0.001)
-    monkeypatch.setattr("h5feed.cli.contest.stock", lambda ds, size, _: timing.stock(ds, size, 0))
+    monkeypatch.setattr("h5feed.cli.bench.comparison._SECONDS", 0.001)
+    monkeypatch.setattr(
+        "h5feed.cli.bench.comparison.stock", lambda ds, size, _: timing.stock(ds, size, 0)
+    )
     return lambda *arguments: cli("bench", *arguments)
 
 
@@ -54,7 +56,7 @@ def test_bench_counts_samples_and_not_members(bench, tmp_path, monkeypatch):
         counts.append((result := timing.run(loader, 0, 1)).samples)
         return result
 
-    monkeypatch.setattr("h5feed.cli.contest.run", run)
+    monkeypatch.setattr("h5feed.cli.bench.comparison.run", run)
     bench("--batch-size", 8, lookalikes.jets(tmp_path / "a.h5"))
     assert set(counts) == {8}
 

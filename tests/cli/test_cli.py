@@ -11,8 +11,8 @@ import pytest
 
 import h5feed
 from builders import npy, write_zip
-from h5feed.index.rows import RowIndex
-from h5feed.index.samples import Samples
+from h5feed.samples.index import Samples
+from h5feed.samples.rows import RowIndex
 from oracle import assert_same, numbers, patch, run_python, write_h5
 
 X = numbers((40, 6, 5), ">i4")
@@ -169,7 +169,7 @@ def test_repack_checks_the_free_space_first(cli, tmp_path):
 
 @pytest.mark.parametrize("source", ["demo", "big-endian", "npz"])
 def test_bench_times_every_reader(cli, slow, tmp_path, monkeypatch, source):
-    monkeypatch.setattr("h5feed.cli.contest._SECONDS", 0.01)
+    monkeypatch.setattr("h5feed.cli.bench.comparison._SECONDS", 0.01)
     if source == "demo":
         assert "h5feed.Loader" in cli("bench").out
         return

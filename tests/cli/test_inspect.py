@@ -66,7 +66,7 @@ def test_alike_files_are_summarised_once(cli, tmp_path):
 
 
 def test_a_large_directory_is_sampled_and_says_so(cli, tmp_path, monkeypatch):
-    monkeypatch.setitem(vars(sys.modules["h5feed.cli.inspect"]), "_SECONDS", 0)
+    monkeypatch.setitem(vars(sys.modules["h5feed.cli.inspect.command"]), "_SECONDS", 0)
     text = cli("inspect", lookalikes.fastmri(tmp_path)).out
     assert "rests on 1 of its 6 files" in text
     assert len(paste(text).files) == 6

@@ -10,7 +10,7 @@ import torch
 from builders import ragged
 from h5feed import Field, FileChangedError, ItemDataset, PatchDataset, RowDataset
 from h5feed.dataset import statistics
-from h5feed.files import limits
+from h5feed.storage import limits
 from h5feed.transforms import CenterCrop, Normalize, Pad, Permute
 from oracle import numbers, write_h5
 

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 import h5feed
-from h5feed.files import limits
 from h5feed.layout import file as file_module
+from h5feed.storage import limits
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Linux")

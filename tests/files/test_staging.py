@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader
 
 from builders import write_virtual
 from h5feed import Field, FileChangedError, ItemDataset, Loader, RowDataset
-from h5feed.files import copies, staging
-from h5feed.index import cache as cache_module
+from h5feed.scan import cache as cache_module
+from h5feed.storage import copies, staging
 from oracle import assert_equal, descriptors_of, numbers, patch, run_python, write_h5
 
 X = numbers((300, 500))
@@ -137,7 +137,7 @@ def test_workers_make_one_copy_between_them(data, stage, kind):
 
 JOB = """
 import sys, time, h5feed
-from h5feed.files import copies
+from h5feed.storage import copies
 copies._BLOCK, copies._BLOCKS_IN_FLIGHT, block = 1 << 16, 1, copies.Copy._block
 def held(self, source, start):
     if start == 4 << 16:

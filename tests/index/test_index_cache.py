@@ -88,7 +88,7 @@ def test_a_cache_that_is_damaged_anywhere_is_rebuilt(train, cache):
 
 def test_a_cache_of_another_version_is_rebuilt(train, cache, monkeypatch):
     with monkeypatch.context() as patched:
-        patched.setattr("h5feed.index.cache._VERSION", 0)
+        patched.setattr("h5feed.scan.cache._VERSION", 0)
         RowDataset(train.path, "x", index_cache=cache)
     old = cache.read_bytes()
     assert_equal(RowDataset(train.path, "x", index_cache=cache)[:], train.x)

@@ -8,8 +8,8 @@ import pytest
 
 import h5feed
 from h5feed import Attr, Field, ItemDataset, RowDataset
-from h5feed.index import cache
-from h5feed.index.patterns import find_files
+from h5feed.scan import cache
+from h5feed.scan.patterns import find_files
 from oracle import in_fork, write_h5
 
 

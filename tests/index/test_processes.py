@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from h5feed import Attr, FormatError, ItemDataset, Origin, RowDataset
-from h5feed.files import waiting
 from h5feed.formats.detect import Container
-from h5feed.index import processes
+from h5feed.scan import processes
+from h5feed.storage import waiting
 from oracle import assert_equal, numbers, write_h5
 
 

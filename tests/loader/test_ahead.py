@@ -17,7 +17,7 @@ from torch.utils.data import (
 )
 
 from h5feed import Field, Loader, RowDataset
-from h5feed.files import limits
+from h5feed.storage import limits
 from h5feed.transforms import CenterCrop, RandomCrop
 from oracle import assert_equal, numbers, write_h5
 

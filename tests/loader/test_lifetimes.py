@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from h5feed import BlockShuffleSampler, Loader, RowDataset
-from h5feed.files.fork import lazy
+from h5feed.storage.fork import lazy
 from oracle import bytes_read, numbers, run_python, write_h5
 
 pytestmark = pytest.mark.filterwarnings("ignore::h5feed.FallbackWarning")
@@ -73,7 +73,7 @@ def test_a_fork_waits_for_an_import_in_another_thread(tmp_path):
     (tmp_path / "slow.py").write_text("import time, __main__; __main__.began.set(); time.sleep(1)")
     script = """
         import os, signal, threading
-        from h5feed.files.fork import import_late
+        from h5feed.storage.fork import import_late
         began = threading.Event()
         threading.Thread(target=import_late, args=["slow"]).start()
         began.wait()
@@ -88,7 +88,7 @@ def test_a_fork_waits_for_an_import_in_another_thread(tmp_path):
 def test_reading_imports_nothing_behind_the_back_of_a_fork(train):
     script = """
         import sys, h5feed
-        from h5feed.files import fork
+        from h5feed.storage import fork
         fields = (h5feed.Field("x", window=[0, 3, 4], pad=0, select=[2, 0]), h5feed.Origin("file"))
         both = [h5feed.RowDataset(sys.argv[1], fields, native=native) for native in (True, False)]
         loader = h5feed.Loader(both[0] + both[1], 8, shuffle=True)

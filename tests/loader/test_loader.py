@@ -24,7 +24,7 @@ from torch.utils.data import (
 
 import h5feed
 from h5feed import BlockShuffleSampler, Field, Loader, Origin, RowDataset
-from h5feed.files import limits
+from h5feed.storage import limits
 from oracle import assert_equal, numbers, patch, run_python, write_h5
 
 
@@ -118,7 +118,7 @@ def test_subsets_and_concatenations_keep_the_fast_path(train, tmp_path, field, m
     a, b, c = (RowDataset(path, (field, Origin("file")), native=native) for path, native in paths)
     ds = Subset(ConcatDataset([random_split(a, [0.5, 0.5])[0], b + c]), torch.arange(-100, 20))
     assert_like_dataloader(ds, ARGUMENTS["shuffled"])
-    monkeypatch.setattr("h5feed.dataset.batch.samples_of", None)
+    monkeypatch.setattr("h5feed.batch.batch.samples_of", None)
     monkeypatch.setattr("h5feed.dataset.datasets.sample_of", None)
     assert len(list(Loader(ds, 10, shuffle=True))) == 12
 

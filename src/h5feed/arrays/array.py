@@ -13,8 +13,6 @@ from numpy.typing import DTypeLike, NDArray
 
 from .. import _core
 from ..errors import amount, some
-from ..files import limits
-from ..files.fork import Lazy, lazy
 from ..formats.conventions.lookup import describe_convention
 from ..formats.detect import Container
 from ..formats.source import parts
@@ -23,7 +21,9 @@ from ..layout.selection import AxisSelection, Selected, select
 from ..read import buffers
 from ..read.preload import Decoded, fits_in_cache
 from ..read.reads import explain, read_into, read_value
-from ..read.table import MOST_ROW_READER_BYTES, LayoutTable, RowReader
+from ..read.table import MOST_ROW_READER_BYTES, RowReader, Table
+from ..storage import limits
+from ..storage.fork import Lazy, lazy
 from . import views
 from .attributes import Attributes
 from .views import Converted
@@ -38,7 +38,7 @@ class Array(Lazy):
     It can be pickled, inherited by a fork and shared by threads, and it outlives its group.
     """
 
-    def __init__(self, container: Container, path: str, layout: Layout, table: LayoutTable) -> None:
+    def __init__(self, container: Container, path: str, layout: Layout, table: Table) -> None:
         self._container = container
         self._path = path
         self._table = table

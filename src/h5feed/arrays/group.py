@@ -11,13 +11,13 @@ from typing import Any
 import h5py
 
 from ..errors import where
-from ..files import handles
-from ..files.fileset import FileSet
-from ..files.fork import lazy
 from ..formats.detect import Container
 from ..formats.source import Kind, Source, join, parts
 from ..layout.file import absolute
 from ..read.table import table_of
+from ..storage import handles
+from ..storage.fileset import FileSet
+from ..storage.fork import lazy
 from .array import Array
 from .attributes import Attributes
 

@@ -6,10 +6,10 @@ import warnings
 
 import typer
 
-from .bench import bench
-from .inspect import inspect
+from .bench.command import bench
+from .inspect.command import inspect
 from .output import MISTAKES, complain
-from .repack import repack
+from .repack.command import repack
 from .verify import verify
 
 app = typer.Typer(

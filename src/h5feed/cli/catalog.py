@@ -58,7 +58,7 @@ def catalog(path: str) -> Catalog:
     stored = survey(container)
     notes = conventions(container, stored)
     decoded = stored
-    if notes or any(getattr(layout, "marks", ()) for layout in stored.values()):
+    if notes or any(getattr(layout, "convention_attributes", ()) for layout in stored.values()):
         try:
             decoded = _decoded(container, stored)
         except FormatError as error:  # the stored arrays can still be listed

@@ -14,15 +14,15 @@ import numpy as np
 
 from ..arrays.array import Array
 from ..errors import FormatError, H5FeedError, damaged, unreadable, where
-from ..files import handles, limits
-from ..files.bit_fields import readable
-from ..files.fileset import FileSet
-from ..files.names import encode
 from ..formats.detect import Container
 from ..formats.npy import MOST_HEADER_BYTES
 from ..layout.dtypes import mend_sequences, same_values
 from ..layout.layout import Layout
 from ..read.table import table_of
+from ..storage import handles, limits
+from ..storage.bit_fields import readable
+from ..storage.fileset import FileSet
+from ..storage.names import encode
 from .survey import BLOCK_BYTES, Advance, LostLink, blocks
 
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError)

@@ -22,8 +22,8 @@ def refuse_blanks(arguments: Sequence[str]) -> None:
 
 def expand(argument: str) -> list[str]:
     """The files that a path, directory or glob stands for, spelled as the user began them."""
-    from ..index.patterns import find_files
     from ..layout.file import absolute
+    from ..scan.patterns import find_files
 
     found, path = find_files(argument), absolute(argument)
     if os.path.isdir(path):
@@ -46,8 +46,8 @@ def wildcard(names: Sequence[str]) -> str:
 
 def shorthand(paths: Sequence[str]) -> str | None:
     """A path, directory or glob that stands for these files and no others."""
-    from ..index.patterns import find_files
     from ..layout.file import absolute
+    from ..scan.patterns import find_files
 
     if len(paths) == 1:
         return paths[0]

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from ..formats.conventions.lookup import DecodedTree
 from ..formats.source import Kind, join
-from ..index import patterns
 from ..layout.layout import Layout, Recipe
+from ..scan import patterns
 from .catalog import Arrays, Catalog, likeness
+from .field_options import element_bytes, is_lost, is_readable, options_for, shape_of
 from .folding import Folded, fold
-from .holding import element_bytes, is_lost, is_readable, options_for, shape_of
 
 _MANY_ENTRIES = 5
 _CHANNELS = (1, 3, 4)
@@ -148,8 +148,8 @@ def _beside(bulk: Series, others: list[Series], entries: list[Entry]) -> list[Se
     `train`."""
     present = [each for each in others if all(entry in each.layouts for entry in entries)]
     folder, name = posixpath.split(bulk.key)
-    twins = {posixpath.dirname(each.key) for each in present if each.key.endswith(f"/{name}")}
-    parallel = tuple(f"{each}/" for each in twins if not f"{folder}/".startswith(f"{each}/"))
+    folders = {posixpath.dirname(each.key) for each in present if each.key.endswith(f"/{name}")}
+    parallel = tuple(f"{each}/" for each in folders if not f"{folder}/".startswith(f"{each}/"))
     return [each for each in present if not each.key.startswith(parallel)]
 
 

@@ -1,1 +1,1 @@
-"""The datasets and their fields, and how what they read becomes samples and batches."""
+"""The datasets, and what is made of a whole one: its parts and its statistics."""

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..layout.selection import Integers
 from ..read.read import Read
-from ..read.table import LayoutTable
+from ..read.table import Table
 
 
 def _widest(dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:
@@ -23,7 +23,7 @@ def _widest(dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:
     return np.dtype(widest, metadata=dict(metadata)) if metadata else widest
 
 
-def with_one_dtype(table: LayoutTable) -> LayoutTable:
+def with_one_dtype(table: Table) -> Table:
     """The pieces share a buffer. The core casts numbers into it, but not text or compounds."""
     dtypes = [encoding.decoded_dtype for encoding in table.encodings]
     if all(each == dtypes[0] for each in dtypes) or dtypes[0].kind not in "SUOV":

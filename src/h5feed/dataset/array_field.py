@@ -9,29 +9,29 @@ from typing import Any
 
 import numpy as np
 
-from ..files.fork import lazy
-from ..index.samples import Index, Samples
+from ..batch.memory import NUMPY_DTYPES, TORCH_DTYPES, Allocate, tensor_of
+from ..fields.options import Field
+from ..fields.stacks import Assemble
+from ..fields.types import Numbers, Target
+from ..fields.variants import FieldReader, make_readers
 from ..layout.selection import Integers, groups
 from ..read.preload import KeptTable
 from ..read.ragged import Runs
 from ..read.read import Read
 from ..read.reads import Reads
-from ..read.table import ENCODING, SHAPE, LayoutTable, RowReader
+from ..read.table import RowReader, Table
+from ..samples.index import Index, Samples
+from ..storage.fork import lazy
 from .across import split_at_entries
 from .bound_fields import BoundField
 from .cuts import Cut
-from .field_types import Numbers, Target
-from .fields import Field
-from .memory import NUMPY_DTYPES, TORCH_DTYPES, Allocate, tensor_of
-from .readers import FieldReader, make_readers
 from .selections import FieldSelection, Split, read_selections
-from .stacks import Assemble
 
 _MOST_EXPLAINED = 4
 
 
 class ArrayField(BoundField):
-    def __init__(self, field: Field, stored: LayoutTable, cut: Cut, index: Index) -> None:
+    def __init__(self, field: Field, stored: Table, cut: Cut, index: Index) -> None:
         self.stored, self.cut, self.reads_first = stored, cut, -1 in cut.window
         self._kept: KeptTable | None = None  # if set, it is read instead
         self._moves, used = field.moves, self._used(index)
@@ -75,7 +75,7 @@ class ArrayField(BoundField):
             return element * math.prod(reader.shape or ())
         # The mean size of a row or item. For variable-length values, that of the file stands in.
         table, axes = self._tables[1], self.cut.axes
-        elements = table.arrays[:, SHAPE:].clip(1).prod(axis=1, dtype=float).sum()
+        elements = table.shapes.clip(1).prod(axis=1, dtype=float).sum()
         rows = axes.extents().clip(1).prod(axis=1, dtype=float).sum() if axes else len(table)
         units = table.encodings[0].itemsize if table.encodings[0].bytewise else 1
         return int(element * elements / rows / units) * abs(math.prod(self.cut.window))
@@ -85,13 +85,13 @@ class ArrayField(BoundField):
         del self._tables
 
     @lazy
-    def _tables(self) -> tuple[LayoutTable, LayoutTable]:
+    def _tables(self) -> tuple[Table, Table]:
         """The field's own table, and the one that its cut makes of that."""
         table = self._kept.table if self._kept else self.stored
         return table, self.cut.table(table)
 
     @property
-    def table(self) -> LayoutTable:
+    def table(self) -> Table:
         return self._tables[0]
 
     @property
@@ -135,7 +135,7 @@ class ArrayField(BoundField):
         """The shape of so many samples from these entries, as in `FieldSelection`."""
         rest: Any = reader.shape
         if rest is None:
-            rest = (self._tables[1].arrays[entries, SHAPE + axis] for axis in reader.axes.rest)
+            rest = (self._tables[1].shapes[entries, axis] for axis in reader.axes.rest)
         elif not window or isinstance(window[0], int):
             return (*window, *rest)
         shapes = np.empty(
@@ -207,7 +207,7 @@ class ArrayField(BoundField):
 
     def explain(self) -> str:
         stored, lines = self.stored, []
-        counts = np.bincount(stored.arrays[:, ENCODING])
+        counts = np.bincount(stored.encoding_numbers)
         for number, encoding in enumerate(stored.encodings[:_MOST_EXPLAINED]):
             entry = stored.first_with(number)
             others = f" and {counts[number] - 1:,} more" if counts[number] > 1 else ""

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..files.fork import Lazy
-from ..index.index import IndexEntries
-from ..index.samples import Samples
+from ..batch.memory import Allocate
+from ..fields.stacks import Assemble, Stack
 from ..layout.selection import Integers
 from ..read.reads import Reads
-from .memory import Allocate
-from .stacks import Assemble, Stack
+from ..samples.index import Samples
+from ..scan.query import IndexEntries
+from ..storage.fork import Lazy
 
 
 class BoundField(Lazy, abc.ABC):

@@ -15,13 +15,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..batch.memory import NUMPY_DTYPES
+from ..fields.types import FieldType, Members, Numbers, Sequences, Target
+from ..fields.variants import FieldReader
 from ..layout.selection import PerSample
+from ..transforms.base import BoxTransform, Normalize, Pad, Transform
+from ..transforms.draws import DrawColumns
 from .cuts import Cut
-from .draws import DrawColumns
-from .field_types import FieldType, Members, Numbers, Sequences, Target
-from .memory import NUMPY_DTYPES
-from .readers import FieldReader
-from .transforms import BoxTransform, Normalize, Pad, Transform
 from .view import View, ViewAxis, is_exactly
 
 _MOST_CHANNELS = 8

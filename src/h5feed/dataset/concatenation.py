@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..errors import quoted
-from ..index.times import clocks_of
-from .contents import Contents
-from .meaning import ArrayOfField, category_key
+from ..fields.meaning import ArrayOfField, category_key
+from ..scan.times import clocks_of
+from .build import Contents
 
 _CATEGORIES = "Give the field the same `categories=names` in each dataset, or build one dataset"
 _TIMES = 'Give the field `dtype="datetime64[s]"` in each dataset'

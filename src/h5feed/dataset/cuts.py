@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..index.axes import SampleAxes
-from ..index.patches import PatchIndex
-from ..index.rows import RowIndex
-from ..index.samples import Samples
+from ..fields.options import Field
 from ..layout.layout import Encoding
 from ..layout.selection import AxisSelection, PerSample, Selection
 from ..read import ragged
 from ..read.ragged import Runs
-from ..read.table import LayoutTable
+from ..read.table import Table
+from ..samples.axes import SampleAxes
+from ..samples.index import Samples
+from ..samples.patches import PatchIndex
+from ..samples.rows import RowIndex
 from .across import with_one_dtype
-from .fields import Field
 
 
 class ArrayAxes(NamedTuple):
@@ -31,7 +31,7 @@ class ArrayAxes(NamedTuple):
 
 
 # The table and arrays to read from, and the selection.
-Placed = tuple[LayoutTable, PerSample, Selection]
+Placed = tuple[Table, PerSample, Selection]
 
 
 class Cut:
@@ -43,7 +43,7 @@ class Cut:
     pad: Any = None  # as in `Field`
     across: RowIndex | None = None  # it is set if a sample can reach into the next entry
 
-    def table(self, stored: LayoutTable) -> LayoutTable:
+    def table(self, stored: Table) -> Table:
         """The table that its selections are on, which has an array for each entry too."""
         return stored
 
@@ -55,7 +55,7 @@ class Cut:
 
     def place(
         self,
-        table: LayoutTable,
+        table: Table,
         along: tuple[int, ...],
         rest: Selection,
         samples: Samples,
@@ -85,12 +85,12 @@ class Rows(Cut):
         if index.starts is not None and field.moves and not self._constant:
             self.across = index
 
-    def table(self, stored: LayoutTable) -> LayoutTable:
+    def table(self, stored: Table) -> Table:
         return with_one_dtype(stored) if self.across else stored
 
     def place(
         self,
-        table: LayoutTable,
+        table: Table,
         along: tuple[int, ...],
         rest: Selection,
         samples: Samples,
@@ -121,12 +121,12 @@ class RaggedRows(Cut):
     def __init__(self, axes: SampleAxes) -> None:
         self.axes = axes
 
-    def table(self, stored: LayoutTable) -> LayoutTable:
+    def table(self, stored: Table) -> Table:
         return ragged.flat_table(stored)
 
     def place(
         self,
-        table: LayoutTable,
+        table: Table,
         along: tuple[int, ...],
         rest: Selection,
         samples: Samples,
@@ -145,7 +145,7 @@ class Patches(Cut):
 
     def place(
         self,
-        table: LayoutTable,
+        table: Table,
         along: tuple[int, ...],
         rest: Selection,
         samples: Samples,

@@ -13,26 +13,26 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset, Subset, default_collate, get_worker_info
 
 from .. import _core
+from ..batch import memory
+from ..batch.batch import Batch, FlatDataset, transform_note
+from ..batch.collate import Handover, collate_ragged
+from ..batch.structure import labels, sample_of
 from ..errors import add_note, call_user, quoted, some
-from ..files import handles
-from ..index.patches import PatchOptions
-from ..index.patterns import Files, Keys, Path, tidy_keys
-from ..index.rows import RowOptions
-from ..index.samples import as_indices, out_of_range
+from ..fields.meaning import category_key
+from ..fields.options import tidy_axes
 from ..read.reads import explain
-from . import memory
+from ..samples.index import as_indices, out_of_range
+from ..samples.patches import PatchOptions
+from ..samples.rows import RowOptions
+from ..scan.patterns import Files, Keys, Path, tidy_keys
+from ..storage import handles
+from ..transforms.base import whole_numbers
 from .array_field import ArrayField
-from .batch import Batch, FlatDataset, transform_note
-from .collate import Handover, collate_ragged
-from .contents import Access, build_contents
-from .fields import tidy_axes
+from .build import Access, build_contents
 from .further_field import with_only
-from .meaning import category_key
 from .sampling import Sampling
 from .split import split_indices
 from .statistics import Statistics, find_statistics
-from .structure import labels, sample_of
-from .transforms import whole_numbers
 
 _Self = TypeVar("_Self")
 Transform = Callable[[Any], Any]

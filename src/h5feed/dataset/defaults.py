@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..index.samples import Samples
+from ..fields.own_values import as_numbers
+from ..fields.stacks import Ragged, Stack
+from ..fields.types import Numbers, Text, type_for
+from ..fields.variants import error_context
+from ..samples.index import Samples
 from .array_field import ArrayField
 from .bound_fields import MemoryField
-from .field_types import Numbers, Text, type_for
-from .own_values import as_numbers
-from .readers import error_context
-from .stacks import Ragged, Stack
 
 
 class Default(MemoryField):

@@ -7,12 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import quoted
+from ..fields.meaning import ArrayOfField
+from ..fields.options import Field, Required
 from ..formats.source import parts
-from ..index.cache import load_or_scan
-from ..index.index import IndexField, IndexQuery
+from ..scan.cache import load_or_scan
+from ..scan.query import IndexField, IndexQuery
+from ..transforms.base import BoxTransform
+from ..transforms.draws import DrawColumns
 from .array_field import ArrayField
-from .compiler import Step
-from .contents import (
+from .build import (
     Contents,
     IndexFields,
     Tables,
@@ -23,11 +26,8 @@ from .contents import (
     tables_of,
     tidy_leaf,
 )
-from .draws import DrawColumns
-from .fields import Field, Required
-from .meaning import ArrayOfField
+from .compiler import Step
 from .sampling import fit_to_index, without_unwritten
-from .transforms import BoxTransform
 
 
 def _of_key(contents: Contents, key: str | None) -> ArrayOfField | None:

@@ -8,18 +8,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..index.samples import Samples
+from ..batch.collector import Collector
+from ..batch.memory import Allocate, private
+from ..fields.stacks import Assemble, Ragged, Stack, interleave, merge, unstack
 from ..layout.selection import groups
 from ..read.ragged import Runs, find_runs
 from ..read.reads import Reads
 from ..read.rounds import Rounds
+from ..samples.index import Samples
+from ..transforms.draws import Draws
 from .array_field import ArrayField
 from .bound_fields import BoundField
-from .column import Column
-from .draws import Draws
-from .memory import Allocate, private
 from .selections import FieldSelection, read_selections
-from .stacks import Assemble, Ragged, Stack, interleave, merge, unstack
 from .transformed_field import Padding, TransformedField
 
 T = TypeVar("T")
@@ -154,6 +154,6 @@ def _read(
         values = results[0]
         if len(parts) > 1:
             values = interleave(list(zip(slots, map(list, results), strict=True)))
-        return Ragged(values) if ragged else Column(values, count, allocate)
+        return Ragged(values) if ragged else Collector(values, count, allocate)
 
     return assemble

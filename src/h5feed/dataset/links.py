@@ -6,14 +6,14 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from ..files.fileset import FileSet
+from ..fields.meaning import ArrayOfField
 from ..formats.detect import Container
 from ..formats.source import parts
 from ..layout.layout import Storage
 from ..layout.selection import Integers, distinct, groups
-from ..read.table import COUNT, ENCODING, FILE, OFFSET, LayoutTable
-from .contents import Contents
-from .meaning import ArrayOfField
+from ..read.table import Table
+from ..storage.fileset import FileSet
+from .build import Contents
 
 
 def _file_numbers(files: FileSet) -> Integers:
@@ -21,19 +21,19 @@ def _file_numbers(files: FileSet) -> Integers:
     return distinct(files.identities)[1].ravel()
 
 
-def _addresses(table: LayoutTable, numbers: Integers, known: dict[Hashable, int]) -> Integers:
+def _addresses(table: Table, numbers: Integers, known: dict[Hashable, int]) -> Integers:
     """A row for each of these arrays, with its file and where its bytes start. Where the layout
     does not say, the file is asked, and the row has -1 and a number from `known`."""
-    rows = table.arrays[numbers]
-    storage = np.array([each.storage for each in table.encodings])[rows[:, ENCODING]]
-    found = np.column_stack([_file_numbers(table.files)[rows[:, FILE]], rows[:, OFFSET]])
-    chunked = np.isin(storage, (Storage.CHUNKED, Storage.NUMPY)) & (rows[:, COUNT] > 0)
-    found[chunked, 1] = table.chunks[rows[chunked, OFFSET], 1]
+    files, offsets = table.file_numbers[numbers], table.offsets[numbers]
+    storage = np.array([each.storage for each in table.encodings])[table.encoding_numbers[numbers]]
+    found = np.column_stack([_file_numbers(table.files)[files], offsets])
+    chunked = np.isin(storage, (Storage.CHUNKED, Storage.NUMPY)) & (table.counts[numbers] > 0)
+    found[chunked, 1] = table.chunks[offsets[chunked], 1]
     derived = storage == Storage.DERIVED
     if table.sources and derived.any():
-        found[derived] = _addresses(table.sources, rows[derived, OFFSET], known)
+        found[derived] = _addresses(table.sources, offsets[derived], known)
     others = np.flatnonzero(~(chunked | derived) & (storage != Storage.CONTIGUOUS))
-    for file, these in groups(rows[others, FILE]):
+    for file, these in groups(files[others]):
         with Container(table.files.paths[file]).open() as source:
             for i in others[these].tolist():
                 key = table.keys[numbers[i]]

@@ -7,16 +7,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..batch.memory import private
 from ..errors import CastError
-from ..index.samples import Samples, describe_position
+from ..fields.options import Field
 from ..read.reads import Reads
+from ..samples.index import Samples, describe_position
+from ..transforms.draws import NO_DRAWS
 from .array_field import ArrayField
-from .contents import Contents
+from .build import Contents
 from .cuts import make_cut
-from .draws import NO_DRAWS
-from .fields import Field
 from .joint_read import read_jointly
-from .memory import private
 
 
 def _fails(field: ArrayField, samples: Samples) -> bool:

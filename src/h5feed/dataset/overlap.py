@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..index.patches import PatchIndex
-from ..index.rows import RowIndex
 from ..layout.selection import Integers, distinct
-from .contents import Contents
+from ..samples.patches import PatchIndex
+from ..samples.rows import RowIndex
+from .build import Contents
 from .links import Links
 from .sampling import steps_of
 

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from ..index.axes import SampleAxes, common_extents, lend_extents
-from ..index.index import IndexEntries
-from ..index.patches import PatchIndex, PatchOptions
-from ..index.rows import RowField, RowIndex, RowOptions
-from ..index.samples import Index, ItemIndex
-from ..index.unwritten import find_tails, with_fill, without_tails
+from ..fields.options import Field, Mask, Required
 from ..layout.selection import Integers
-from ..read.table import LayoutTable
-from .fields import Field, Mask, Required
+from ..read.table import Table
+from ..samples.axes import SampleAxes, common_extents, lend_extents
+from ..samples.index import Index, ItemIndex
+from ..samples.patches import PatchIndex, PatchOptions
+from ..samples.rows import RowField, RowIndex, RowOptions
+from ..samples.unwritten import find_tails, with_fill, without_tails
+from ..scan.query import IndexEntries
 
 Sampling = RowOptions | PatchOptions | None  # None makes a sample of each entry
-AxesOfFields = dict[tuple[Field, LayoutTable], SampleAxes]
+AxesOfFields = dict[tuple[Field, Table], SampleAxes]
 
 
 def steps_of(field: Field) -> list[int]:
@@ -50,14 +50,12 @@ def _warn_of_entries_without_arrays(entries: IndexEntries, fields: list[SampleAx
         )
 
 
-def _axes_of(field: Field, table: LayoutTable, sampling: RowOptions | PatchOptions) -> SampleAxes:
+def _axes_of(field: Field, table: Table, sampling: RowOptions | PatchOptions) -> SampleAxes:
     fewer = isinstance(sampling, RowOptions) and field.axis is None
     return SampleAxes(table, field.axis or sampling.axes, fewer)  # type: ignore[arg-type]
 
 
-def without_unwritten(
-    arrays: list[tuple[Field, LayoutTable]], sampling: Sampling
-) -> list[LayoutTable]:
+def without_unwritten(arrays: list[tuple[Field, Table]], sampling: Sampling) -> list[Table]:
     """Each field's table, once any last rows that were never written are left out or accepted."""
     tables = [table for _, table in arrays]
     unwritten = any(each.written for table in tables for each in table.encodings)
@@ -82,7 +80,7 @@ def without_unwritten(
 
 
 def fit_to_index(
-    field: Field, table: LayoutTable, sampling: Sampling, index: Index, others: list[SampleAxes]
+    field: Field, table: Table, sampling: Sampling, index: Index, others: list[SampleAxes]
 ) -> SampleAxes | None:
     """The sample axes of a field that was not there when the index was built."""
     if sampling is None or field.whole:
@@ -108,7 +106,7 @@ def fit_to_index(
 
 
 def build_index(
-    entries: IndexEntries, arrays: list[tuple[Field, LayoutTable]], sampling: Sampling
+    entries: IndexEntries, arrays: list[tuple[Field, Table]], sampling: Sampling
 ) -> tuple[Index, AxesOfFields]:
     """Also gives the sample axes of the fields that are not whole."""
     if sampling is None:

@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..batch.memory import TORCH_DTYPES, Allocate, private
 from ..errors import TextError
-from ..index.samples import Samples, describe_position
+from ..fields.stacks import Assemble, Ragged, Stack, interleave, merge, unstack
+from ..fields.types import Numbers, Target
+from ..fields.variants import FieldReader
 from ..layout.selection import Integers, PerSample, Selection
 from ..read.read import Output, Read
 from ..read.reads import Reads
-from ..read.table import LayoutTable
-from .field_types import Numbers, Target
-from .memory import TORCH_DTYPES, Allocate, private
-from .readers import FieldReader
-from .stacks import Assemble, Ragged, Stack, interleave, merge, unstack
+from ..read.table import Table
+from ..samples.index import Samples, describe_position
 
 # Splits a read of samples with so many elements into pieces, each with the reader of its arrays.
 Split = Callable[[Read, int], Iterator[tuple[FieldReader, Read]]]
@@ -28,7 +28,7 @@ Split = Callable[[Read, int], Iterator[tuple[FieldReader, Read]]]
 class FieldSelection(NamedTuple):
     """What some samples of a batch, which share a reader, take from their arrays."""
 
-    table: LayoutTable
+    table: Table
     arrays: PerSample
     selection: Selection
     reader: FieldReader

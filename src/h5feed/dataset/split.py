@@ -11,13 +11,13 @@ import numpy as np
 from numpy.random import RandomState
 
 from ..errors import amount
-from ..files import limits
-from ..index.patches import PatchIndex
-from ..index.rows import RowIndex
-from ..index.samples import Index, Samples, ravel
 from ..layout.selection import Integers
+from ..samples.index import Index, Samples, ravel
+from ..samples.patches import PatchIndex
+from ..samples.rows import RowIndex
+from ..storage import limits
 from .balance import Shares, cuts, deal
-from .contents import Contents
+from .build import Contents
 from .links import Links
 from .overlap import touching, why_shared
 from .sampling import steps_of

@@ -15,14 +15,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .. import _core
-from ..files import limits
-from ..files.waiting import on_threads
-from ..index.progress import LateProgress
-from . import memory
-from .batch import Batch, FlatDataset
-from .contents import Contents
-from .draws import with_generator
-from .stacks import unstack
+from ..batch import memory
+from ..batch.batch import Batch, FlatDataset
+from ..fields.stacks import unstack
+from ..scan.progress import LateProgress
+from ..storage import limits
+from ..storage.waiting import on_threads
+from ..transforms.draws import with_generator
+from .build import Contents
 
 # A smaller batch spends more of its time in Python, and keeps few reads in flight on slow storage.
 _BATCH_BYTES = 32 << 20

@@ -9,20 +9,20 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from ..batch.memory import as_numpy
 from ..errors import add_note, call_user, name_of, quoted
-from ..index.samples import Index, Samples, describe_position
+from ..fields.options import Field
+from ..fields.stacks import Stack, unstack
+from ..fields.variants import FieldReader, error_context
 from ..layout.selection import AxisSelection, Integers, PerSample, Selection, groups
-from ..read.table import LayoutTable
+from ..read.table import Table
+from ..samples.index import Index, Samples, describe_position
+from ..transforms.base import Normalize
+from ..transforms.draws import DrawColumns, Draws, disagreement
 from .array_field import ArrayField
 from .compiler import Step, Trace, compiled_reader, is_built_in, make_steps, trace
 from .cuts import Cut
-from .draws import DrawColumns, Draws, disagreement
-from .fields import Field
-from .memory import as_numpy
-from .readers import FieldReader, error_context
 from .selections import FieldSelection
-from .stacks import Stack, unstack
-from .transforms import Normalize
 from .view import View, largest
 
 T = TypeVar("T")
@@ -59,7 +59,7 @@ class TransformedField(ArrayField):
     def __init__(
         self,
         field: Field,
-        stored: LayoutTable,
+        stored: Table,
         cut: Cut,
         index: Index,
         columns: DrawColumns,

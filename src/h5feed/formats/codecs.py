@@ -1,13 +1,15 @@
 """The filters that the core decodes, and the wheels that it takes the decoders from."""
 
+from __future__ import annotations
+
 import functools
 from pathlib import Path
 
 from deflate import _deflate
 
 from .. import _core
-from ..files.fork import import_late
 from ..layout.layout import ZIP_DEFLATE, filter_name
+from ..storage.fork import import_late
 
 # The shared library for each filter number. It is empty where the decoder is the core's own.
 _LIBRARIES = {ZIP_DEFLATE: _deflate.__file__, 1: _deflate.__file__, 2: "", 3: "", 32000: ""}

@@ -11,9 +11,9 @@ import zipfile
 from collections.abc import Iterator
 
 from ..errors import FormatError, where
-from ..files import handles
-from ..files.fileset import FileSet, open_for_reading
 from ..layout.file import File
+from ..storage import handles
+from ..storage.fileset import FileSet, open_for_reading
 from . import npy, npz
 from .hdf5 import source as hdf5
 from .hdf5.references import Addresses

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import FormatError, damaged, unreadable, where
-from ..files.fork import lazy
 from ..layout.file import File
 from ..layout.layout import ZIP_BZIP2, ZIP_DEFLATE, ZIP_LZMA, Layout
+from ..storage.fork import lazy
 from . import npy
 from .members import DecodeError, decode, read_exactly
 from .source import Kind, Source, parts

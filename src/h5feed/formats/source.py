@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import FormatError, printable, quoted, some, where
-from ..files.fork import lazy
 from ..layout.file import File
 from ..layout.layout import Layout
+from ..storage.fork import lazy
 
 MOST_DEPTH = 200
 

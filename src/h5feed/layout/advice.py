@@ -1,5 +1,7 @@
 """Describes a layout to people: how it is read, what a row costs, and what would be faster."""
 
+from __future__ import annotations
+
 import math
 
 from .layout import Encoding, Storage, filter_name

@@ -52,7 +52,7 @@ class Decoding(NamedTuple):
     unpacked: str = ""  # the dtype of the result, if there is a packing
     ordered: bool = False  # whether the order of a categorical's categories has a meaning
     overlaps: bool = False  # whether some ragged rows share values
-    # These say what the values mean. index/agreement.py compares them between files.
+    # These say what the values mean. scan/agreement.py compares them between files.
     dimensions: tuple[Dimension, ...] = ()  # for each stored axis, or for none
     units: str = ""
     calendar: str = ""

@@ -1,5 +1,7 @@
 """What NumPy overlooks in a dtype: padding, and h5py's marks for text, sequences and enums."""
 
+from __future__ import annotations
+
 import functools
 import io
 from collections.abc import Sequence

@@ -70,7 +70,7 @@ class Recipe(str, enum.Enum):
     RAGGED_BY_RANGES = "ragged rows, by their starts and stops"  # values, starts, and stops
     CONVERTED = "converted"  # values, which get the derived array's dtype, time unit or codes
     RESIZED = "cut or filled at its end"  # values, of which it takes the `written` part
-    CATEGORICAL = "categorical"  # codes, and the categories, which index/categories.py replaces
+    CATEGORICAL = "categorical"  # codes, and the categories, which scan/categories.py replaces
     NULLABLE = "nullable"  # values, and a mask that is true where they are missing
     SIDE_BY_SIDE = "blocks of columns"  # an array for each member of the compound
     CELLS = "an array for each row"  # those arrays
@@ -176,7 +176,7 @@ class Layout(NamedTuple):
     virtual: NDArray[np.int64] | None = None
     # For a virtual or derived array: each source's key and layout.
     sources: tuple[tuple[str, Any], ...] = ()
-    marks: tuple[str, ...] = ()  # those of its attributes that may belong to a convention
+    convention_attributes: tuple[str, ...] = ()  # the names of those that may belong to one
     # For a stored zip member: the CRC-32 of its header in the upper half, and its own in the lower.
     crc: int = 0
 

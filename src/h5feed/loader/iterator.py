@@ -7,8 +7,8 @@ from time import perf_counter
 from typing import Any, Protocol
 
 from ..errors import is_interrupt
-from ..files.fork import generation
-from .order import NoBatch, Order
+from ..storage.fork import generation
+from .order.order import NoBatch, Order
 from .stats import NO_COST, Cost, Meter, count_samples, size_of
 
 

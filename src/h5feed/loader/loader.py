@@ -10,12 +10,12 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..dataset.concatenation import require_one_meaning
-from ..dataset.flatten import flatten
+from ..dataset.parts import flatten
 from .iterator import Executor, LateIterator, LoaderIterator, MeteredIterator
-from .order import NOT_BEGUN, Order, SavedOrder
-from .rng import GlobalState, SamplerState, draw_seed, generator_at, next_seed
+from .order.order import NOT_BEGUN, Order, SavedOrder
+from .order.rng import GlobalState, SamplerState, draw_seed, generator_at, next_seed
+from .order.state import batch_source, fit_state, is_iterable, make_state, rank_and_world
 from .stages import CollateAndTransform, CollateRagged, Stages
-from .state import batch_source, fit_state, is_iterable, make_state, rank_and_world
 from .stats import LoaderStats, Meter
 from .threads import ThreadExecutor, can_pin
 from .workers import WorkerExecutor, Workers

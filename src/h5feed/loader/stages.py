@@ -13,16 +13,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import default_collate, default_convert
 
-from ..dataset.batch import Batch, Collate, FlatDataset
-from ..dataset.collate import collate_ragged
-from ..dataset.column import Column
-from ..dataset.draws import with_generator
-from ..dataset.memory import Allocate, private
-from ..dataset.stacks import Ragged
-from ..dataset.structure import batch_of, columns_of
+from ..batch.batch import Batch, Collate, FlatDataset
+from ..batch.collate import collate_ragged
+from ..batch.collector import Collector
+from ..batch.memory import Allocate, private
+from ..batch.structure import batch_of, columns_of
 from ..errors import add_note, call_user
+from ..fields.stacks import Ragged
 from ..read.buffers import keep_temporaries
-from .rng import draw_seed
+from ..transforms.draws import with_generator
+from .order.rng import draw_seed
 from .stats import Cost, size_of
 
 # The `batch_transform` that will be applied to what the running `collate_fn` returns.
@@ -92,7 +92,7 @@ class CollateRagged:
         columns = zip(columns_of(contents.structure, samples), flat.varies, strict=True)
         convert: Any = default_convert  # for the samples of `numpy=True`
         stacks: list[Any] = [
-            Ragged(convert(values)) if varies else Column(values, len(values), private)
+            Ragged(convert(values)) if varies else Collector(values, len(values), private)
             for values, varies in columns
         ]
         return batch_of(contents.structure, stacks)

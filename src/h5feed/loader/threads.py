@@ -20,13 +20,13 @@ import torch
 from torch.utils.data import default_collate
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from ..dataset import memory
+from ..batch import memory
 from ..errors import is_interrupt
-from ..files import limits
 from ..read.reads import Pool
+from ..storage import limits
 from .global_rng import Watch, global_states
 from .helpers import Future, Helpers, Turns
-from .order import NoBatch, Order
+from .order.order import NoBatch, Order
 from .stages import Planned, Stages
 from .stats import Cost
 

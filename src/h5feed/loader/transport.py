@@ -29,10 +29,10 @@ import torch
 from numpy.typing import NDArray
 
 from .. import _core
-from ..dataset import memory
-from ..dataset.collate import FirstView
-from ..files import fork
+from ..batch import memory
+from ..batch.collate import FirstView
 from ..read.buffers import nameless_file
+from ..storage import fork
 
 _HEADER_BYTES = 4096
 _ALIGNMENT = 64

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from ..dataset import memory
-from ..dataset.flatten import flatten
+from ..batch import memory
+from ..dataset.parts import flatten
 from ..errors import is_interrupt
-from ..files import limits
-from .order import Order
-from .rng import generator_at
+from ..storage import limits
+from .order.order import Order
+from .order.rng import generator_at
 from .stages import Job, Stages
 from .stats import Cost
 from .transport import Receiver, Sender

@@ -10,17 +10,17 @@ from numpy.typing import NDArray
 
 from .. import _core
 from ..errors import CastError
-from ..files import limits
-from ..files.fork import PerProcess
 from ..layout.selection import Selection, of_samples
+from ..storage import limits
+from ..storage.fork import PerProcess
 from .read import Read
-from .table import LayoutTable
+from .table import Table
 
 # Helps the calling thread with reads that were not started ahead of time.
 POOL = PerProcess(lambda _: _core.Pool())
 
 
-def misfit(tables: Iterable[LayoutTable]) -> CastError:
+def misfit(tables: Iterable[Table]) -> CastError:
     places = ", ".join(dict.fromkeys(table.place(0) for table in tables))
     return CastError(f"{places}: a value does not fit the type that it is read as.")
 

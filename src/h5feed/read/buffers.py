@@ -1,5 +1,7 @@
 """The memory that reads fill: reused buffers, shared files, and the budget for decoded chunks."""
 
+from __future__ import annotations
+
 import functools
 import gc
 import math

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import CastError, quoted, some
-from ..files.names import decode
 from ..layout import dtypes
 from ..layout.decoding import Decoding
 from ..layout.times import as_times
+from ..storage.names import decode
 
 
 def _as_codes(values: NDArray[Any], own: Any, codes: dict[Any, int], place: str) -> NDArray[Any]:

@@ -20,7 +20,6 @@ from .read import Read
 from .recipes import RECIPES
 from .rounds import BlockRead, Rounds
 from .sources import DerivedRows
-from .table import ENCODING, SHAPE
 
 
 def _takes_one_row(axis: AxisSelection, extents: PerSample) -> bool:
@@ -32,7 +31,7 @@ def _takes_one_row(axis: AxisSelection, extents: PerSample) -> bool:
 
 def _rows_needed(read: Read) -> tuple[DerivedRows, Selection]:
     """The rows of the block, and the read's selection on that block."""
-    extents, selection = of_samples(read.table.arrays[:, SHAPE], read.arrays), list(read.selection)
+    extents, selection = of_samples(read.table.shapes[:, 0], read.arrays), list(read.selection)
     if not any(0 in axis.axes for axis in selection):
         selection.append(AxisSelection((0,), extents))
     number, axis = next((n, axis) for n, axis in enumerate(selection) if 0 in axis.axes)
@@ -83,7 +82,7 @@ def _bad_column(rows: DerivedRows, width: int, fault: _core.Fault) -> OSError:
 def _from_sparse(rows: DerivedRows, read: Read, width: int) -> Rounds[None]:
     """The core makes each row dense just before it copies from it."""
     starts, lengths = yield from rows.spans()
-    kinds = np.ravel(rows.sources.arrays[rows.source(2), ENCODING]).tolist()
+    kinds = np.ravel(rows.sources.encoding_numbers[rows.source(2)]).tolist()
     narrow = all(np.can_cast(rows.sources.encodings[each].dtype, np.int32) for each in set(kinds))
     # The core cannot add half or extended precision.
     dtype = np.dtype({"e": "f", "g": "d", "G": "D"}.get(read.dtype.char, read.dtype.char))

@@ -8,19 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import H5FeedError, unreadable
-from ..files import handles
-from ..files.bit_fields import readable
 from ..layout import dtypes
 from ..layout.layout import Storage
+from ..storage import handles
+from ..storage.bit_fields import readable
 from . import buffers
 from .fallback_index import Points, Source, Wanted, count_of, halves_of, read_block, spans_of
 from .member import Member
-from .table import FILE, LayoutTable
+from .table import Table
 
 _MOST_ATTEMPTS = 16  # each of which frees half of the descriptors
 
 
-def _other_files(table: LayoutTable, number: int, wanted: list[Wanted]) -> NDArray[np.int64]:
+def _other_files(table: Table, number: int, wanted: list[Wanted]) -> NDArray[np.int64]:
     """The rows of the table that describe the further files which these positions may need."""
     others = table.chunk_rows(number)
     if not len(others) or not wanted:
@@ -33,7 +33,7 @@ def _other_files(table: LayoutTable, number: int, wanted: list[Wanted]) -> NDArr
     return others.compress(needed, axis=0)
 
 
-def _open(table: LayoutTable, number: int, handle: handles.Handle) -> Source:
+def _open(table: Table, number: int, handle: handles.Handle) -> Source:
     encoding, shape = table.encoding(number), table.shape(number)
     # A chunk of several rows is needed again, and `BlockShuffleSampler` counts on half the budget.
     reused = encoding.filters and encoding.chunks and encoding.chunks[0] > 1
@@ -53,7 +53,7 @@ def _open(table: LayoutTable, number: int, handle: handles.Handle) -> Source:
 
 
 def _once(
-    table: LayoutTable,
+    table: Table,
     number: int,
     wanted: list[Wanted],
     points: Points | None,
@@ -61,7 +61,7 @@ def _once(
 ) -> NDArray[Any]:
     encoding, key = table.encoding(number), table.keys[number]
     written = encoding.reason == handles.OPEN_FOR_WRITING
-    file_number = int(table.arrays[number, FILE])
+    file_number = int(table.file_numbers[number])
     # HDF5 would look for any other files beside the copy.
     copy = None if len(table.chunk_rows(number)) else table.files.copies.get(file_number)
     copy = None if copy is None or copy.difference() else copy
@@ -83,7 +83,7 @@ def _once(
 
 
 def _through_h5py(
-    table: LayoutTable, number: int, wanted: list[Wanted], points: Points | None
+    table: Table, number: int, wanted: list[Wanted], points: Points | None
 ) -> NDArray[Any]:
     rows: list[Wanted] = wanted[:1]
     if points and 0 in points.axes:
@@ -120,10 +120,10 @@ def _through_h5py(
 
 
 def _through_numpy(
-    table: LayoutTable, number: int, wanted: list[Wanted], points: Points | None
+    table: Table, number: int, wanted: list[Wanted], points: Points | None
 ) -> NDArray[Any]:
     encoding, shape = table.encoding(number), table.shape(number)
-    with table.files.descriptor(int(table.arrays[number, FILE]), table.keys[number]) as descriptor:
+    with table.files.descriptor(int(table.file_numbers[number]), table.keys[number]) as descriptor:
         member = Member(table, number, descriptor)
 
         def read(index: tuple[slice, ...]) -> NDArray[Any]:
@@ -139,7 +139,7 @@ def _through_numpy(
         )
 
 
-def leading_axes(table: LayoutTable, number: int) -> int:
+def leading_axes(table: Table, number: int) -> int:
     """How many axes of an array can be fetched in part. The others are fetched whole."""
     encoding = table.encoding(number)
     if encoding.storage == Storage.H5PY:
@@ -147,9 +147,7 @@ def leading_axes(table: LayoutTable, number: int) -> int:
     return min(encoding.ndim, 1)
 
 
-def fetch(
-    table: LayoutTable, number: int, wanted: list[Wanted], points: Points | None
-) -> NDArray[Any]:
+def fetch(table: Table, number: int, wanted: list[Wanted], points: Points | None) -> NDArray[Any]:
     """The outer product of what each axis wants. It then checks that the files are unchanged."""
     encoding = table.encoding(number)
     if encoding.problem:

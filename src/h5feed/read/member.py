@@ -1,5 +1,7 @@
 """Reads an npy file or npz member without the core."""
 
+from __future__ import annotations
+
 import math
 import threading
 import zlib
@@ -10,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import damaged
-from ..files.fork import PerProcess
 from ..formats.members import DecodeError, decode
+from ..storage.fork import PerProcess
 from . import buffers
-from .table import FILE, LayoutTable
+from .table import Table
 
 _OVERHEAD_BYTES = 1024  # for each member in the cache
 
@@ -46,13 +48,13 @@ _RECENT = PerProcess(lambda _: _Recent())
 class Member:
     """One array of a table, read with plain system calls and indexed by NumPy."""
 
-    def __init__(self, table: LayoutTable, number: int, descriptor: int) -> None:
+    def __init__(self, table: Table, number: int, descriptor: int) -> None:
         self._encoding = table.encoding(number)
         self._place = table.place(number)
         self._descriptor = descriptor
         _, self._address, self._stored, self._crc = table.chunk_rows(number)[0].tolist()
         self.shape = table.shape(number)
-        self._name = table.files[int(table.arrays[number, FILE])], self._address
+        self._name = table.files[int(table.file_numbers[number])], self._address
 
     def read_into(self, out: NDArray[np.uint8], start: int = 0) -> None:
         """Reads the array's bytes as they are stored. A compressed one can only be read whole."""

@@ -16,15 +16,15 @@ from numpy.typing import NDArray
 
 from .. import _core
 from ..errors import amount, unreadable
-from ..files import handles, limits
-from ..files.fork import Lazy, lazy
 from ..layout import dtypes
 from ..layout.layout import Encoding, Storage
 from ..layout.selection import AxisSelection, Integers
+from ..storage import handles, limits
+from ..storage.fork import Lazy, lazy
 from .buffers import cache_budget, nameless_file
 from .member import Member
 from .reads import read_into
-from .table import COUNT, ENCODING, FILE, OFFSET, SHAPE, LayoutTable
+from .table import Table
 
 # The core inflates a zip member in one piece, which briefly takes three times its size. Larger
 # ones are streamed.
@@ -41,22 +41,22 @@ def fits_in_cache(size: Any) -> Any:
     return size <= budget - min(_HEADER_BYTES, budget // 8)
 
 
-def _member_sizes(table: LayoutTable) -> Integers:
+def _member_sizes(table: Table) -> Integers:
     """For each array, the bytes of the compressed npz members that reading a row of it decodes."""
     kinds = [(each.all_or_nothing * each.itemsize, each.ndim) for each in table.encodings]
-    itemsizes, ranks = np.array(kinds)[table.arrays[:, ENCODING]].T
-    extents = table.arrays[:, SHAPE:]
+    itemsizes, ranks = np.array(kinds)[table.encoding_numbers].T
+    extents = table.shapes
     sizes: Integers = itemsizes * extents.prod(
         axis=1, where=np.arange(extents.shape[1]) < ranks[:, None]
     )
-    derived = np.flatnonzero(table.derived_encodings[table.arrays[:, ENCODING]])
+    derived = np.flatnonzero(table.derived_encodings[table.encoding_numbers])
     if table.sources and len(derived):
-        owners = derived.repeat(table.arrays[derived, COUNT])
+        owners = derived.repeat(table.counts[derived])
         np.add.at(sizes, owners, _member_sizes(table.sources)[table.sources_of(derived)])
     return sizes
 
 
-def members_to_keep(tables: list[LayoutTable]) -> list[Integers]:
+def members_to_keep(tables: list[Table]) -> list[Integers]:
     """Which compressed npz members to keep whole, for a dataset that reads rows of these tables.
 
     All are kept while they fit in the cache's budget, because workers then share them. Otherwise
@@ -81,12 +81,12 @@ def require_memory(size: int, place: str) -> None:
         )
 
 
-def _decode(table: LayoutTable, number: int, memory: NDArray[np.uint8]) -> None:
+def _decode(table: Table, number: int, memory: NDArray[np.uint8]) -> None:
     encoding, shape = table.encoding(number), table.shape(number)
     if encoding.all_or_nothing and (
         encoding.fortran or not encoding.native or len(memory) > _MOST_INFLATED
     ):
-        with table.files.descriptor(int(table.arrays[number, FILE]), table.keys[number]) as fd:
+        with table.files.descriptor(int(table.file_numbers[number]), table.keys[number]) as fd:
             return Member(table, number, fd).read_into(memory)
     out = np.ndarray(shape, encoding.dtype, memory)
     if encoding.zipped or encoding.has_crc or not shape:  # only a whole read checks a CRC
@@ -98,7 +98,7 @@ def _decode(table: LayoutTable, number: int, memory: NDArray[np.uint8]) -> None:
         read_into(table, number, (AxisSelection((0,), len(block), start),), block)
 
 
-def _append_values(table: LayoutTable, number: int, start: int, descriptor: int) -> None:
+def _append_values(table: Table, number: int, start: int, descriptor: int) -> None:
     """Writes an array's variable-length values at the end of the file, and its elements at `start`.
 
     Their size is not known beforehand, so the blocks of rows grow, and memory is checked for each.
@@ -114,7 +114,7 @@ def _append_values(table: LayoutTable, number: int, start: int, descriptor: int)
         row += count
         if end + len(values) - first_end > _BLOCK_BYTES:
             to_come = (end + len(values) - first_end) * (rows - row) // row
-            file_size = table.files[int(table.arrays[number, FILE])].size
+            file_size = table.files[int(table.file_numbers[number])].size
             require_memory(
                 len(values) + min(to_come, file_size - (end - first_end)), table.place(number)
             )
@@ -134,23 +134,21 @@ class Decoded:
     too many of these to keep a descriptor for each.
     """
 
-    def __init__(self, source: LayoutTable, numbers: Any, handed: Any = None) -> None:
+    def __init__(self, source: Table, numbers: Any, handed: Any = None) -> None:
         self._source, self._numbers = source, np.asarray(numbers, np.int64)
         sizes = [source.nbytes(number) for number in self._numbers.tolist()]
-        arrays = source.arrays.copy()
         # Compact arrays that are not chosen keep their offsets, at the start.
-        arrays[numbers, OFFSET] = len(source.memory) + np.cumsum([0, *sizes[:-1]])
-        arrays[numbers, COUNT] = 0
+        offsets = len(source.memory) + np.cumsum([0, *sizes[:-1]])
         total = max(len(source.memory) + sum(sizes), 1)
         if handed is None:
-            for number in np.unique(arrays[numbers, ENCODING]).tolist():
+            for number in np.unique(source.encoding_numbers[numbers]).tolist():
                 if problem := source.encodings[number].problem:
                     raise unreadable(source.place(source.first_with(number)), problem)
             require_memory(total, source.place(self._numbers[0]))
         self._descriptor = nameless_file(total) if handed is None else handed.detach()
         self._close = weakref.finalize(self, os.close, self._descriptor)
         if handed is None:
-            self._fill(total, arrays[numbers, OFFSET].tolist(), sizes)
+            self._fill(total, offsets.tolist(), sizes)
         self.size = os.fstat(self._descriptor).st_size
         memory = _core.map_shared(self._descriptor, self.size)
         if len(_LIVE) >= limits.most_descriptors() // 8:
@@ -167,10 +165,9 @@ class Decoded:
             )
             for each in source.encodings
         ]
-        arrays[numbers, ENCODING] += len(moved)
-        used, arrays[:, ENCODING] = np.unique(arrays[:, ENCODING], return_inverse=True)
-        encodings = tuple(map([*source.encodings, *moved].__getitem__, used))
-        self.table = dataclasses.replace(source, encodings=encodings, arrays=arrays, memory=memory)
+        kinds = source.encoding_numbers[numbers] + len(moved)
+        table = source.edited(numbers, (*source.encodings, *moved), kinds, offsets)
+        self.table = dataclasses.replace(table.take(slice(None), source.keys), memory=memory)
 
     def _fill(self, total: int, starts: list[int], sizes: list[int]) -> None:
         source, memory = self._source, _core.map_shared(self._descriptor, total)
@@ -195,11 +192,11 @@ class Decoded:
 class KeptTable(Lazy):
     """A table with some arrays decoded into shared memory. For a derived array, its sources are."""
 
-    def __init__(self, stored: LayoutTable, numbers: Integers) -> None:
+    def __init__(self, stored: Table, numbers: Integers) -> None:
         # References and nested sequences cannot be kept.
         kinds = [each.dtype for each in stored.encodings]
         plain = [not each.hasobject or dtypes.sequence_dtype(each) is not None for each in kinds]
-        own = numbers[(plain & ~stored.derived_encodings)[stored.arrays[numbers, ENCODING]]]
+        own = numbers[(plain & ~stored.derived_encodings)[stored.encoding_numbers[numbers]]]
         sources = stored.sources_of(numbers)
         self._stored, self._own = stored, Decoded(stored, own) if len(own) else None
         self._sources = (
@@ -207,6 +204,6 @@ class KeptTable(Lazy):
         )
 
     @lazy
-    def table(self) -> LayoutTable:
+    def table(self) -> Table:
         table = self._own.table if self._own else self._stored
         return dataclasses.replace(table, sources=self._sources.table) if self._sources else table

@@ -19,7 +19,7 @@ from . import heap
 from .read import Cast, Read
 from .rounds import Round, Rounds
 from .sources import DerivedRows
-from .table import ENCODING, FILE, OFFSET, SHAPE, LayoutTable
+from .table import Table
 
 
 class Runs(NamedTuple):
@@ -32,16 +32,14 @@ class Runs(NamedTuple):
     def take(self, these: Integers) -> Runs:
         return Runs(self.starts[these], self.lengths[these], self.memory)
 
-    def place(
-        self, flat: LayoutTable, arrays: PerSample
-    ) -> tuple[LayoutTable, PerSample, AxisSelection]:
+    def place(self, flat: Table, arrays: PerSample) -> tuple[Table, PerSample, AxisSelection]:
         """The table and arrays to read from, and the runs as a selection. The arrays share a
         dtype."""
         first = of_samples(arrays, 0) if len(self.starts) else 0
         encoding = flat.encoding(first)
         if self.memory is not None:
             row = [
-                flat.arrays[first, FILE],
+                flat.file_numbers[first],
                 0,
                 0,
                 0,
@@ -49,14 +47,12 @@ class Runs(NamedTuple):
             ]
             encodings = (dataclasses.replace(encoding, storage=Storage.MEMORY),)
             keys, arrays = (flat.keys[first],), 0
-            flat = LayoutTable(
-                flat.files, keys, encodings, np.array([row]), flat.chunks, self.memory
-            )
+            flat = Table(flat.files, keys, encodings, np.array([row]), flat.chunks, self.memory)
         step = encoding.itemsize if encoding.bytewise else 1
         return flat, arrays, AxisSelection((0,), self.lengths, self.starts, step)
 
 
-def has_runs(table: LayoutTable) -> bool:
+def has_runs(table: Table) -> bool:
     """Whether each row of every array in the table is one run of numbers or of other rows."""
     recipes = {encoding.recipe for encoding in table.encodings}
     if recipes != {Recipe.NONE}:
@@ -71,10 +67,10 @@ def has_runs(table: LayoutTable) -> bool:
     )
 
 
-def flat_table(table: LayoutTable) -> LayoutTable:
+def flat_table(table: Table) -> Table:
     """For each array of ragged rows, the array that they are runs of."""
     if table.sources and table.encodings[0].recipe in RAGGED_RECIPES:
-        return table.sources.take(table.arrays[:, OFFSET], table.keys)
+        return table.sources.take(table.offsets, table.keys)
     encodings = tuple(
         Encoding(
             Storage.MEMORY if each.storage == Storage.MEMORY else Storage.CONTIGUOUS,
@@ -84,14 +80,12 @@ def flat_table(table: LayoutTable) -> LayoutTable:
         )
         for each in table.encodings
     )
-    arrays = table.heap.arrays.copy()
-    arrays[:, ENCODING] = table.arrays[:, ENCODING]
-    itemsizes = np.array([each.itemsize for each in encodings])[arrays[:, ENCODING]]
-    arrays[:, SHAPE] = np.maximum(arrays[:, SHAPE] - itemsizes + 1, 0)
-    return dataclasses.replace(table.heap, encodings=encodings, arrays=arrays)
+    itemsizes = np.array([each.itemsize for each in encodings])[table.encoding_numbers]
+    lengths = np.maximum(table.heap.shapes - itemsizes[:, None] + 1, 0)
+    return table.heap.edited(slice(None), encodings, table.encoding_numbers, shapes=lengths)
 
 
-def _from_h5py(table: LayoutTable, arrays: PerSample, rows: Integers) -> Rounds[Runs]:
+def _from_h5py(table: Table, arrays: PerSample, rows: Integers) -> Rounds[Runs]:
     """h5py can only give the values themselves."""
     values = np.empty(len(rows), object)
     read = Read(
@@ -106,7 +100,7 @@ def _from_h5py(table: LayoutTable, arrays: PerSample, rows: Integers) -> Rounds[
     return Runs(np.cumsum(sizes) - sizes, lengths, memory)
 
 
-def find_runs(table: LayoutTable, arrays: PerSample, rows: Integers) -> Rounds[Runs]:
+def find_runs(table: Table, arrays: PerSample, rows: Integers) -> Rounds[Runs]:
     if not len(rows):
         return Runs(rows, rows)
     if table.encodings[0].recipe in RAGGED_RECIPES:

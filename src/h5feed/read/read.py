@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..layout.layout import Encoding
 from ..layout.selection import Integers, PerSample, Selection, counting, of_samples
-from .table import ENCODING, SHAPE, LayoutTable
+from .table import Table
 
 
 class Cast(NamedTuple):
@@ -36,7 +36,7 @@ Output = tuple[NDArray[Any], Cast]
 
 
 class Read(NamedTuple):
-    table: LayoutTable
+    table: Table
     dtype: np.dtype[Any]  # of the stored elements
     size: int  # the number of samples
     arrays: PerSample  # each sample's array in the table
@@ -61,9 +61,9 @@ class Read(NamedTuple):
     def elements(self) -> tuple[Integers, Integers]:
         """The number of elements in each sample, and the place of each element in the buffers."""
         arrays = np.broadcast_to(self.arrays, self.size)
-        extents = self.table.arrays[arrays, SHAPE:]
+        extents = self.table.shapes[arrays]
         ranks = np.array([each.ndim for each in self.table.encodings])[
-            self.table.arrays[arrays, ENCODING]
+            self.table.encoding_numbers[arrays]
         ]
         whole = np.arange(extents.shape[1]) < ranks[:, None]
         whole[:, [number for axis in self.selection for number in axis.axes]] = False

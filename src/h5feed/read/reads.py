@@ -12,20 +12,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
-from ..files import limits
-from ..files.fileset import explain_fault
 from ..layout import dtypes
 from ..layout.selection import AxisSelection, Selection, groups
+from ..storage import limits
+from ..storage.fileset import explain_fault
 from . import derived, fallback, heap
 from .blocks import POOL, misfit
 from .read import Cast, Read
 from .rounds import BlockRead, Lookup, Round, Rounds, Stepper
-from .table import ENCODING, LayoutTable
+from .table import Table
 
 Pool = _core.Pool
 
 
-def explain(fault: _core.Fault, table: LayoutTable) -> OSError:
+def explain(fault: _core.Fault, table: Table) -> OSError:
     """The public error for a failed read, which names the file, the array and any chunk."""
     array, chunk = fault.args[3:5]
     place = table.place(array)
@@ -53,14 +53,14 @@ class Reads:
     def __init__(self) -> None:
         self._core = _core.Reads()
         self._origins: list[Any] = []  # for each read in the core: its table, or a `BlockRead`
-        self._fallbacks: dict[LayoutTable, list[Read]] = {}
+        self._fallbacks: dict[Table, list[Read]] = {}
 
     def add(self, read: Read) -> None:
         table = read.table
         if not read.size:
             return
         if not table.native:
-            encodings = np.atleast_1d(table.arrays[read.arrays, ENCODING])
+            encodings = np.atleast_1d(table.encoding_numbers[read.arrays])
             if len(table.encodings) > 1:
                 paths = table.native_encodings[encodings] + 2 * table.derived_encodings[encodings]
                 if (paths != paths[0]).any():
@@ -149,7 +149,7 @@ class Reads:
             raise misfit(self._tables())
         self._finished = True
 
-    def _tables(self) -> list[LayoutTable]:
+    def _tables(self) -> list[Table]:
         return [each.read.table if isinstance(each, BlockRead) else each for each in self._origins]
 
     def cost(self) -> tuple[int, float]:
@@ -161,14 +161,14 @@ class Reads:
         return size + self._fallback_bytes, seconds + self._fallback_seconds
 
 
-def read_into(table: LayoutTable, array: int, selection: Selection, out: NDArray[Any]) -> None:
+def read_into(table: Table, array: int, selection: Selection, out: NDArray[Any]) -> None:
     """Reads one selection of one array into `out`, which is C-contiguous and has its dtype."""
     reads = Reads()
     reads.add(Read(table, out.dtype, 1, array, selection, ((out.reshape(out.size), Cast()),)))
     reads.finish()
 
 
-def read_value(table: LayoutTable, selection: Selection) -> Any:
+def read_value(table: Table, selection: Selection) -> Any:
     """One variable-length value of a table's only array. These are the steps of heap.py,
     without the arrays that make it quick for a batch and slow for one value."""
     encoding, element = table.encodings[0], np.empty(1, dtypes.HEAP_ELEMENT)

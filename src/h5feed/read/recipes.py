@@ -20,7 +20,6 @@ from ..layout.selection import Integers, of_samples
 from .conversions import convert
 from .rounds import Rounds
 from .sources import DerivedRows, decoding_reads
-from .table import OFFSET, SHAPE
 
 
 def _alike(rows: DerivedRows, nth: int) -> Iterator[tuple[Integers, DerivedRows, np.dtype[Any]]]:
@@ -65,15 +64,15 @@ def _resized(rows: DerivedRows, block: NDArray[Any]) -> Rounds[None]:
 
 def _categorical(rows: DerivedRows, block: NDArray[Any]) -> Rounds[None]:
     codes = yield from rows.fetch(0, rows.rows, 1, block.dtype)
-    memory, maps = rows.sources.memory, rows.sources.arrays[rows.source(1)]
-    counts = maps[..., SHAPE] - 1  # each map starts with the entry for a missing value
+    memory, maps = rows.sources.memory, rows.source(1)
+    counts = rows.sources.shapes[maps, 0] - 1  # each map starts with the entry for a missing value
     for i in np.flatnonzero((codes < -1) | (codes >= counts))[:1].tolist():
         raise damaged(
             rows.sources.place(of_samples(rows.source(0), i)),
             f"row {rows.rows[i]} has the code {codes[i]}, which stands for no category",
         )
     at_every_byte = np.ndarray(len(memory) - 7, np.int64, memory, strides=(1,))
-    block[:] = at_every_byte[maps[..., OFFSET] + 8 * (codes + 1)]
+    block[:] = at_every_byte[rows.sources.offsets[maps] + 8 * (codes + 1)]
 
 
 def _nullable(rows: DerivedRows, block: NDArray[Any]) -> Rounds[None]:

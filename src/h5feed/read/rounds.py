@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from .. import _core
 from ..layout.selection import Integers, PerSample
 from .read import Read
-from .table import LayoutTable
+from .table import Table
 
 T = TypeVar("T")
 
@@ -16,7 +16,7 @@ T = TypeVar("T")
 class Lookup(NamedTuple):
     """Finds variable-length values. The fields are the arguments of `_core.Reads.locate`."""
 
-    table: LayoutTable
+    table: Table
     arrays: PerSample
     elements: Any
     unit: int

@@ -14,13 +14,13 @@ from ..layout.selection import AxisSelection, Integers, PerSample, Selection, gr
 from . import buffers
 from .read import Read, decoding_cast
 from .rounds import Round, Rounds
-from .table import ENCODING, OFFSET, SHAPE, LayoutTable
+from .table import Table
 
 _INT64 = np.dtype(np.int64)
 
 
 def decoding_reads(
-    table: LayoutTable,
+    table: Table,
     count: int,
     arrays: PerSample,
     selection: Selection,
@@ -36,27 +36,27 @@ def decoding_reads(
     if isinstance(arrays, int):
         return [make(table.encoding(arrays))]
     return [
-        make(table.encodings[n]).take(these) for n, these in groups(table.arrays[arrays, ENCODING])
+        make(table.encodings[n]).take(these) for n, these in groups(table.encoding_numbers[arrays])
     ]
 
 
 class DerivedRows(NamedTuple):
     """Some rows of the derived arrays of a table."""
 
-    table: LayoutTable
+    table: Table
     arrays: PerSample
     rows: Integers
 
     @property
-    def sources(self) -> LayoutTable:
+    def sources(self) -> Table:
         assert self.table.sources is not None
         return self.table.sources
 
     def source(self, nth: int) -> PerSample:
         """For each row, the number in `sources` of its array's nth source."""
         if isinstance(self.arrays, int):
-            return int(self.table.arrays.item(self.arrays, OFFSET)) + nth
-        return np.asarray(self.table.arrays[self.arrays, OFFSET] + nth)
+            return int(self.table.offsets.item(self.arrays)) + nth
+        return np.asarray(self.table.offsets[self.arrays] + nth)
 
     def take(self, these: Integers) -> DerivedRows:
         return DerivedRows(self.table, of_samples(self.arrays, these), self.rows[these])
@@ -99,7 +99,7 @@ class DerivedRows(NamedTuple):
         else:
             pairs = yield from self.fetch(1, self.rows, 2, _INT64)
             starts, stops = pairs[::2].copy(), pairs[1::2]
-        lengths, limits = stops - starts, self.sources.arrays[self.source(0), SHAPE]
+        lengths, limits = stops - starts, self.sources.shapes[self.source(0), 0]
         # Any of the four is negative if the offsets are wrong, even where a difference overflows.
         signs = starts | stops | lengths | (limits - stops)
         if signs.item(i := int(signs.argmin())) < 0:

@@ -13,18 +13,18 @@ from numpy.typing import NDArray
 
 from .. import _core
 from ..errors import unreadable, where
-from ..files.fileset import FileSet
-from ..files.fork import Lazy, lazy
-from ..files.names import NamesBuilder
 from ..formats.codecs import load_codec
 from ..layout import advice
 from ..layout.file import File
 from ..layout.layout import ZIP_DEFLATE, Encoding, Layout, Recipe, Storage
-from ..layout.selection import PerSample, counting, distinct, groups
+from ..layout.selection import Integers, PerSample, counting, distinct, groups
+from ..storage.fileset import FileSet
+from ..storage.fork import Lazy, lazy
+from ..storage.names import NamesBuilder
 from . import buffers
 
-# The columns of `LayoutTable.arrays`. The shape starts at SHAPE, and is padded with zeros.
-FILE, ENCODING, OFFSET, COUNT, SHAPE = range(5)
+# The columns of `Table._arrays`. The shape starts at _SHAPE, and is padded with zeros.
+_FILE, _ENCODING, _OFFSET, _COUNT, _SHAPE = range(5)
 
 # Takes an array's number, a row, and perhaps a number of rows. See `_core.row_reader`.
 RowReader = Callable[..., NDArray[Any]]
@@ -40,30 +40,73 @@ _BYTES = tuple(Encoding(each, np.dtype("u1"), 1) for each in (Storage.CONTIGUOUS
 
 
 @dataclass(frozen=True, eq=False)
-class LayoutTable(Lazy):
+class Table(Lazy):
     files: FileSet
     keys: Sequence[str]  # each array's path in its file
     encodings: tuple[Encoding, ...]
-    # OFFSET is into the file, into `memory`, or to the first of COUNT rows of `chunks`, numbers
-    # of `virtuals` or, for a derived array, arrays of `sources`. A contiguous array has its
-    # `Layout.crc` in place of a COUNT.
-    arrays: NDArray[np.int64]
+    _arrays: NDArray[np.int64]  # a row for each array, which the properties below describe
     # As in `Layout.chunks`. For an array that h5py reads, each row is an `OtherFile`, with -1 for
     # a missing one.
     chunks: NDArray[np.int64]
     memory: NDArray[np.uint8]
     virtuals: NDArray[np.int64] = field(default_factory=lambda: _NO_NUMBERS)
-    sources: LayoutTable | None = None  # of the virtual and the derived arrays
+    sources: Table | None = None  # of the virtual and the derived arrays
     absent: NDArray[np.bool_] | None = None  # if set, the arrays that are never to be read
 
     def __len__(self) -> int:
-        return len(self.arrays)
+        return len(self._arrays)
+
+    @property
+    def file_numbers(self) -> Integers:
+        return self._arrays[:, _FILE]
+
+    @property
+    def encoding_numbers(self) -> Integers:
+        return self._arrays[:, _ENCODING]
+
+    @property
+    def offsets(self) -> Integers:
+        """Each is into the file or into `memory`, or is the first of `counts` rows of `chunks`,
+        numbers of `virtuals` or, for a derived array, arrays of `sources`."""
+        return self._arrays[:, _OFFSET]
+
+    @property
+    def counts(self) -> Integers:
+        """A contiguous array has its `Layout.crc` here."""
+        return self._arrays[:, _COUNT]
+
+    @property
+    def shapes(self) -> Integers:
+        """A row for each array, padded with zeros."""
+        return self._arrays[:, _SHAPE:]
+
+    def numbers(self) -> Integers:
+        """All of the above, as the constructor takes them."""
+        return self._arrays
+
+    def edited(
+        self,
+        numbers: Any,
+        encodings: tuple[Encoding, ...] | None = None,
+        encoding_numbers: Any = None,
+        offsets: Any = None,
+        shapes: Any = None,
+    ) -> Table:
+        """A copy in which these arrays differ. One that gets an offset is in one piece."""
+        arrays = self._arrays.copy()
+        if encoding_numbers is not None:
+            arrays[numbers, _ENCODING] = encoding_numbers
+        if offsets is not None:
+            arrays[numbers, _OFFSET], arrays[numbers, _COUNT] = offsets, 0
+        if shapes is not None:
+            arrays[numbers, _SHAPE:] = shapes
+        return replace(self, encodings=encodings or self.encodings, _arrays=arrays)
 
     def encoding(self, number: int) -> Encoding:
-        return self.encodings[int(self.arrays[number, ENCODING])]
+        return self.encodings[int(self._arrays[number, _ENCODING])]
 
     def shape(self, number: int) -> tuple[int, ...]:
-        return tuple(self.arrays[number, SHAPE : SHAPE + self.encoding(number).ndim].tolist())
+        return tuple(self._arrays[number, _SHAPE : _SHAPE + self.encoding(number).ndim].tolist())
 
     def decoded_shape(self, number: int) -> tuple[int, ...]:
         return tuple(map(self.shape(number).__getitem__, self.encoding(number).axes))
@@ -72,19 +115,19 @@ class LayoutTable(Lazy):
         return math.prod(self.shape(number)) * self.encoding(number).itemsize
 
     def chunk_rows(self, number: int) -> NDArray[np.int64]:
-        first, count = self.arrays[number, OFFSET : COUNT + 1]
+        first, count = self._arrays[number, _OFFSET : _COUNT + 1]
         return self.chunks[first : first + count]
 
     def place(self, number: int) -> str:
         """The file and key, for a message."""
-        return where(self.files.paths[self.arrays[number, FILE]], self.keys[number])
+        return where(self.files.paths[self._arrays[number, _FILE]], self.keys[number])
 
     def describe(self, number: int, rows: bool = True) -> str:
         """How an array is stored and read. With `rows`, also what reading a single row costs."""
         encoding = self.encoding(number)
         text = advice.describe(encoding, self.shape(number), rows)
         if self.sources and encoding.storage in (Storage.VIRTUAL, Storage.DERIVED):
-            first = int(self.arrays[number, OFFSET])
+            first = int(self._arrays[number, _OFFSET])
             rows &= encoding.storage == Storage.VIRTUAL
             first = int(self.virtuals[first]) if encoding.storage == Storage.VIRTUAL else first
             place = self.sources.place(first)
@@ -92,11 +135,11 @@ class LayoutTable(Lazy):
         return text
 
     def first_with(self, encoding: int) -> int:
-        return int(np.argmax(self.arrays[:, ENCODING] == encoding))
+        return int(np.argmax(self._arrays[:, _ENCODING] == encoding))
 
     def examples(self) -> list[int]:
         """The first array of each encoding, in the order of the arrays."""
-        return sorted(np.unique(self.arrays[:, ENCODING], return_index=True)[1].tolist())
+        return sorted(np.unique(self._arrays[:, _ENCODING], return_index=True)[1].tolist())
 
     @lazy
     def native(self) -> bool:
@@ -116,43 +159,43 @@ class LayoutTable(Lazy):
         if isinstance(numbers, int):
             yield numbers, np.arange(count)
             return
-        layouts = self.arrays[numbers]
-        kinds = np.column_stack([layouts[:, ENCODING], layouts[:, SHAPE + 1 :]])
+        layouts = self._arrays[numbers]
+        kinds = np.column_stack([layouts[:, _ENCODING], layouts[:, _SHAPE + 1 :]])
         for _, these in groups(distinct(kinds)[1]):
             yield int(numbers[these[0]]), these
 
     def sources_of(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
         """The numbers in `sources` of what the derived arrays among these are made from."""
-        rows = self.arrays[numbers]
-        counts = rows[:, COUNT] * self.derived_encodings[rows[:, ENCODING]]
-        return rows[:, OFFSET].repeat(counts) + counting(counts)
+        rows = self._arrays[numbers]
+        counts = rows[:, _COUNT] * self.derived_encodings[rows[:, _ENCODING]]
+        return rows[:, _OFFSET].repeat(counts) + counting(counts)
 
-    def take(self, numbers: NDArray[np.int64], keys: Sequence[str]) -> LayoutTable:
+    def take(self, numbers: Integers | slice, keys: Sequence[str]) -> Table:
         """A table of some of the arrays."""
-        arrays = self.arrays[numbers]
-        used, arrays[:, ENCODING] = np.unique(arrays[:, ENCODING], return_inverse=True)
+        arrays = self._arrays[numbers].copy()
+        used, arrays[:, _ENCODING] = np.unique(arrays[:, _ENCODING], return_inverse=True)
         encodings = tuple(map(self.encodings.__getitem__, used))
-        return replace(self, keys=keys, encodings=encodings, arrays=arrays)
+        return replace(self, keys=keys, encodings=encodings, _arrays=arrays)
 
-    def with_encodings(self, encodings: Sequence[Encoding], numbers: Any = None) -> LayoutTable:
+    def with_encodings(self, encodings: Sequence[Encoding], numbers: Any = None) -> Table:
         """The same arrays with other encodings. `numbers` has each array's, if those change."""
         known: dict[Encoding, int] = {}
         merged = np.array([known.setdefault(each, len(known)) for each in encodings])
-        arrays = self.arrays.copy()
-        arrays[:, ENCODING] = merged[arrays[:, ENCODING] if numbers is None else numbers]
-        if tuple(known) == self.encodings and np.array_equal(arrays, self.arrays):
+        arrays = self._arrays.copy()
+        arrays[:, _ENCODING] = merged[arrays[:, _ENCODING] if numbers is None else numbers]
+        if tuple(known) == self.encodings and np.array_equal(arrays, self._arrays):
             return self
-        return replace(self, encodings=tuple(known), arrays=arrays)
+        return replace(self, encodings=tuple(known), _arrays=arrays)
 
-    def derive(self, encodings: Sequence[Encoding]) -> LayoutTable:
+    def derive(self, encodings: Sequence[Encoding]) -> Table:
         """A derived array for each of these, which is its only source. There is a derived
         encoding for each of its own."""
-        arrays = self.arrays.copy()
-        arrays[:, OFFSET], arrays[:, COUNT] = np.arange(len(self)), 1
-        table = replace(self, encodings=(), arrays=arrays, sources=self, virtuals=_NO_NUMBERS)
+        arrays = self._arrays.copy()
+        arrays[:, _OFFSET], arrays[:, _COUNT] = np.arange(len(self)), 1
+        table = replace(self, encodings=(), _arrays=arrays, sources=self, virtuals=_NO_NUMBERS)
         return table.with_encodings(encodings)
 
-    def converted(self, dtypes: Sequence[np.dtype[Any]], **changes: Any) -> LayoutTable:
+    def converted(self, dtypes: Sequence[np.dtype[Any]], **changes: Any) -> Table:
         """The decoded values, converted to a dtype for each encoding. See read/conversions.py."""
         return self.derive(
             [
@@ -167,9 +210,9 @@ class LayoutTable(Lazy):
             ]
         )
 
-    def without_absent(self) -> LayoutTable | None:
+    def without_absent(self) -> Table | None:
         """Puts a layout that exists in the place of each absent one. None if there is none."""
-        absent = np.array([each.absent for each in self.encodings])[self.arrays[:, ENCODING]]
+        absent = np.array([each.absent for each in self.encodings])[self._arrays[:, _ENCODING]]
         if absent.all() or not absent.any():
             return None if absent.any() else self
         numbers = np.where(absent, absent.argmin(), np.arange(len(self)))
@@ -177,25 +220,25 @@ class LayoutTable(Lazy):
 
     def held(self, number: int) -> NDArray[Any]:
         """A view of an array that is in memory."""
-        offset = self.arrays.item(number, OFFSET)
+        offset = self._arrays.item(number, _OFFSET)
         return np.ndarray(self.shape(number), self.encoding(number).dtype, self.memory, offset)
 
-    def with_integers(self, columns: dict[int, NDArray[np.int64]]) -> LayoutTable:
+    def with_integers(self, columns: dict[int, NDArray[np.int64]]) -> Table:
         """The table with these flat arrays, in memory, in place of those of their numbers."""
         numbers, lengths = list(columns), np.array(list(map(len, columns.values())), np.int64)
-        arrays = self.arrays.copy()
-        arrays[numbers, ENCODING], arrays[numbers, COUNT:] = len(self.encodings), 0
-        arrays[numbers, OFFSET] = len(self.memory) + 8 * (np.cumsum(lengths) - lengths)
-        arrays[numbers, SHAPE] = lengths
+        arrays = self._arrays.copy()
+        arrays[numbers, _ENCODING], arrays[numbers, _COUNT:] = len(self.encodings), 0
+        arrays[numbers, _OFFSET] = len(self.memory) + 8 * (np.cumsum(lengths) - lengths)
+        arrays[numbers, _SHAPE] = lengths
         memory = np.concatenate([self.memory, *(each.view(np.uint8) for each in columns.values())])
         encodings = (*self.encodings, Encoding(Storage.MEMORY, np.dtype(np.int64), 1))
-        table = replace(self, encodings=encodings, arrays=arrays, memory=memory)
+        table = replace(self, encodings=encodings, _arrays=arrays, memory=memory)
         return table.take(np.arange(len(self)), self.keys)
 
-    def stored_encodings(self) -> Iterator[tuple[LayoutTable, int]]:
+    def stored_encodings(self) -> Iterator[tuple[Table, int]]:
         """For each encoding, a table and the number of the first array that has it. In place of a
         derived array's own, it gives those of its sources."""
-        firsts = np.unique(self.arrays[:, ENCODING], return_index=True)[1]
+        firsts = np.unique(self._arrays[:, _ENCODING], return_index=True)[1]
         yield from ((self, int(n)) for n in np.sort(firsts[~self.derived_encodings]))
         if self.sources and self.derived_encodings.any():
             yield from self.sources.stored_encodings()
@@ -205,15 +248,15 @@ class LayoutTable(Lazy):
         return any(encoding.dtype.hasobject for encoding in self.encodings)
 
     @lazy
-    def heap(self) -> LayoutTable:
+    def heap(self) -> Table:
         """For each array, the bytes that its variable-length values lie among: its whole file, or
         the memory from its own start on."""
         stored = np.array([each.storage == Storage.MEMORY for each in self.encodings])
-        in_memory, files = stored[self.arrays[:, ENCODING]], self.arrays[:, FILE]
-        offsets = self.arrays[:, OFFSET] * in_memory
+        in_memory, files = stored[self._arrays[:, _ENCODING]], self._arrays[:, _FILE]
+        offsets = self._arrays[:, _OFFSET] * in_memory
         sizes = np.where(in_memory, len(self.memory) - offsets, self.files.identities[files, 1])
         arrays = np.column_stack([files, in_memory, offsets, np.zeros_like(files), sizes])
-        return LayoutTable(self.files, self.keys, _BYTES, arrays, _NO_CHUNKS, self.memory)
+        return Table(self.files, self.keys, _BYTES, arrays, _NO_CHUNKS, self.memory)
 
     @lazy
     def core(self) -> _core.Table:
@@ -247,7 +290,7 @@ class LayoutTable(Lazy):
         return _core.Table(
             self.files.core,
             encodings,
-            self.arrays,
+            self._arrays,
             self.chunks,
             self.memory,
             self.virtuals,
@@ -261,13 +304,13 @@ class LayoutTable(Lazy):
         if len(self.encodings) != 1 or self.encodings[0].storage != Storage.CONTIGUOUS:
             return False
         encoding = self.encodings[0]
-        sizes = self.arrays[:, SHAPE : SHAPE + encoding.ndim].prod(axis=1, dtype=float)
+        sizes = self._arrays[:, _SHAPE : _SHAPE + encoding.ndim].prod(axis=1, dtype=float)
         total = sizes.sum() * encoding.itemsize
-        rows = self.arrays[:, SHAPE].sum(dtype=float) if encoding.ndim else 0
+        rows = self._arrays[:, _SHAPE].sum(dtype=float) if encoding.ndim else 0
         if not 0 < total <= min(budget / 16, rows * _MOST_RESIDENT_ROW_BYTES):
             return False
         try:
-            return not self.files.core.gathers(int(self.arrays[0, FILE]))
+            return not self.files.core.gathers(int(self._arrays[0, _FILE]))
         except _core.Fault:  # the read that needs this file will report it
             return False
 
@@ -284,7 +327,7 @@ class LayoutTable(Lazy):
         return None
 
 
-class LayoutTableBuilder:
+class TableBuilder:
     """Collects layouts. Builders that share `files`, a numbering, can share a `FileSet`."""
 
     def __init__(self, files: dict[File, int]) -> None:
@@ -296,7 +339,7 @@ class LayoutTableBuilder:
         self._chunks = array("q")
         self._memory = bytearray()
         self._virtuals = array("q")
-        self._sources: tuple[LayoutTableBuilder, NamesBuilder] | None = None
+        self._sources: tuple[TableBuilder, NamesBuilder] | None = None
 
     def _number(self, file: File) -> int:
         return self._files.setdefault(file, len(self._files))
@@ -330,40 +373,38 @@ class LayoutTableBuilder:
     def _add_sources(self, sources: Sequence[tuple[str, Layout]]) -> int:
         """Returns the number of the first."""
         builder, keys = self._sources = self._sources or (
-            LayoutTableBuilder(self._files),
+            TableBuilder(self._files),
             NamesBuilder(),
         )
-        first = len(builder._heads) // SHAPE
+        first = len(builder._heads) // _SHAPE
         for key, layout in sources:
             builder.add(layout)
             keys.add(key)
         return first
 
-    def build(self, files: FileSet, keys: Sequence[str]) -> LayoutTable:
-        heads = np.array(self._heads, np.int64).reshape(-1, SHAPE)
+    def build(self, files: FileSet, keys: Sequence[str]) -> Table:
+        heads = np.array(self._heads, np.int64).reshape(-1, _SHAPE)
         ndims = np.array([encoding.ndim for encoding in self._encodings], np.int64)
         most = int(ndims.max(initial=0))
-        arrays = np.zeros((len(heads), SHAPE + most), np.int64)
-        arrays[:, :SHAPE] = heads
-        arrays[:, SHAPE:][np.arange(most) < ndims[heads[:, ENCODING], None]] = self._shapes
+        arrays = np.zeros((len(heads), _SHAPE + most), np.int64)
+        arrays[:, :_SHAPE] = heads
+        arrays[:, _SHAPE:][np.arange(most) < ndims[heads[:, _ENCODING], None]] = self._shapes
         chunks = np.array(self._chunks, np.int64).reshape(-1, 4)
         memory = np.array(self._memory, np.uint8)
         virtuals = np.array(self._virtuals, np.int64)
         sources = self._sources[0].build(files, self._sources[1].build()) if self._sources else None
-        return LayoutTable(
-            files, keys, tuple(self._encodings), arrays, chunks, memory, virtuals, sources
-        )
+        return Table(files, keys, tuple(self._encodings), arrays, chunks, memory, virtuals, sources)
 
 
-def table_of(layout: Layout, key: str, shared: FileSet) -> LayoutTable:
+def table_of(layout: Layout, key: str, shared: FileSet) -> Table:
     """A table of one array. It uses the descriptor of `shared`, a set of one, where it can."""
     plain = layout.encoding.storage in (Storage.CONTIGUOUS, Storage.CHUNKED)
     if plain and layout.file == shared.first:
         # A program may open a million small arrays, and a builder takes longer than their reads.
         chunks = _NO_CHUNKS if layout.chunks is None else layout.chunks
         row = np.array([(0, 0, layout.offset, layout.crc or len(chunks), *layout.shape)], np.int64)
-        return LayoutTable(shared, (key,), (layout.encoding,), row, chunks, _NO_BYTES)
+        return Table(shared, (key,), (layout.encoding,), row, chunks, _NO_BYTES)
     numbers = {shared.first: 0}
-    builder = LayoutTableBuilder(numbers)
+    builder = TableBuilder(numbers)
     builder.add(layout)
     return builder.build(shared if len(numbers) == 1 else FileSet.of(list(numbers)), (key,))

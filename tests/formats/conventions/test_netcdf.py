@@ -12,14 +12,7 @@ from typer.testing import CliRunner
 
 import h5feed
 from builders import write_virtual
-from h5feed import (
-    Field,
-    FormatError,
-    ItemDataset,
-    Loader,
-    PatchDataset,
-    RowDataset,
-)
+from h5feed import Field, FormatError, ItemDataset, Loader, PatchDataset, RowDataset
 from h5feed.cli import app
 from h5feed.transforms import CenterCrop, Normalize, Pad, RandomFlip
 from oracle import assert_equal, assert_travels, assert_values, corpus, numbers, write_h5

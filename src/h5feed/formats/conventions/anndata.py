@@ -74,7 +74,9 @@ def _nullable(source: Source, path: str) -> Layout:
 
 def find(source: Source, path: str, stored: Layout | None) -> Convention | None:
     if stored:
-        reference = "categories" in stored.marks and attribute(source, path, "categories")
+        reference = "categories" in stored.convention_attributes and attribute(
+            source, path, "categories"
+        )
         if not isinstance(reference, h5py.Reference) or not reference:
             return _codes(source, path)
         return Convention(  # as anndata 0.7 wrote it

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import FormatError, printable, quoted, unreadable, where
-from ...files.names import decode, encode
 from ...layout.layout import Layout, Recipe, Storage, derived
+from ...storage.names import decode, encode
 from ..source import Source
 
 USE_STORED = "Pass `decode=False` for the stored values"

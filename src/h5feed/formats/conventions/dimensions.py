@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ...errors import FormatError
-from ...files.names import decode
 from ...layout.decoding import Dimension
 from ...layout.layout import Layout, resized
+from ...storage.names import decode
 from ..source import Source, join
 from .common import as_text, attribute, plain_array, text_attribute
 
@@ -38,7 +38,10 @@ def is_bare(source: Source, scale: str) -> bool:
 
 
 def is_scale(source: Source, path: str, stored: Layout) -> bool:
-    return "CLASS" in stored.marks and text_attribute(source, path, "CLASS") == "DIMENSION_SCALE"
+    return (
+        "CLASS" in stored.convention_attributes
+        and text_attribute(source, path, "CLASS") == "DIMENSION_SCALE"
+    )
 
 
 def scales_of(source: Source, path: str, stored: Layout) -> list[str]:
@@ -46,7 +49,7 @@ def scales_of(source: Source, path: str, stored: Layout) -> list[str]:
     that is itself a dimension knows the others by number."""
     scales = [""] * len(stored.shape)
     try:
-        if "DIMENSION_LIST" in stored.marks:
+        if "DIMENSION_LIST" in stored.convention_attributes:
             lists = attribute(source, path, "DIMENSION_LIST")
             found = iter(source.follow([each[0] for each in lists if len(each)], path))
             scales[: len(lists)] = [next(found) if len(each) else "" for each in lists]
@@ -135,7 +138,7 @@ def with_dimensions(source: Source, path: str, stored: Layout, layout: Layout) -
     """`layout` is the array once it is decoded, which may have taken its last axis away."""
     scales = scales_of(source, path, stored)[: len(layout.shape)]
     dimensions = [_noted(source, _dimension, scale, Dimension()) for scale in scales]
-    if "DIMENSION_LABELS" in stored.marks:
+    if "DIMENSION_LABELS" in stored.convention_attributes:
         labels = map(as_text, np.ravel(attribute(source, path, "DIMENSION_LABELS")))
         for axis, label in zip(range(len(dimensions)), labels, strict=False):
             dimensions[axis] = dimensions[axis]._replace(name=label or dimensions[axis].name)

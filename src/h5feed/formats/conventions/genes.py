@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from ...files.names import decode
 from ...layout.decoding import Dimension
 from ...layout.layout import Layout
+from ...storage.names import decode
 from ..source import Kind, Source, join, parts
 from .common import plain_array, text_attribute
 

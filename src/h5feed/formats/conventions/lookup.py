@@ -21,7 +21,7 @@ from .dimensions import with_dimensions
 from .genes import with_genes
 
 _CONVENTIONS = (sparse, matlab, anndata, pandas, nwb, netcdf, pytables)
-_GROUP_MARKS = (b"encoding-type", b"h5sparse_format", b"MATLAB_class", b"pandas_type")
+_GROUP_ATTRIBUTES = (b"encoding-type", b"h5sparse_format", b"MATLAB_class", b"pandas_type")
 
 
 def _holds_references(layout: Layout) -> bool:
@@ -32,7 +32,7 @@ def _may_be_one_array(source: Source, group: str) -> bool:
     """SciPy's sparse matrices have no attribute that gives them away, but an array does."""
     if source.notes.get("plain group") == group:  # it is asked several times in a row
         return False
-    if source.has_any_attribute(group, _GROUP_MARKS) or source.has(join(group, "format")):
+    if source.has_any_attribute(group, _GROUP_ATTRIBUTES) or source.has(join(group, "format")):
         return True
     source.notes["plain group"] = group
     return False
@@ -42,7 +42,11 @@ def convention_of(source: Source, path: str, stored: Layout | None) -> Conventio
     if stored is None:
         possible = source.kind(path) is Kind.GROUP and _may_be_one_array(source, path)
     else:
-        possible = bool(stored.marks) or path.endswith("codes") or _holds_references(stored)
+        possible = (
+            bool(stored.convention_attributes)
+            or path.endswith("codes")
+            or _holds_references(stored)
+        )
         possible = possible or (not stored.shape and netcdf.is_in_netcdf_file(source))
         possible = possible and not stored.null and not stored.encoding.problem
     if not possible:
@@ -52,8 +56,8 @@ def convention_of(source: Source, path: str, stored: Layout | None) -> Conventio
 
 def _with_meaning(source: Source, path: str, stored: Layout | None, layout: Layout) -> Layout:
     """Adds what the file says about the axes and the units, which other files have to agree on."""
-    if stored and stored.marks and not stored.null and not stored.encoding.problem:
-        for name in (each for each in ("unit", "units") if each in stored.marks):
+    if stored and stored.convention_attributes and not stored.null and not stored.encoding.problem:
+        for name in (each for each in ("unit", "units") if each in stored.convention_attributes):
             with contextlib.suppress(FormatError):  # h5py cannot read such an attribute
                 units = text_attribute(source, path, name).strip()
                 calendar = text_attribute(source, path, "calendar") if " since " in units else ""
@@ -67,7 +71,11 @@ def layout_for(source: Source, path: str, stored: Layout | None, decode: bool) -
     whatever `decode` is."""
     if source.is_plain or (stored and not decode and not _holds_references(stored)):
         return stored
-    is_bare = stored and stored.shape and not (stored.marks or stored.encoding.dtype.hasobject)
+    is_bare = (
+        stored
+        and stored.shape
+        and not (stored.convention_attributes or stored.encoding.dtype.hasobject)
+    )
     if stored and is_bare and not path.endswith("codes"):  # most arrays are spared the rest
         return with_genes(source, path, stored)
     if renamed := netcdf.stored_path(source, path, stored):
@@ -90,7 +98,11 @@ def describe_convention(source: Source, path: str, stored: Layout | None) -> str
 
 def serves_others(source: Source, path: str, stored: Layout | None) -> bool:
     """Whether the file's own library would leave this array out of a list."""
-    if stored is None or not stored.marks or netcdf.stored_path(source, path, stored):
+    if (
+        stored is None
+        or not stored.convention_attributes
+        or netcdf.stored_path(source, path, stored)
+    ):
         return False
     return netcdf.is_bare_dimension(source, path, stored) or nwb.is_index(source, path, stored)
 

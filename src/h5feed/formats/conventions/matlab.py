@@ -11,15 +11,7 @@ import numpy as np
 from ...errors import damaged, printable, where
 from ...layout.layout import Encoding, Layout, Recipe, derived, in_memory
 from ..source import Source, join
-from .common import (
-    Convention,
-    Named,
-    attribute,
-    member,
-    refusal,
-    text_attribute,
-    unsupported,
-)
+from .common import Convention, Named, attribute, member, refusal, text_attribute, unsupported
 from .sparse import sparse_rows
 
 _NAME = "MATLAB"
@@ -129,7 +121,7 @@ def _cells(source: Source, path: str, stored: Layout) -> Layout:
         problem = "it is a MATLAB cell that mixes kinds of values, and a field has one kind"
         raise refusal(source, path, f"{problem}. Save each kind in a cell of its own")
     dtype = np.result_type(*dtypes).newbyteorder("=")
-    # Each element gets MATLAB's axes here. index/cells.py may flatten them, as it sees all files.
+    # Each element gets MATLAB's axes here. scan/cells.py may flatten them, as it sees all files.
     nothing = in_memory(np.zeros(0, dtype), source.file)
     rows = [
         (name, each.decoded(axes=_reversed(each)) if each.nbytes else nothing)
@@ -153,7 +145,7 @@ def _sparse(source: Source, path: str, kind: str) -> Layout:
 
 def find(source: Source, path: str, stored: Layout | None) -> Convention | None:
     references = stored and h5py.check_ref_dtype(stored.encoding.dtype) is h5py.Reference
-    if stored and "MATLAB_class" not in stored.marks:
+    if stored and "MATLAB_class" not in stored.convention_attributes:
         # Each field of an array of structs is a cell in all but name.
         parent = references and text_attribute(source, posixpath.dirname(path), "MATLAB_class")
         kind = "cell" if parent == "struct" else ""

@@ -29,7 +29,7 @@ def with_prefix(path: str) -> str:
 
 
 def is_bare_dimension(source: Source, path: str, stored: Layout) -> bool:
-    return "CLASS" in stored.marks and is_bare(source, path)
+    return "CLASS" in stored.convention_attributes and is_bare(source, path)
 
 
 def is_in_netcdf_file(source: Source) -> bool:
@@ -47,12 +47,12 @@ def stored_path(source: Source, path: str, stored: Layout | None) -> str | None:
 def _view(source: Source, path: str, stored: Layout) -> tuple[np.dtype[Any], list[str]]:
     """What stored integers are taken for, and the attribute that says so."""
     dtype = stored.encoding.dtype
-    if "_Unsigned" in stored.marks and dtype.kind in "iu":
+    if "_Unsigned" in stored.convention_attributes and dtype.kind in "iu":
         kind = {"true": "u", "false": "i"}.get(text_attribute(source, path, "_Unsigned").lower())
         if kind and kind != dtype.kind:
             return np.dtype(f"{dtype.str[0]}{kind}{dtype.itemsize}"), ["_Unsigned"]
     if (
-        "dtype" in stored.marks
+        "dtype" in stored.convention_attributes
         and dtype == "i1"
         and text_attribute(source, path, "dtype") == "bool"
     ):
@@ -87,7 +87,7 @@ def _bounds(source: Source, path: str, stored: Layout, view: np.dtype[Any]) -> l
     """Like netCDF4, it ignores a bound that is no element of the array's type."""
 
     def elements(name: str, count: int) -> list[Any]:
-        values = _missing_values(source, path, name) if name in stored.marks else []
+        values = _missing_values(source, path, name) if name in stored.convention_attributes else []
         found = [_as_element(each, stored.encoding.dtype, view) for each in values]
         return found if len(found) == count and None not in found else [None] * count
 
@@ -98,22 +98,29 @@ def _bounds(source: Source, path: str, stored: Layout, view: np.dtype[Any]) -> l
 def _has_default_fill(source: Source, path: str, stored: Layout, packed: bool) -> bool:
     dtype = stored.encoding.dtype
     # Bytes have too few values to spare one.
-    if "_FillValue" in stored.marks or dtype.str[1:] not in DEFAULT_FILLS or dtype.itemsize == 1:
+    if (
+        "_FillValue" in stored.convention_attributes
+        or dtype.str[1:] not in DEFAULT_FILLS
+        or dtype.itemsize == 1
+    ):
         return False
-    if packed or "missing_value" in stored.marks:
+    if packed or "missing_value" in stored.convention_attributes:
         return True
     if dtype.kind != "f":
         return False
     if not stored.shape:  # a scalar has no dimension that would show it to be netCDF's
         return is_in_netcdf_file(source)
-    return "DIMENSION_LIST" in stored.marks or is_scale(source, path, stored)
+    return "DIMENSION_LIST" in stored.convention_attributes or is_scale(source, path, stored)
 
 
 def _invalid(source: Source, path: str, stored: Layout, view: np.dtype[Any]) -> _Invalid:
     dtype = stored.encoding.dtype
     if view.kind not in "iuf" or dtype.char in "eg":  # netCDF has no such floats
         return _Invalid()
-    packed = "scale_factor" in stored.marks or "add_offset" in stored.marks
+    packed = (
+        "scale_factor" in stored.convention_attributes
+        or "add_offset" in stored.convention_attributes
+    )
     has_fill = view == dtype and _has_default_fill(source, path, stored, packed)
     low, high = _bounds(source, path, stored, view)
     return _Invalid(low, high, DEFAULT_FILLS[dtype.str[1:]] if has_fill else None)
@@ -239,10 +246,12 @@ def find(source: Source, path: str, stored: Layout | None) -> Convention | None:
     if stored.encoding.dtype.kind not in "iufc":
         return None
     view, names = _view(source, path, stored)
-    names += [name for name in ("scale_factor", "add_offset") if name in stored.marks]
+    names += [
+        name for name in ("scale_factor", "add_offset") if name in stored.convention_attributes
+    ]
     missing: list[Any] = []
     for name in ("_FillValue", "missing_value"):
-        values = _missing_values(source, path, name) if name in stored.marks else []
+        values = _missing_values(source, path, name) if name in stored.convention_attributes else []
         # xarray makes a boolean of a boolean's fill value, after which it marks nothing.
         if values := [each for each in values if view.kind != "b" or each not in (0, 1)]:
             names.append(name)

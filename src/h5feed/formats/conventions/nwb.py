@@ -23,7 +23,7 @@ _NAME = "NWB"
 
 
 def is_index(source: Source, path: str, stored: Layout) -> bool:
-    typed = "neurodata_type" in stored.marks
+    typed = "neurodata_type" in stored.convention_attributes
     return typed and text_attribute(source, path, "neurodata_type") == "VectorIndex"
 
 
@@ -61,9 +61,9 @@ def _conversion(source: Source, path: str, stored: Layout) -> Convention | None:
 def find(source: Source, path: str, stored: Layout | None) -> Convention | None:
     if stored is None:
         return None
-    if "neurodata_type" in stored.marks and _index_of(source, path):
+    if "neurodata_type" in stored.convention_attributes and _index_of(source, path):
         effect = "the index that cuts it into ragged rows"
         return Convention(_NAME, effect, lambda: _ragged(source, path, stored))
-    if "conversion" in stored.marks and stored.encoding.dtype.kind in "iuf":
+    if "conversion" in stored.convention_attributes and stored.encoding.dtype.kind in "iuf":
         return _conversion(source, path, stored)
     return None

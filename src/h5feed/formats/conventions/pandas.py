@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...errors import printable
-from ...files.names import decode
 from ...layout import dtypes
 from ...layout.layout import Layout, Recipe, derived, in_memory
+from ...storage.names import decode
 from ..source import Source, join
 from .common import (
     Convention,

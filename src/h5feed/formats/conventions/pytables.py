@@ -23,7 +23,7 @@ def _text(source: Source, path: str, codec: str | None) -> Layout:
 def find(source: Source, path: str, stored: Layout | None) -> Convention | None:
     if (
         not stored
-        or "CLASS" not in stored.marks
+        or "CLASS" not in stored.convention_attributes
         or text_attribute(source, path, "CLASS") not in _CLASSES
     ):
         return None

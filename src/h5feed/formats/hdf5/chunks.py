@@ -10,10 +10,10 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from ...files.bit_fields import readable
-from ...files.fork import lazy
 from ...layout.dtypes import HEAP_ELEMENT, same_values
 from ...layout.layout import Filters
+from ...storage.bit_fields import readable
+from ...storage.fork import lazy
 from ..codecs import load_codec
 from ..members import DecodeError, read_exactly
 

@@ -11,14 +11,14 @@ import numpy as np
 from h5py import h5d, h5i, h5z
 
 from ...errors import damaged, where
-from ...files.bit_fields import readable
-from ...files.handles import OPEN_FOR_WRITING, descriptor_of, load_plugins
 from ...layout import dtypes
 from ...layout.file import File, absolute
 from ...layout.layout import MOST_BYTES, Encoding, Filters, Layout, OtherFile, Storage, filter_name
+from ...storage.bit_fields import readable
+from ...storage.handles import OPEN_FOR_WRITING, descriptor_of, load_plugins
 from . import virtual
 from .chunks import ChunkIndex, NotNative, filters_of, reach_of, sets_fill, written_part
-from .marks import Headers
+from .convention_attributes import Headers
 from .outside import Outside
 from .types import Meaning, meaning_of
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from h5py import h5g, h5i, h5l, h5o
 
-from ...files.handles import H5PY_ERRORS, open_hdf5
 from ...layout.file import File, absolute
+from ...storage.handles import H5PY_ERRORS, open_hdf5
 from .outside import LINK_PATH, Outside
 
 MOST_LINKS = 16  # as many as HDF5 follows

@@ -16,9 +16,9 @@ from typing import Any
 import h5py
 
 from ...errors import printable, quoted, some
-from ...files.handles import open_hdf5, require_spare_descriptor
 from ...layout.file import File, absolute
 from ...layout.layout import MOST_BYTES, OtherFile
+from ...storage.handles import open_hdf5, require_spare_descriptor
 from .chunks import is_unlimited
 
 # The environment variables that tell HDF5 where to look.

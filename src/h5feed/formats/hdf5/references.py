@@ -10,7 +10,7 @@ from typing import Any
 import h5py
 from h5py import h5g, h5l, h5o, h5r
 
-from ...files.names import decode
+from ...storage.names import decode
 
 
 class Addresses:

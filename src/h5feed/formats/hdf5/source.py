@@ -13,9 +13,11 @@ import numpy as np
 from h5py import h5a, h5d, h5g, h5l, h5o
 
 from ...errors import H5FeedError, printable, quoted, unreadable, where
-from ...files.bit_fields import read_attribute, readable
-from ...files.fork import lazy
-from ...files.handles import (
+from ...layout.file import File
+from ...layout.layout import Layout
+from ...storage.bit_fields import read_attribute, readable
+from ...storage.fork import lazy
+from ...storage.handles import (
     H5PY_ERRORS,
     Handle,
     descriptor_of,
@@ -23,14 +25,12 @@ from ...files.handles import (
     make_room,
     open_hdf5,
 )
-from ...files.names import decode, encode
-from ...layout.file import File
-from ...layout.layout import Layout
+from ...storage.names import decode, encode
 from ..source import Kind, Source, first_of_each, join, parts
 from .layouts import Admission
+from .like_headers import LikeHeaders
 from .links import MOST_LINKS, files_on_the_way
 from .references import Addresses
-from .twins import Twins
 from .types import with_booleans
 
 _FEW_DATASETS = 8
@@ -126,19 +126,19 @@ class Hdf5(Source):
         if "\0" in path:  # HDF5 would stop reading the name there
             return None
         self._lookups += 1
-        header = self._twins.header(_name(path)) if self._lookups > _FEW_DATASETS else None
+        header = self._like_headers.header(_name(path)) if self._lookups > _FEW_DATASETS else None
         if not header:
             return self._open(path)
-        layout = self._twins.find(header)
-        if layout is None and (layout := self._open(path, unmarked=True)):
-            self._twins.learn(header, layout)
+        layout = self._like_headers.find(header)
+        if layout is None and (layout := self._open(path, is_plain=True)):
+            self._like_headers.learn(header, layout)
         return layout
 
     @lazy
-    def _twins(self) -> Twins:
-        return Twins(self._id, self.file, self._admission.headers)
+    def _like_headers(self) -> LikeHeaders:
+        return LikeHeaders(self._id, self.file, self._admission.headers)
 
-    def _open(self, path: str, unmarked: bool = False) -> Layout | None:
+    def _open(self, path: str, is_plain: bool = False) -> Layout | None:
         try:
             dataset = h5d.open(self._id, _name(path))
         except H5PY_ERRORS as error:
@@ -151,8 +151,8 @@ class Hdf5(Source):
             layout = self._admission.layout(dataset, path)
             if layout.file is not self.file or layout.others:
                 self._note_file(path, dataset.fileno)
-            marks = () if unmarked else self._admission.headers.marks(dataset)
-            return layout._replace(marks=marks) if marks else layout
+            names = () if is_plain else self._admission.headers.convention_attributes(dataset)
+            return layout._replace(convention_attributes=names) if names else layout
         except H5PY_ERRORS as error:
             raise self._failure(error, path) from error
 

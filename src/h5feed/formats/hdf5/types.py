@@ -1,14 +1,16 @@
 """Which HDF5 types have the same bytes on disk as h5py's dtype has in memory."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple, cast
 
 import h5py
 import numpy as np
 from h5py import h5t
 
-from ...files.bit_fields import has_one_bit, is_one_bit
-from ...files.handles import H5PY_ERRORS
 from ...layout.dtypes import compound, sequence_dtype
+from ...storage.bit_fields import has_one_bit, is_one_bit
+from ...storage.handles import H5PY_ERRORS
 
 _CONVERTED = "its type on disk differs from its dtype, so HDF5 has to convert it"
 

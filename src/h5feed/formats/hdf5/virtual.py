@@ -21,9 +21,9 @@ import numpy as np
 from h5py import h5s
 from numpy.typing import NDArray
 
-from ...files.handles import descriptor_of, open_hdf5
 from ...layout.file import File
 from ...layout.layout import Encoding, Layout, OtherFile, Storage
+from ...storage.handles import descriptor_of, open_hdf5
 from .chunks import NotNative, fill_at, reach_of, sets_fill
 from .outside import Outside, source_names, source_prefix
 from .types import Meaning

@@ -1,0 +1,31 @@
+// Reads chunks that have to be decoded whole, through the cache.
+#pragma once
+
+#include "codecs/registry.h"
+#include "convert/box.h"
+#include "store/chunk_cache.h"
+#include "store/files.h"
+#include "store/warmth.h"
+
+namespace h5feed {
+
+struct ChunkRead {
+  ChunkKey key;
+  Files* files;
+  Warmth* warmth;
+  const std::vector<Filter>* filters;
+  int64_t stored_size;
+  uint32_t word;
+  int32_t file, array;
+  int64_t number, read;
+  int64_t decoding_cost;
+  std::vector<Range> uses;  // with offsets into the decoded chunk
+
+  int64_t cost() const { return 512 + decoding_cost; }
+  bool slow() const { return files->slow(*warmth); }
+};
+
+// Delivers the chunks' boxes, and checks that each file is unchanged.
+void read_chunks(const ChunkRead* begin, const ChunkRead* end);
+
+}  // namespace h5feed

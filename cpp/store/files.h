@@ -1,0 +1,73 @@
+// A numbered set of files. All sets in a process share one bounded cache of descriptors.
+#pragma once
+
+#include <list>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "store/descriptor.h"
+
+namespace h5feed {
+
+class Files {
+ public:
+  Files(std::vector<std::string> paths, std::vector<Identity> identities);
+  Files(const Files&) = delete;
+  Files& operator=(const Files&) = delete;
+  ~Files() { close(); }
+
+  // This process's descriptor for a file. It stays open while the caller holds it, whatever
+  // `close` or the cache does meanwhile.
+  std::shared_ptr<Descriptor> acquire(int64_t file);
+
+  // From now on, reads of a file go to this copy of it, for as long as that can be opened.
+  void redirect(int64_t file, std::string path, const Identity& identity);
+
+  // Whether reads, openings or checks wait long enough to be worth overlapping.
+  bool slow(const Warmth& warmth) const { return warmth.latency.slow() || latency_.slow(); }
+
+  // How many files to work on at a time if they are slow.
+  size_t depth(const Warmth& warmth) const;
+
+  // Throws `changed` if the file of one of its descriptors has changed.
+  void check(const Descriptor& descriptor) {
+    latency_.time(0, [&] { descriptor.check(); });
+  }
+
+  // Releases the descriptors. They reopen on demand.
+  void close();
+
+  int64_t count() const { return int64_t(paths_.size()); }
+  int64_t size(int64_t file) const { return identities_[size_t(file)].size; }
+  // Never the same for two sets in one process.
+  uint64_t id() const { return id_; }
+
+  // Closes half of the process's cached descriptors and keeps the cache that small. Returns
+  // whether there was one to close.
+  static bool shrink();
+
+ private:
+  struct Copy {
+    std::string path;
+    Identity identity;
+  };
+  struct Slot {
+    std::shared_ptr<const Copy> copy;
+    std::shared_ptr<Descriptor> descriptor;
+    std::list<Slot*>::iterator place;
+  };
+  using Closing = std::vector<std::shared_ptr<Descriptor>>;
+
+  static std::list<Slot*>& recent();
+  static void evict(size_t keep, Closing& closing);
+  std::shared_ptr<Descriptor> open(const std::string& path, const Identity& identity);
+
+  const std::vector<std::string> paths_;
+  const std::vector<Identity> identities_;
+  const uint64_t id_;
+  std::vector<Slot> slots_;
+  Latency latency_;  // of opening and checking
+};
+
+}  // namespace h5feed

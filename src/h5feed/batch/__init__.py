@@ -1,0 +1,1 @@
+"""Reads a batch through the core's program, and assembles its tensors."""

@@ -1,0 +1,84 @@
+"""Chooses the arrays that `h5feed bench` times."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import h5py
+
+from ...errors import FormatError, where
+from ...formats.conventions.lookup import layout_for
+from ...layout.layout import Layout, Recipe
+from ..catalog import Arrays, Catalog, sort_alike
+from ..field_options import element_bytes, is_readable, is_text, torch_has
+from ..folding import Folded
+from ..plan import Plan, Series, choose
+
+_MOST_KEYS = 4
+
+
+def _can_time(layout: Layout | FormatError) -> bool:
+    if isinstance(layout, FormatError) or not is_readable(layout):
+        return False
+    dtype = layout.encoding.dtype
+    if dtype.names:
+        return all(torch_has(dtype[name].base) for name in dtype.names)
+    if is_text(dtype):
+        return len(layout.shape) <= 1
+    element = h5py.check_vlen_dtype(dtype)
+    return torch_has(dtype) if element is None else len(layout.shape) == 1 and torch_has(element)
+
+
+def _contents(file: Catalog) -> Arrays:
+    """The stored arrays, with each sparse matrix in place of its parts."""
+    wholes = {key: each for key, each in file.decoded.items() if key not in file.stored}
+    sparse: Arrays = {
+        key: each
+        for key, each in wholes.items()
+        if isinstance(each, Layout) and each.encoding.recipe == Recipe.SPARSE
+    }
+    # The parts of a matrix that cannot be read by rows are not samples either.
+    refused = [key for key, each in wholes.items() if isinstance(each, FormatError)]
+    inside = tuple("" if key == "." else f"{key}/" for key in (*sparse, *refused))
+    arrays = {key: each for key, each in file.data.items() if not key.startswith(inside)}
+    arrays = {k: each for k, each in arrays.items() if "pickled" not in file.conventions.get(k, "")}
+    return {key: each for key, each in (arrays | sparse).items() if _can_time(each)}
+
+
+def _named(files: Sequence[Catalog], key: str) -> Series:
+    layouts = {}
+    for number, file in enumerate(files):
+        with file.container.open() as source:
+            path = "" if key == "." else key
+            layout = layout_for(source, path, source.layout(path), False)
+            if layout is None:
+                raise KeyError(f"{source.place()}: {source.why_missing(key)}.")
+        simple = layout.encoding.recipe in (Recipe.NONE, Recipe.SPARSE)
+        if not (simple and layout.shape and _can_time(layout)):
+            place = where(file.container.path, key)
+            raise ValueError(f"{place} has no rows of numbers to time. Name another key.")
+        layouts[number, ""] = layout
+    size = element_bytes(files[0], key, layouts[0, ""]) / layouts[0, ""].encoding.dtype.itemsize
+    total = size * sum(each.nbytes for each in layouts.values())
+    if not total:
+        raise ValueError(f"{where(files[0].container.path, key)} is empty. Name another key.")
+    return Series(Folded((key,)), key, layouts, total)
+
+
+def workload(files: Sequence[Catalog], keys: Sequence[str]) -> Plan:
+    """Without keys, the bulk of the data, and a few arrays of numbers that belong with it."""
+    if keys:
+        series = [_named(files, key) for key in keys]
+        transposed = series[0].first.encoding.axes[0] != 0
+        return Plan(files, list(series[0].layouts), None, series, False, -1 if transposed else 0)
+    plans = [plan for alike in sort_alike(files) if (plan := choose(alike, _contents))]
+    if not plans:
+        raise ValueError(
+            f"{where(files[0].container.path)} has no rows of numbers. See `h5feed inspect`."
+        )
+    plan = max(plans, key=lambda plan: plan.series[0].nbytes)
+    bulk, *others = plan.series
+    if plan.items and bulk.first.shape and bulk.first.encoding.dtype.kind in "OSU":
+        plan, others = plan._replace(items=False), []  # each of its elements is a sample
+    numbers = [each for each in others if each.first.encoding.dtype.kind not in "OSU"]
+    return plan._replace(series=[bulk, *([] if plan.axis else numbers)][:_MOST_KEYS])

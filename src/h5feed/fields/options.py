@@ -1,0 +1,254 @@
+"""What a user can ask to have in a sample."""
+
+from __future__ import annotations
+
+import enum
+import numbers
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+from torch.nn import ModuleList
+
+from ..errors import some
+from ..scan.patterns import Files
+from ..storage.names import decode as decode_name
+from ..transforms.base import Transform, whole_numbers
+from .types import time_dtype
+
+_MOST_OFFSET = 1 << 60  # so that sums of positions and offsets cannot overflow
+
+
+class Required(enum.Enum):
+    """The default of a field that has none, since None is a default like any other."""
+
+    REQUIRED = "required"
+
+
+def _offset(value: Any, argument: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"`{argument}` counts rows, and {value!r} is not a whole number.")
+    if abs(offset := operator.index(value)) > _MOST_OFFSET:
+        raise ValueError(f"`{argument}` holds {offset}, which is more rows than any array has.")
+    return offset
+
+
+def _ordered(values: Any, argument: str) -> tuple[Any, ...]:
+    if isinstance(values, set | frozenset):
+        raise TypeError(f"`{argument}` is a set, which has no order. Use a list.")
+    return tuple(values)
+
+
+def tidy_axes(axes: Any, argument: str) -> tuple[int, ...]:
+    tidy = whole_numbers(axes, argument)
+    if not tidy or len(set(tidy)) < len(tidy):
+        raise ValueError(f"`{argument}` must name one axis or more, each only once, not {axes!r}.")
+    return tidy
+
+
+def tidy_decode(decode: Any) -> bool | None:
+    if decode is not None and not isinstance(decode, int | np.bool_):
+        raise TypeError(f"`decode` is True or False, not {decode!r}.")
+    return None if decode is None else bool(decode)
+
+
+def _offsets(window: Any) -> tuple[int, ...]:
+    if not isinstance(window, Iterable) or getattr(window, "ndim", 1) == 0:
+        raise TypeError(
+            f"`window` lists row offsets, such as range(10) or [-2, -1, 0], and is not {window!r}."
+        )
+    offsets = tuple(_offset(offset, "window") for offset in _ordered(window, "window"))
+    if not offsets:
+        raise ValueError("`window` is empty. List at least one row offset, such as range(10).")
+    return offsets
+
+
+def _tidy_offsets(offsets: Any, counts: Any) -> Any:
+    if not isinstance(counts, str | None):
+        raise TypeError(
+            f"`counts` is the key of an array in the file, not a {type(counts).__name__}."
+        )
+    if counts is not None and offsets is not None:
+        raise ValueError("`counts` and `offsets` both say where the rows lie. Give one of them.")
+    if isinstance(offsets, str | None):
+        return offsets
+    is_pair = isinstance(offsets, tuple | list) and len(offsets) == 2
+    if not is_pair or not all(isinstance(x, str | None) for x in offsets) or not any(offsets):
+        raise TypeError(
+            "`offsets` is the key of an array in the file, or a pair of keys for the starts and "
+            f"the stops, and not a {type(offsets).__name__} of anything else."
+        )
+    return tuple(offsets)
+
+
+def _categories(names: Any) -> tuple[Any, ...]:
+    if isinstance(names, str | bytes) or not isinstance(names, Iterable):
+        raise TypeError(f"`categories` is a list of the classes' names, not {names!r}.")
+    if isinstance(names, Mapping):
+        raise TypeError(
+            "`categories` lists the classes in the order of their codes, and is no dict."
+        )
+    plain = (
+        each.item() if hasattr(each, "item") else each for each in _ordered(names, "categories")
+    )
+    listed = tuple(decode_name(each) if isinstance(each, bytes) else each for each in plain)
+    if not listed or not all(isinstance(x, str | numbers.Real) and x == x for x in listed):
+        raise ValueError(
+            f"`categories` must list text or numbers, none missing, and is {listed!r:.200}."
+        )
+    if repeated := [name for name, count in Counter(listed).items() if count > 1]:
+        raise ValueError(f"`categories` has {some(repeated)} more than once. List each class once.")
+    return listed
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """An array, with options for how each sample takes from it.
+
+    Args:
+        key: The array's path, relative to the group or item. None is the only array there, and a
+            glob gives a dict of the arrays that match.
+        select: An index into one row or item, applied before reading.
+        dtype: A NumPy or torch dtype to cast to. A value that does not fit it is an error. `bytes`
+            keeps text raw, and "datetime64[s]" gives times as seconds since 1970.
+        window: Row offsets from the sample's position, which become a new leading axis.
+        shift: Reads the row at the position plus this, with no new axis.
+        pad: "edge" or a number, for steps outside the array. Without it, only positions where
+            every step fits are samples.
+        whole: In a `RowDataset`, gives every sample the entire array.
+        file: Takes the array from other files, matched one to one with the dataset's.
+        columns: Members of a compound dtype, stacked on a new last axis, or the names of genes.
+        cache: Reads the array once, into memory that all workers share.
+        transform: A callable or a list of them, applied in order to this field of each sample.
+            Those of `h5feed.transforms` are compiled into the read, up to the first other one.
+        axis: The axis or axes along which its samples or patches lie, in place of the dataset's.
+        offsets: The key of an array that cuts this one into ragged rows. Row `i` is the part from
+            `offsets[i]` up to `offsets[i + 1]`. A pair of keys gives the starts and the stops,
+            and one of the two may be None.
+        counts: The key of an array with the length of each ragged row.
+        categories: The classes of a categorical, an enum or a column of labels, in the order in
+            which to number them.
+        decode: Whether to apply the conventions of the file's format, in place of the dataset's.
+        default: The value where a file or group has no such array. It is not transformed.
+    """
+
+    key: str | None
+    _: KW_ONLY
+    select: Any = None
+    dtype: Any = None
+    window: Sequence[int] | None = None
+    shift: int = 0
+    pad: Literal["edge"] | complex | None = None
+    whole: bool = False
+    file: Files | None = None
+    columns: Sequence[str] | None = None
+    cache: bool = False
+    transform: Callable[[Any], Any] | Sequence[Callable[[Any], Any]] | None = None
+    axis: int | Sequence[int] | None = None
+    offsets: str | tuple[str | None, str | None] | None = None
+    counts: str | None = None
+    categories: Sequence[Any] | None = None
+    decode: bool | None = None
+    default: Any = Required.REQUIRED
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.key, str | None):
+            raise TypeError(f"A field's key is a path inside the file, not {self.key!r}.")
+        object.__setattr__(self, "shift", _offset(self.shift, "shift"))
+        object.__setattr__(self, "decode", tidy_decode(self.decode))
+        if self.window is not None:
+            object.__setattr__(self, "window", _offsets(self.window))
+        if isinstance(self.pad, np.generic):
+            object.__setattr__(self, "pad", self.pad.item())
+        if not isinstance(self.pad, numbers.Number | None) and str(self.pad) != "edge":
+            raise ValueError(f'`pad` is "edge" or a number, not {self.pad!r}.')
+        if self.whole and self.moves:
+            raise ValueError("A `whole` field has no rows, so takes no `window`, `shift` or `pad`.")
+        if self.axis is not None:
+            object.__setattr__(self, "axis", tidy_axes(self.axis, "axis"))
+            if self.whole:
+                raise ValueError("A `whole` field has no rows, so it takes no `axis`.")
+        object.__setattr__(self, "offsets", _tidy_offsets(self.offsets, self.counts))
+        if self.categories is not None:
+            object.__setattr__(self, "categories", _categories(self.categories))
+        if isinstance(self.file, Iterator):
+            object.__setattr__(self, "file", list(self.file))
+        if self.columns is not None:
+            if isinstance(self.columns, str):
+                raise TypeError(f"`columns` is a list of names, such as [{self.columns!r}].")
+            object.__setattr__(self, "columns", _ordered(self.columns, "columns"))
+            if not self.columns:
+                raise ValueError("`columns` is empty. Name at least one member.")
+        is_list = isinstance(self.transform, ModuleList) or not callable(self.transform)
+        if is_list and isinstance(self.transform, Iterable):
+            steps = (self.transform,) if isinstance(self.transform, str) else self.transform
+            object.__setattr__(self, "transform", _ordered(steps, "transform"))
+        for step in self._transforms:
+            if not callable(step):
+                raise TypeError(f"`transform` takes callables, and {step!r} is not one.")
+            if isinstance(step, type) and issubclass(step, Transform):
+                raise TypeError(f"`transform` holds a class. Call it: {step.__name__}(...).")
+
+    @property
+    def _transforms(self) -> tuple[Callable[[Any], Any], ...]:
+        steps: Any = () if self.transform is None else self.transform
+        return steps if type(steps) is tuple else (steps,)
+
+    @property
+    def _members(self) -> tuple[str, ...] | None:
+        """The members of a compound that it names, if any."""
+        names = self.select if isinstance(self.select, list) else [self.select]
+        are_names = bool(names) and all(isinstance(name, str) for name in names)
+        return tuple(self.columns) if self.columns else tuple(names) if are_names else None
+
+    @property
+    def _time_dtype(self) -> np.dtype[Any] | None:
+        return time_dtype(self.dtype)
+
+    def _without_columns(self) -> Field:
+        return replace(self, columns=None) if self.columns else self
+
+    @property
+    def moves(self) -> bool:
+        """Whether it has any option that concerns rows other than the sample's own."""
+        return self.window is not None or self.shift != 0 or self.pad is not None
+
+
+@dataclass(frozen=True)
+class Attr:
+    """The HDF5 attribute `name` of the object `of`, a path relative to the file, group or item."""
+
+    name: str
+    of: str = "."
+    _: KW_ONLY
+    default: Any = Required.REQUIRED
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not isinstance(self.of, str):
+            raise TypeError(f"`Attr` takes a name and a path, not {self.name!r} and {self.of!r}.")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The sample's file, key or row, the corner of its patch, or its index in the dataset."""
+
+    kind: Literal["file", "key", "row", "corner", "index"]
+
+    def __post_init__(self) -> None:
+        if self.kind not in ("file", "key", "row", "corner", "index"):
+            raise ValueError(
+                f'`Origin` takes "file", "key", "row", "corner" or "index", not {self.kind!r}.'
+            )
+
+
+@dataclass(frozen=True)
+class Mask:
+    """True at the steps of a window that are not padding. It never removes a position."""
+
+    window: Sequence[int]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "window", _offsets(self.window))

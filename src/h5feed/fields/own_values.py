@@ -1,0 +1,177 @@
+"""A column of the user's own values, as a field."""
+
+from __future__ import annotations
+
+import abc
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..batch.memory import NUMPY_DTYPES, tensor_of
+from ..dataset.bound_fields import BoundField, MemoryField
+from ..layout.selection import Integers
+from ..samples.axes import SampleAxes
+from ..samples.index import Index, ItemIndex, Samples, ravel
+from ..samples.rows import RowIndex
+from ..storage.names import Names
+from .stacks import Ragged, Stack
+from .types import type_for
+
+# Gives each sample's place in the column.
+Numbering = Callable[[Samples], Integers]
+
+
+def _by_number(samples: Samples) -> Integers:
+    return samples.numbers
+
+
+def _by_row(extents: Integers, firsts: Integers, samples: Samples) -> Integers:
+    rows = np.atleast_2d(samples.rows)[: extents.shape[1]]
+    numbers: Integers = firsts[samples.entries] + ravel(rows, extents[samples.entries])
+    return numbers
+
+
+def numbering_for(length: int, index: Index, fields: Sequence[SampleAxes]) -> Numbering:
+    """Raises a clause unless a column of this length has a value for every sample."""
+    if not isinstance(index, RowIndex):
+        entries = index.length if isinstance(index, ItemIndex) else len(index.offsets) - 1
+        if length in (index.length, entries):
+            return _by_number if length == index.length else Samples.each_entry
+        expected = (
+            f"{index.length} patches in {entries} files or groups"
+            if entries != index.length
+            else f"{entries} items"
+        )
+        raise ValueError(f"there are {expected}")
+    # It may be as long as any field that has a row at every position.
+    used = np.flatnonzero(index.counts.all(axis=1))
+    lasts = np.atleast_2d(index.samples(index.offsets[used + 1] - 1).rows).T
+    expected = ""
+    for extents in (index.extents, *(field.extents() for field in fields)):
+        sizes = extents.prod(axis=1)
+        if (lasts[:, : extents.shape[1]] < extents[used]).all():
+            if sizes.sum() == length:
+                return partial(_by_row, extents, np.cumsum(sizes) - sizes)
+            expected = expected or f"there are {sizes.sum()} source rows"
+    raise ValueError(expected)
+
+
+class _Column(MemoryField):
+    def __init__(self, numbering: Numbering) -> None:
+        self._numbering = numbering
+
+    def _values(self, samples: Samples) -> Stack:
+        return self._take(self._numbering(samples))
+
+    @abc.abstractmethod
+    def _take(self, numbers: Integers) -> Stack: ...
+
+    def explain(self) -> str:
+        return "a column of your own, in memory."
+
+
+class _ArrayColumn(_Column):
+    def __init__(self, values: NDArray[Any], numbering: Numbering, view: Any = None) -> None:
+        super().__init__(numbering)
+        self._column, self._view = values, view
+        self._type = type_for(values.dtype)
+        self.outcome, self.shape = view or self._type.outcome, values.shape[1:]
+
+    def _take(self, numbers: Integers) -> Stack:
+        stack: Any = self._type.convert(self._column[numbers])
+        return stack.view(self._view) if self._view else stack  # type: ignore[no-any-return]
+
+
+class _TextColumn(_Column):
+    outcome = "name"
+
+    def __init__(self, values: Sequence[str], numbering: Numbering) -> None:
+        super().__init__(numbering)
+        self._names = Names.of(values)
+
+    def _take(self, numbers: Integers) -> Stack:
+        return self._names.take(numbers)
+
+
+class _SequenceColumn(_Column):
+    """Arrays of numbers that differ in shape, end to end in one flat array."""
+
+    shape, ragged = None, True
+
+    def __init__(self, values: list[NDArray[Any]], numbering: Numbering) -> None:
+        super().__init__(numbering)
+        self._flat = np.concatenate([each.ravel() for each in values if each.size] or [np.empty(0)])
+        self._shapes = np.array([each.shape for each in values], np.int64)
+        self._bounds = np.concatenate([[0], np.cumsum(self._shapes.prod(axis=1))])
+        self._type = type_for(self._flat.dtype)
+        self.outcome = self._type.outcome
+
+    def _take(self, numbers: Integers) -> Stack:
+        pieces = (self._flat[self._bounds[i] : self._bounds[i + 1]].copy() for i in numbers)
+        shaped = map(np.reshape, pieces, self._shapes[numbers].tolist())
+        return Ragged(self._type.convert(each) for each in shaped)
+
+
+class _ObjectColumn(_Column):
+    """Anything else. Each sample gets a copy, and a batch a list of them."""
+
+    outcome = "object"
+    shape, ragged = None, True
+
+    def __init__(self, values: list[Any], numbering: Numbering) -> None:
+        super().__init__(numbering)
+        self._column = values
+
+    def _take(self, numbers: Integers) -> Stack:
+        return Ragged(copy.deepcopy(self._column[number]) for number in numbers.tolist())
+
+
+def is_column(value: Any) -> bool:
+    arraylike = hasattr(value, "__array__") and getattr(value, "ndim", 0) > 0
+    return arraylike or isinstance(value, list | range)
+
+
+def as_numbers(value: Any) -> NDArray[Any] | None:
+    try:
+        array = np.asarray(value)
+        if array.dtype == float and isinstance(value, list) and array.size and array.max() >= 2**63:
+            exact = np.array(value, object)
+            if all(isinstance(each, int) for each in exact.flat):  # NumPy rounded them
+                return exact.astype(np.uint64) if array.min() >= 0 else None
+    except (ValueError, TypeError, RuntimeError):
+        return None
+    return array if array.dtype.kind in "biufc" else None
+
+
+def column_field(values: Any, numbering: Numbering) -> BoundField:
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        if values.dtype not in NUMPY_DTYPES:
+            bits = tensor_of(np.empty(0, f"i{values.element_size()}")).dtype
+            return _ArrayColumn(values.view(bits).numpy(), numbering, values.dtype)
+        values = values.numpy(force=True)
+    if isinstance(values, range) and max(abs(values.start), abs(values.stop)) < 2**53:
+        values = np.arange(values.start, values.stop, values.step)
+    if not isinstance(values, list | range):
+        values = np.asarray(values)
+        if values.dtype.kind in "mM":
+            if len(missing := np.argwhere(np.isnat(values))):
+                raise TypeError(f"its time at {missing[0, 0]} is missing, which no integer can be")
+            values = values.astype(np.int64)  # in their own unit
+        if not values.dtype.hasobject:
+            return _ArrayColumn(values, numbering)
+        values = values.tolist()
+    if values and all(isinstance(value, str) for value in values):
+        return _TextColumn(values, numbering)
+    if (array := as_numbers(values)) is not None:
+        return _ArrayColumn(array, numbering)
+    arrays = [each for each in map(as_numbers, values) if each is not None]
+    ranks = {each.ndim for each in arrays}
+    if len(arrays) == len(values) and len(ranks) == 1 and ranks != {0}:
+        return _SequenceColumn(arrays, numbering)
+    return _ObjectColumn(list(values), numbering)

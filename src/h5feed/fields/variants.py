@@ -1,0 +1,221 @@
+"""Groups a field's arrays by how they are read, and checks that they can share a batch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from ..dataset.cuts import ArrayAxes, Cut
+from ..errors import quoted, unreadable
+from ..layout.layout import Encoding, Recipe
+from ..layout.selection import AxisSelection, Integers, Selected, Selection, distinct, select
+from ..read.table import Table
+from .options import Field
+from .types import FieldType, Sequences, Target, chosen_members, stacked_columns, type_for
+
+_ANY_LENGTH = 1 << 60  # stands for the length of a ragged row
+
+
+class FieldReader(NamedTuple):
+    """How a field reads a row or an item, from those of its arrays that are alike."""
+
+    dtype: np.dtype[Any]  # as stored
+    axes: ArrayAxes
+    type: FieldType
+    targets: list[Target]
+    selection: Selection  # what `Field.select` picks, on the array's axes
+    shape: tuple[int, ...] | None  # None where each array's own shape applies
+    row_shape: tuple[int, ...] = (-1,)  # as in `Decoding`
+
+    def geometry(self) -> Hashable:
+        """Equal for readers that take the same elements, whatever their types."""
+        axes = [(*a[:4], None if a.points is None else a.points.tobytes()) for a in self.selection]
+        return self.axes, tuple(axes), self.shape
+
+    def identity(self) -> Hashable:
+        # NumPy compares dtypes without their metadata, which says what a sequence is made of.
+        casts = (cast for target in self.targets for cast in target.casts)
+        sources = tuple((str(cast.dtype), cast.offset, str(cast.unpacked_in)) for cast in casts)
+        return self.dtype, h5py.check_vlen_dtype(self.dtype), sources, self.type, self.geometry()
+
+
+@contextlib.contextmanager
+def error_context(table: Table, entry: int) -> Iterator[None]:
+    """Puts the file and the key before the message of an error."""
+    try:
+        yield
+    except (TypeError, ValueError, LookupError) as error:
+        kinds = (KeyError, IndexError, TypeError, ValueError)
+        kind = next(kind for kind in kinds if isinstance(error, kind))
+        raise kind(f"{table.place(entry)}: {error.args[0]}.") from None
+
+
+def _names_members(index: Any) -> bool:
+    names = index if isinstance(index, list) else [index]
+    return bool(names) and all(isinstance(name, str) for name in names)
+
+
+def _type(field: Field, stored: np.dtype[Any]) -> FieldType:
+    element = h5py.check_vlen_dtype(stored)
+    if isinstance(element, np.dtype) and element.names:
+        return Sequences(_type(field, element))
+    if field.columns:
+        return stacked_columns(stored, field.columns, field.dtype)
+    if _names_members(field.select):
+        return chosen_members(stored, field.select, field.dtype)
+    return type_for(stored, field.dtype)
+
+
+def _decoded_type(field: Field, table: Table, entry: int) -> FieldType:
+    encoding = table.encoding(entry)
+    names = field._members
+    for name, problem in encoding.decoding.refused:
+        if names is None or name in names:
+            others = "" if names else ", or name the other columns with `columns` or `select`"
+            raise unreadable(table.place(entry), f"its column {quoted(name)} {problem}{others}")
+    with error_context(table, entry):
+        if encoding.decoding.member is not None and names is None:
+            return chosen_members(encoding.decoded_dtype, encoding.decoding.member, field.dtype)
+        return _type(field, encoding.decoded_dtype)
+
+
+def _targets(kind: FieldType, encoding: Encoding, fill: Any) -> list[Target]:
+    targets = kind.targets(encoding.viewed_dtype, fill)
+    if not encoding.decoding.packing:
+        return targets
+    cast = targets[0].casts[0]._replace(unpacked_in=encoding.decoding.unpacked_in)
+    return [targets[0]._replace(casts=(cast,))]
+
+
+def _types(field: Field, pad: Any, table: Table, examples: list[int]) -> dict[int, FieldType]:
+    """The type for each encoding. `examples` has an entry with each."""
+    types: dict[int, FieldType] = {}
+    for entry in examples:
+        stored, kind = table.encoding(entry).decoded_dtype, _decoded_type(field, table, entry)
+        with error_context(table, entry):
+            if pad not in (None, "edge") and not kind.holds(pad):
+                raise ValueError(
+                    f"{stored if field.dtype is None else field.dtype} cannot hold `pad={pad}`. "
+                    'Choose another number or `dtype`, or "edge"'
+                )
+        if kind.outcome != next(iter(types.values()), kind).outcome:
+            raise ValueError(
+                f"{table.place(entry)} has dtype {stored}, but {table.place(examples[0])} has "
+                f"{table.encoding(examples[0]).decoded_dtype}. Cast them to one, as in "
+                "`Field(key, dtype='f4')`."
+            )
+        types[int(table.encoding_numbers[entry])] = kind
+    return types
+
+
+def _select(field: Field, cut: Cut, axes: ArrayAxes, shape: tuple[int, ...]) -> Selected:
+    """What `Field.select` picks from a row, item or patch of this shape, on the array's axes."""
+    index = ... if field.select is None or _names_members(field.select) else field.select
+    stored = axes.rest
+    if cut.window == (-1,):
+        whole = AxisSelection((0,), _ANY_LENGTH)
+        selected = select(index, (_ANY_LENGTH, *shape))
+        first = selected.selection[0]
+        if first.points is not None or first != whole or selected.shape[0] != _ANY_LENGTH:
+            raise IndexError(
+                "the rows differ in length, so `select` must take the whole of their first axis, "
+                "as `np.s_[:, 0]` does. To shorten them, use `Pad` or a crop"
+            )
+        selected, stored = Selected(selected.selection[1:], selected.shape[1:]), (0, *stored)
+    else:
+        selected = select(index, shape)
+    selection = tuple(a._replace(axes=tuple(stored[n] for n in a.axes)) for a in selected.selection)
+    if any(len(a.axes) > 1 and set(a.axes) & set(axes.along) for a in selection):
+        raise IndexError("`select` cannot pair index lists on an axis of the patch. Use slices")
+    return selected._replace(selection=selection)
+
+
+def _gene_order(encoding: Encoding, shape: tuple[int, ...]) -> Integers | None:
+    """The positions to select on the axis of genes. Sparse rows are reordered as they are read."""
+    order = np.frombuffer(encoding.decoding.gene_order, np.int64)
+    is_done = encoding.recipe == Recipe.SPARSE and len(order) == shape[1]
+    return order if len(order) and not is_done else None
+
+
+def _in_gene_order(axis: AxisSelection, gene_axis: Any, order: Integers) -> AxisSelection:
+    if gene_axis not in axis.axes:
+        return axis
+    points = axis.positions().reshape(-1, 1) if axis.points is None else axis.points.copy()
+    column = axis.axes.index(gene_axis)
+    points[:, column] = order[points[:, column]]
+    return axis._replace(start=0, step=1, points=points)
+
+
+def _sample_shapes(
+    table: Table, entries: Integers, cut: Cut, roles: dict[int, ArrayAxes]
+) -> Integers:
+    """The arrays' shapes, with the patch's size or else 0 on the axes that samples lie along."""
+    fixed = np.full((len(table.encodings), table.shapes.shape[1]), -1)
+    for number, axes in roles.items():
+        fixed[number, list(axes.along)] = cut.size or 0
+    fixed = fixed[table.encoding_numbers[entries]]
+    return np.where(fixed < 0, table.shapes[entries], fixed)
+
+
+def make_readers(
+    field: Field, table: Table, entries: Integers, cut: Cut
+) -> tuple[list[FieldReader], NDArray[np.int32] | None]:
+    """The readers that `entries` need and, if there are several, the number of each one's."""
+    encodings = table.encoding_numbers[entries]
+    examples = np.sort(entries[np.unique(encodings, return_index=True)[1]]).tolist()
+    types = _types(field, cut.pad, table, examples)
+    roles = {
+        n: cut.roles(table.encodings[n], entry) for n, entry in zip(types, examples, strict=True)
+    }
+    shapes = _sample_shapes(table, entries, cut, roles)
+    # Otherwise the selection is left empty, which takes the other axes whole and as they are
+    # stored.
+    selects = bool(cut.size) or (field.select is not None and not _names_members(field.select))
+    selects |= any(list(axes.rest) != sorted(axes.rest) for axes in roles.values())
+    selects |= len({axes.along for axes in roles.values()}) > 1
+    orders = {
+        n: order
+        for n, entry in zip(types, examples, strict=True)
+        if (order := _gene_order(table.encodings[n], table.shape(entry))) is not None
+    }
+    for number, order in orders.items():
+        shapes[encodings == number, table.encodings[number].decoding.gene_axis] = len(order)
+    selects |= bool(orders)
+    differ = not selects and (len(set(roles.values())) > 1 or bool((shapes != shapes[0]).any()))
+    firsts, kinds = distinct(encodings[:, None] if differ else np.column_stack([encodings, shapes]))
+
+    readers: dict[Hashable, tuple[int, FieldReader]] = {}
+    numbers, fill = [], None if cut.pad == "edge" else cut.pad
+    targets = {n: _targets(kind, table.encodings[n], fill) for n, kind in types.items()}
+    for first in firsts.tolist():
+        number = int(encodings[first])
+        selected = Selected((), tuple(shapes[first, list(roles[number].rest)].tolist()))
+        if selects:
+            with error_context(table, entries[first]):
+                selected = _select(field, cut, roles[number], selected.shape)
+        if number in orders:
+            genes = table.encodings[number].decoding.gene_axis, orders[number]
+            reordered = tuple(_in_gene_order(axis, *genes) for axis in selected.selection)
+            selected = selected._replace(selection=reordered)
+        dtype, shape = table.encodings[number].dtype, None if differ else selected.shape
+        reader = FieldReader(
+            dtype,
+            roles[number],
+            types[number],
+            targets[number],
+            selected.selection,
+            shape,
+            table.encodings[number].decoding.row_shape,
+        )
+        numbers.append(readers.setdefault(reader.identity(), (len(readers), reader))[0])
+    different = [reader for _, reader in readers.values()]
+    if len(different) == 1:
+        return different, None
+    of_entry = np.zeros(len(table), np.int32)
+    of_entry[entries] = np.array(numbers)[kinds]
+    return different, of_entry

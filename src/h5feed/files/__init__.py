@@ -1,1 +1,0 @@
-"""What a process holds open, what it may use of the machine, and what happens to both in a fork."""

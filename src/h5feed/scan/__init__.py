@@ -1,0 +1,1 @@
+"""Finds the files and the layouts in them, and makes the files agree on what values mean."""

@@ -1,0 +1,1 @@
+"""Descriptors, h5py handles, staging, the system's limits and fork."""
