@@ -18,9 +18,10 @@ from PIL import Image
 import files
 import peers
 from h5feed import Field, Loader, RowDataset
-from h5feed.cli.bench.timing import Plain, Run, stock
+from h5feed.cli.bench.timing import Run, stock
 from h5feed.read.buffers import keep_temporaries
 from h5feed.transforms import Normalize, Permute, RandomCrop, RandomFlip
+from plain import Plain
 from workloads import Workload, contiguous, rows, with_workers
 
 MEAN = torch.tensor([123.7, 116.3, 103.5]).view(3, 1, 1)

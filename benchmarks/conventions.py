@@ -14,7 +14,7 @@ import numpy as np
 
 import files
 from h5feed import Field, ItemDataset, RowDataset
-from h5feed.cli.bench.timing import Plain
+from plain import Plain
 from workloads import Workload
 
 YEARS, STEPS, ROW, MISSING = 8, 1_460, (3, 64, 128), 15

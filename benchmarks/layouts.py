@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader, Dataset
 
 import files
 from h5feed import BlockShuffleSampler, Field, Loader, RowDataset
-from h5feed.cli.bench.timing import Plain, stock
+from h5feed.cli.bench.timing import stock
+from plain import Plain
 from workloads import Workload, chunked, with_workers
 
 ROW = (96, 96, 3)

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from h5feed.cli.bench.timing import Plain, Run, Shuffle
+from h5feed.cli.bench.timing import Run, Shuffle
+from plain import Plain
 
 
 class SortedBatches(Plain):

@@ -17,8 +17,9 @@ from torch.utils.data import DataLoader
 import files
 import peers
 from h5feed import Field, Loader, PatchDataset, RowDataset
-from h5feed.cli.bench.timing import Plain, Shuffle
+from h5feed.cli.bench.timing import Shuffle
 from h5feed.transforms import Pad
+from plain import Plain
 from workloads import Workload, with_workers
 
 PATCH, VOLUME, VOLUMES, PATCHES = 64, 256, 8, 4_000

@@ -12,7 +12,8 @@ import numpy as np
 import files
 import peers
 from h5feed import BlockShuffleSampler, Field, ItemDataset, Loader, RowDataset
-from h5feed.cli.bench.timing import Plain, Shuffle, stock
+from h5feed.cli.bench.timing import Shuffle, stock
+from plain import Plain
 
 Makers = dict[str, Callable[[], Any]]
 

@@ -51,7 +51,7 @@ def test_any_index_into_any_file(data, shape, dtype):
 
 
 def can_be_mapped(path):
-    return h5feed.RowDataset(path)._contents.fields[0].table.files.core.gathers(0)
+    return h5feed.RowDataset(path)._plan.readings[0].table.files.core.gathers(0)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps files")

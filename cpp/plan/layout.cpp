@@ -60,6 +60,18 @@ void validate_virtual(const Table& table, const int64_t* array) {
   }
 }
 
+void validate_sources(const Table& table, const int64_t* array) {
+  const Encoding& encoding = table.encoding(array);
+  const bool is_sparse = encoding.storage == Storage::sparse;
+  const int64_t count = is_sparse || encoding.row_bounds == RowBounds::ranges ? 3 : 2;
+  require(table.sources && table.sources->width > kShape &&
+              within(array[kOffset], count, table.sources->count()),
+          "an array lacks its sources");
+  if (!is_sparse) return;
+  require(encoding.ndim == 2 && array[kShape] >= 0, "a sparse array is no matrix");
+  times(array[kShape + 1], encoding.itemsize);
+}
+
 }  // namespace
 
 VirtualArray::VirtualArray(View<int64_t> numbers, int64_t ndim) {
@@ -120,7 +132,8 @@ void Table::validate() const {
     require(within(row[kFile], 1, files->count()), "an array has no file");
     require(within(row[kEncoding], 1, int64_t(encodings.size())), "an array has no encoding");
     const Storage storage = encoding(row).storage;
-    if (storage == Storage::fallback) continue;
+    if (encoding(row).row_bounds != RowBounds::heap) validate_sources(*this, row);
+    if (storage == Storage::fallback || storage == Storage::sparse) continue;
     const int64_t size = block_size(encoding(row), row + kShape);
     if (storage == Storage::virtual_array) {
       validate_virtual(*this, row);

@@ -1,18 +1,25 @@
 // The layouts of many arrays, as flat columns. It borrows their memory from whoever made it.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "codecs/registry.h"
-#include "convert/sparse.h"
+#include "convert/cast.h"
 #include "store/files.h"
 #include "store/warmth.h"
 
 namespace h5feed {
 
+// Python fetches the elements of a `fallback` array.
 enum class Storage { contiguous, memory, chunked, virtual_array, fallback, sparse };
+
+// Where the rows of a sparse or ragged array lie in its first source, as `Recipe` in
+// src/h5feed/layout/layout.py has it. Variable-length values, which have no sources, are in the
+// heap.
+enum class RowBounds { heap, offsets, ends, ranges };
 
 // What many arrays have in common.
 struct Encoding {
@@ -29,6 +36,10 @@ struct Encoding {
   int64_t heap_base = 0;  // where the addresses of variable-length values count from
   Packing packing{};
   bool has_crc = false;  // whether it is a stored zip member; see plan/crc.h
+  RowBounds row_bounds = RowBounds::heap;
+  // These serve the core's own reads, of offsets and of sparse values.
+  Type type{}, unpacked{};
+  bool swapped = false;
 };
 
 // The columns of `Table::arrays`. The shape follows them.
@@ -62,6 +73,7 @@ struct VirtualArray {
 };
 
 struct Table {
+  int64_t id = -1;  // for errors
   std::shared_ptr<Files> files;
   std::vector<Encoding> encodings;
   // A row of `width` for each array. Its offset is into the file, `memory`, `chunks` or
@@ -72,20 +84,26 @@ struct Table {
   View<int64_t> chunks;
   View<std::byte> memory;
   View<int64_t> virtuals;
-  const Table* sources = nullptr;  // of the virtual arrays; none of them is itself virtual
-  SparseRows sparse;  // for a table whose only array is sparse, which has a chunk for each row
+  const Table* sources = nullptr;  // of the virtual, sparse and ragged arrays
   // Whether contiguous arrays are small enough to keep whole in the chunk cache.
   bool resident = false;
   mutable Warmth warmth;
   // For each array, if any has a CRC. A file does not change, so one check serves all later reads.
   mutable std::vector<std::atomic<bool>> crc_checked;
 
+  // Whether the core reads all its arrays.
+  bool is_native() const {
+    const auto is_fallback = [](const Encoding& each) { return each.storage == Storage::fallback; };
+    return std::none_of(encodings.begin(), encodings.end(), is_fallback);
+  }
   int64_t count() const { return arrays.size / width; }
   const int64_t* array(int64_t index) const { return arrays.data + index * width; }
   const Encoding& encoding(const int64_t* array) const {
     return encodings[size_t(array[kEncoding])];
   }
 
+  // The number in `sources` of the nth source of a sparse or ragged array.
+  int64_t source(int64_t index, int64_t nth) const { return array(index)[kOffset] + nth; }
   bool awaits_crc(int64_t index) const {
     return !crc_checked.empty() && encoding(array(index)).has_crc &&
            !crc_checked[size_t(index)].load(std::memory_order_relaxed);

@@ -1,21 +1,18 @@
-// Groups the planned ranges and chunks into tasks. planner.cpp has `Plan::add`.
+// Groups the planned ranges and chunks into tasks. planner.cpp finds them.
 #include "plan/plan.h"
 
 #include <algorithm>
 #include <tuple>
 #include <utility>
 
-#include "store/ranges.h"
 #include "plan/crc.h"
 #include "runtime/overlap.h"
+#include "store/ranges.h"
 
 namespace h5feed {
 namespace {
 
-// Costs are counted in bytes copied.
 constexpr int64_t kFileCost = 8 << 10;
-constexpr int64_t kLookupCost = 4 << 10;
-constexpr int64_t kTaskCost = 1 << 20;
 // A task prefetches its ranges together, so a longer one keeps the disk's queue deeper.
 constexpr int64_t kColdTaskCost = 8 << 20;
 // On slow storage, a task reads its chunks all at once. This is about 16 MiB of them.
@@ -76,91 +73,48 @@ std::vector<Range> Plan::Rows::ranges(size_t begin, size_t end) const {
   return result;
 }
 
-Plan::PlannedRead& Plan::new_read(const Table& table, const std::vector<Cast>& casts) {
-  return reads_.emplace_back(PlannedRead{&table, int64_t(reads_.size()), casts});
+void Plan::add(Read read) {
+  if (read.count == 0) return;
+  const Table& table = *read.table;
+  PerSample needs_python = read.casts.empty();
+  if (!read.casts.empty() && !table.is_native()) {
+    const auto of_array = [&](int64_t array) {
+      require(array >= 0 && array < table.count(), "no such array");
+      return table.encoding(table.array(array)).storage == Storage::fallback;
+    };
+    needs_python = PerSample::combine(of_array, read.arrays);
+  }
+  if (needs_python.is(0)) return add_native(read);
+  if (needs_python.is(1)) return deferred_.push_back(std::move(read));
+  for (const auto& group : groups(needs_python, read.count)) add(read.take(group.second));
 }
 
-void HeapLookup::run(int64_t begin, int64_t end, int64_t read) const {
-  // Calls `visit` on a value, if it lies in a file. One in memory has its address already.
-  const auto with_value = [&](int64_t i, auto visit) {
-    const int64_t* array = table->array(arrays[i]);
-    const Encoding& encoding = table->encoding(array);
-    HeapObject object = HeapObject::parse(elements + i * HeapObject::kStoredSize);
-    object.address += encoding.heap_base;
-    try {
-      if (object.length && encoding.storage != Storage::memory) visit(array[kFile], object);
-    } catch (ReadError& error) {
-      error.site = {array[kFile], arrays[i], read};
-      throw;
-    }
-    addresses[i] = object.address, lengths[i] = object.length;
-  };
-  Files& files = *table->files;
-  Warmth& warmth = table->warmth;
-  const auto find = [&](int64_t file, HeapObject& object) {
-    locate(files, file, object, times(object.length, unit), warmth);
-  };
-  for (int64_t i = begin; i < end && warmth.cold() && !files.slow(warmth); ++i) {
-    with_value(i, [&](int64_t file, HeapObject& object) { prefetch(files, file, object); });
-  }
-  std::vector<int64_t> late;
-  for (int64_t i = begin; i < end; ++i) {
-    with_value(i, [&](int64_t file, HeapObject& object) {
-      files.slow(warmth) && !is_known(files, file, object) ? late.push_back(i) : find(file, object);
-    });
-  }
-  if (late.empty()) return;
-  overlap(late.size(), files.depth(warmth), [&](size_t i) { with_value(late[i], find); });
-}
-
-void Plan::add(const HeapLookup& lookup) {
-  require(lookup.table->files != nullptr, "the table has no files");
-  for (int64_t i = 0; i < lookup.count; ++i) {
-    require(lookup.arrays[i] >= 0 && lookup.arrays[i] < lookup.table->count(), "no such array");
-  }
-  new_read(*lookup.table, {}).lookup = lookup;
-}
-
-void Plan::add_crc_tasks(PlannedRead& read, std::vector<Task>& tasks) {
+void Plan::add_crc_tasks(const PlannedRead& read, bool slow) {
   const Table& table = *read.table;
   const std::vector<int32_t>& arrays = read.unchecked;
   const auto check = [&](size_t i) {
     if (!table.awaits_crc(arrays[i])) return;  // another batch has read it in the meantime
-    check_crc(table, {table.array(arrays[i])[kFile], arrays[i], read.number});
+    check_crc(table, {table.array(arrays[i])[kFile], arrays[i], table.id});
   };
   int64_t sum = 0;
   for (size_t begin = 0, end = 1; end <= arrays.size(); ++end) {
     const int64_t* array = table.array(arrays[end - 1]);
-    sum += kLookupCost + block_size(table.encoding(array), array + kShape);
-    if (sum < (slow_ ? kColdTaskCost : kTaskCost) && end < arrays.size()) continue;
-    tasks.push_back([&table, check, begin, end] {
+    sum += kFileCost + block_size(table.encoding(array), array + kShape);
+    if (sum < (slow ? kColdTaskCost : kTaskCost) && end < arrays.size()) continue;
+    const auto task = [&table, check, begin, end] {
       if (table.files->slow(table.warmth)) {
         overlap(end - begin, table.files->depth(table.warmth), [&](size_t i) { check(begin + i); });
       } else {
         for (size_t i = begin; i < end; ++i) check(i);
       }
-    });
-    cost_ += std::exchange(sum, 0);
+    };
+    add(task, std::exchange(sum, 0));
     begin = end;
   }
+  slow_ |= slow;
 }
 
-void Plan::add_late_tasks(std::vector<Task>& tasks) {
-  for (PlannedRead& read : reads_) {
-    add_crc_tasks(read, tasks);  // late, so that they find their bytes in the page cache
-    cost_ += read.lookup.count * kLookupCost;
-    for (int64_t begin = 0; begin < read.lookup.count; begin += kTaskCost / kLookupCost) {
-      const int64_t end = std::min(begin + kTaskCost / kLookupCost, read.lookup.count);
-      tasks.push_back([&read, begin, end] { read.lookup.run(begin, end, read.number); });
-    }
-    if (!read.table->sparse.offsets.size) continue;
-    cost_ += add_tasks(read.from_memory, kTaskCost, tasks, [&read](Range* begin, Range* end) {
-      read.table->sparse.deliver(begin, end, read.number);
-    });
-  }
-}
-
-std::shared_ptr<Tasks> Plan::tasks() {
+std::vector<Task> Plan::tasks() {
   if (reads_.size() > 1) {
     std::unordered_map<const Table*, std::vector<PlannedRead*>> by_table;
     for (PlannedRead& read : reads_) {
@@ -181,19 +135,22 @@ std::shared_ptr<Tasks> Plan::tasks() {
   // Each file is opened and checked once for a run of its chunks or ranges. Only the samples of
   // virtual arrays go back and forth between files.
   const auto by_file = [](const auto& a, const auto& b) { return a.file < b.file; };
-  std::vector<Task> tasks;
-  slow_ = std::any_of(reads_.begin(), reads_.end(), [](const PlannedRead& read) {
+  std::vector<Task> tasks = std::move(tasks_);
+  slow_ |= std::any_of(reads_.begin(), reads_.end(), [](const PlannedRead& read) {
     return read.table->files && read.table->files->slow(read.table->warmth);
   });
   sort(chunks_, by_file);
-  cost_ = add_tasks(chunks_, slow_ ? kSlowChunkTaskCost : 4 * kTaskCost, tasks, read_chunks);
+  cost_ += add_tasks(chunks_, slow_ ? kSlowChunkTaskCost : 4 * kTaskCost, tasks, read_chunks);
   for (PlannedRead& read : reads_) {
     const Table& table = *read.table;
-    if (table.sparse.offsets.size) continue;
+    if (!read.unchecked.empty()) {  // afterwards, so that it finds the bytes in the page cache
+      then([&read, slow = slow_](Plan& next) { next.add_crc_tasks(read, slow); });
+    }
+    cold_ |= table.warmth.cold();
     const int64_t limit = slow_ || table.warmth.cold() ? kColdTaskCost : kTaskCost;
     if (table.files && table.files->count() > 1) sort(read.from_file, by_file);
     cost_ += add_tasks(read.from_file, limit, tasks, [&](Range* begin, Range* end) {
-      read_ranges(*table.files, begin, end, table.warmth, read.number);
+      read_ranges(*table.files, begin, end, table.warmth, table.id);
     });
     if (const size_t count = read.rows.starts.size()) {
       const int64_t each = read.rows.first.cost();
@@ -203,7 +160,7 @@ std::shared_ptr<Tasks> Plan::tasks() {
         tasks.push_back([&, begin, end = std::min(begin + step, count)] {
           std::vector<Range> ranges = read.rows.ranges(begin, end);
           read_ranges(*table.files, ranges.data(), ranges.data() + ranges.size(), table.warmth,
-                      read.number);
+                      table.id);
         });
       }
     }
@@ -217,7 +174,7 @@ std::shared_ptr<Tasks> Plan::tasks() {
       for (const int32_t array : read.unread) {
         const auto file = int32_t(table.array(array)[kFile]);
         if (std::exchange(checked, file) == file) continue;
-        const Site site{file, array, read.number};
+        const Site site{file, array, table.id};
         table.files->slow(table.warmth) ? late.push_back(site) : read_one(*table.files, site);
       }
       if (late.empty()) return;
@@ -225,9 +182,7 @@ std::shared_ptr<Tasks> Plan::tasks() {
               [&](size_t i) { read_one(*table.files, late[i]); });
     });
   }
-  const size_t early = tasks.size();
-  add_late_tasks(tasks);
-  return std::make_shared<Tasks>(std::move(tasks), early);
+  return tasks;
 }
 
 }  // namespace h5feed

@@ -1,59 +1,51 @@
-// Turns reads into tasks that can run in any order, on any thread.
+// Turns the reads of one round into tasks that can run in any order, on any thread.
 #pragma once
 
 #include <list>
 #include <unordered_map>
 
-#include "store/chunks.h"
-#include "store/heap.h"
-#include "plan/layout.h"
-#include "plan/selection.h"
+#include "plan/read.h"
 #include "runtime/tasks.h"
+#include "store/chunks.h"
 
 namespace h5feed {
 
-// A selection for each of `count` samples, from the arrays of one table. Each sample is written in
-// C order over the selection's axes, followed by the array axes that the selection leaves out.
-struct Read {
-  const Table* table = nullptr;
-  int64_t count = 0;
-  PerSample arrays;
-  int64_t itemsize = 0;
-  std::vector<AxisSelection> selection;
-  std::vector<Cast> casts;
-  PerSample places{-1};  // where each sample starts in the outputs; -1 puts them end to end
-  PerSample scale_start;
-};
+// Costs are counted in bytes copied.
+constexpr int64_t kTaskCost = 1 << 20;
 
-// Finds variable-length values of a table's arrays, once a read has fetched their elements.
-struct HeapLookup {
+// The ranges that a read takes from dense rows of sparse arrays.
+struct SparseRead {
   const Table* table = nullptr;
-  int64_t count = 0;
-  PerSample arrays;
-  const std::byte* elements = nullptr;
-  int64_t unit = 0;  // the bytes for each step of a value's length
-  int64_t *addresses = nullptr, *lengths = nullptr;
-
-  void run(int64_t begin, int64_t end, int64_t read) const;
+  const ColumnChoice* columns = nullptr;
+  Numbers arrays{}, rows{};
+  std::vector<Range> ranges{};  // the `array` of each is the number of its row among those above
 };
 
 class Plan {
  public:
-  // Throws if anything is out of bounds. The table and the casts' memory must outlive the tasks.
-  // For its errors, each read has the next number, and so have the sources of its virtual arrays.
-  void add(Read read);
+  using Then = std::function<void(Plan& next)>;
 
-  // It counts as a read. It runs after all that read files, as do the reads of sparse rows.
-  void add(const HeapLookup& lookup);
+  // `misfit` is set when a value does not fit the type that it is cast to.
+  explicit Plan(std::atomic<bool>& misfit) : misfit_(misfit) {}
+
+  // Throws if anything is out of bounds. The table and the casts' memory must outlive the tasks.
+  void add(Read read);
+  void add(Task task, int64_t cost) { tasks_.push_back(std::move(task)), cost_ += cost; }
+  // Has `then` add to the next round, once all of this one has ended. It is kept, and so is what
+  // it has captured, until the last round has ended.
+  void then(Then then) { following_.push_back(std::move(then)); }
 
   // Call once, after the last `add`. The plan must outlive the tasks.
-  std::shared_ptr<Tasks> tasks();
-
-  // Roughly the time that the tasks take, counted in bytes copied.
+  std::vector<Task> tasks();
+  // The reads that Python has to do before the next round.
+  std::vector<Read>& deferred() { return deferred_; }
+  const std::vector<Then>& following() const { return following_; }
+  // Roughly the time that the tasks take.
   int64_t cost() const { return cost_; }
-
   // Whether the tasks will mostly wait, because the storage has been slow.
   bool slow() const { return slow_; }
+  // Whether they may wait at all, because some bytes have not been in the page cache.
+  bool may_wait() const { return slow_ || cold_; }
 
  private:
   // The ranges of samples that differ only in the row at which they start.
@@ -67,30 +59,31 @@ class Plan {
   };
   struct PlannedRead {
     const Table* table;
-    int64_t number;
     std::vector<Cast> casts;
     std::list<Box> boxes{};
     Lists lists{};
     std::vector<Range> from_file{}, from_memory{};
     Rows rows{};
+    SparseRead sparse{};
     std::vector<int32_t> unread{};  // arrays whose files no task would otherwise check for changes
-    std::vector<int32_t>
-        unchecked{};  // zip members that it reads whole, and whose CRC is unchecked
-    HeapLookup lookup{};
+    // Zip members that it reads whole, and whose CRC is unchecked.
+    std::vector<int32_t> unchecked{};
   };
   class Planner;
 
-  PlannedRead& new_read(const Table& table, const std::vector<Cast>& casts);
+  void add_native(Read& read);
+  void add_crc_tasks(const PlannedRead& read, bool slow);
 
-  void add_crc_tasks(PlannedRead& read, std::vector<Task>& tasks);
-  void add_late_tasks(std::vector<Task>& tasks);
-
+  std::atomic<bool>& misfit_;
   std::list<PlannedRead> reads_;
   // One entry for each chunk, however many reads want it.
   std::vector<ChunkRead> chunks_;
   std::unordered_map<ChunkKey, size_t, ChunkKey::Hash> chunk_index_;
+  std::vector<Task> tasks_;
+  std::vector<Read> deferred_;
+  std::vector<Then> following_;
   int64_t cost_ = 0;
-  bool slow_ = false;
+  bool slow_ = false, cold_ = false;
 };
 
 }  // namespace h5feed

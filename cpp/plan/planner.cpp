@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "plan/plan.h"
+#include "plan/sparse.h"
 #include "runtime/error.h"
 #include "runtime/sort.h"
 
@@ -44,10 +45,10 @@ class Plan::Planner {
         sources_(sources),
         given_(read.selection.size()) {
     const auto reshapes = [](const AxisSelection& axis) { return axis.reshapes(); };
-    rigid_ = !read.scale_start.each &&
+    rigid_ = !read.scale_start.varies() &&
              std::none_of(read.selection.begin(), read.selection.end(), reshapes);
     for (const AxisSelection& axis : read.selection) {
-      has_lines_ |= axis.length.each || axis.low.each || axis.high.each;
+      has_lines_ |= axis.length.varies() || axis.low.varies() || axis.high.varies();
     }
     for (const Cast& cast : planned.casts) {
       room_ = std::min(room_, cast.length);
@@ -58,7 +59,7 @@ class Plan::Planner {
   void run() {
     // Arrays are numbered in file order, so sorting by array brings each file's samples together.
     std::vector<int64_t> order;
-    if (read_.arrays.each) order = stable_order({read_.arrays.each, read_.count});
+    if (read_.arrays.varies()) order = stable_order({read_.arrays.each().data(), read_.count});
     for (int64_t i = 0; i < read_.count; ++i) {
       const int64_t sample = order.empty() ? i : order[size_t(i)];
       if (i == 0 || read_.arrays[sample] != number_) enter_array(read_.arrays[sample]);
@@ -73,6 +74,8 @@ class Plan::Planner {
   }
 
  private:
+  bool is_sparse() const { return encoding_->storage == Storage::sparse; }
+
   void leave_array() {
     if (array_ && !reads_file_ && table_.files) planned_.unread.push_back(int32_t(number_));
     // Repeats and padding count too, which at worst checks an array that was not read whole.
@@ -94,7 +97,8 @@ class Plan::Planner {
       const int64_t from = rows_are_given_ && !encoding_->fortran;
       if (std::equal(shape + from, shape + encoding_->ndim, before + kShape + from)) {
         if (from) grid_[0].extent = shape[0];
-        if (from && encoding_->chunks.empty()) grid_[0].chunk = std::max<int64_t>(shape[0], 1);
+        if (from && encoding_->chunks.empty() && !is_sparse())
+          grid_[0].chunk = std::max<int64_t>(shape[0], 1);
         return;
       }
     }
@@ -126,6 +130,11 @@ class Plan::Planner {
       }
       return;
     }
+    if (is_sparse()) {  // each row is a chunk
+      const int64_t width = read_.columns ? read_.columns->count : shape[1];
+      grid_ = {{shape[0], 1, 0, 1}, {width, std::max<int64_t>(width, 1), stride, 0}};
+      return;
+    }
     for (size_t i = ndim; i-- > 0;) {
       const int64_t chunk = encoding_->chunks.empty() ? shape[i] : encoding_->chunks[i];
       grid_[i] = {shape[i], std::max<int64_t>(chunk, 1), 0, pitch};
@@ -146,9 +155,10 @@ class Plan::Planner {
       for (const int64_t axis : each.axes) {
         require(axis >= 0 && axis < encoding_->ndim && !(used >> axis & 1), "bad axis");
         used |= uint64_t{1} << axis;
-        rows_are_given_ |= axis == 0 && each.axes.size() == 1 && each.length.shared >= 0;
+        rows_are_given_ |= axis == 0 && each.axes.size() == 1 && each.length[0] >= 0;
       }
     }
+    read_.selection.reserve(given_ + size_t(encoding_->ndim));
     for (int64_t axis = 0; axis < encoding_->ndim; ++axis) {
       if (!(used >> axis & 1)) read_.selection.emplace_back().axes = {axis};
     }
@@ -179,16 +189,16 @@ class Plan::Planner {
   // Called after the first sample. If all the others are its box at other rows of the same array,
   // this leaves it to the tasks to list their ranges, because small rows are bound by planning.
   bool add_rows() {
-    if (given_ != 1 || read_.arrays.each || !last_.box) return false;
+    if (given_ != 1 || read_.arrays.varies() || !last_.box) return false;
     const AxisSelection& rows = read_.selection[0];
-    if (rows.axes.size() != 1 || !rows.start.each || read_.places[0] >= 0 ||
+    if (rows.axes.size() != 1 || !rows.start.varies() || read_.places[0] >= 0 ||
         encoding_->storage != Storage::contiguous || table_.resident ||
         planned_.from_file.size() != 1 || last_.box->ranges().size() != 1) {
       return false;
     }
     place_of(read_.count - 1);
     const GridAxis& axis = grid_[size_t(rows.axes[0])];
-    std::vector<int64_t> starts(rows.start.each, rows.start.each + read_.count);
+    std::vector<int64_t> starts = rows.start.each();
     const uint64_t least = uint64_t(starts[0] - splits_[0].lowest);
     const uint64_t spare = uint64_t(axis.extent - 1 - splits_[0].highest + splits_[0].lowest);
     for (const int64_t start : starts) {
@@ -207,11 +217,11 @@ class Plan::Planner {
     for (size_t i = axes; i-- > 0;) {
       const AxisSelection& each = read_.selection[i];
       Split& result = splits_[i];
-      if (!splits_hold_ || each.start.each || each.reshapes()) {
+      if (!splits_hold_ || each.start.varies() || each.reshapes()) {
         before_.swap(result.segments);
         split(each, sample, grid_, planned_.lists, result);
         const auto same = [](const Segment& a, const Segment& b) { return a.loop == b.loop; };
-        if (each.scale_step.each || each.length.each ||
+        if (each.scale_step.varies() || each.length.varies() ||
             !std::equal(before_.begin(), before_.end(), result.segments.begin(),
                         result.segments.end(), same)) {
           recent_.clear();
@@ -219,7 +229,7 @@ class Plan::Planner {
       }
       shiftable = shiftable && result.segments.size() == 1 && result.lowest >= 0 &&
                   (each.axes.size() == 1 ? result.highest < grid_[size_t(each.axes[0])].extent
-                                         : !each.start.each);
+                                         : !each.start.varies());
       strides_[i] = std::exchange(size_, times(size_, result.length));
     }
     if (!std::exchange(splits_hold_, true)) recent_.clear();
@@ -382,7 +392,9 @@ class Plan::Planner {
                             loop.dst * strides_[i],
                             loop.dst * read_.selection[i].scale_step[sample], loop.list});
     }
-    const Box*& box = boxes_[key_];
+    if (first_box_ && key_ == first_key_) return first_box_;
+    if (!first_box_) first_key_ = key_;  // most reads have only one, and need no hash table
+    const Box*& box = first_box_ ? boxes_[key_] : first_box_;
     if (!box) {
       box = &planned_.boxes.emplace_back(planned_.casts, *key_.packing, read_.itemsize, key_.loops,
                                          key_.source, key_.fill_value);
@@ -394,9 +406,9 @@ class Plan::Planner {
   // `size`.
   void place_box(const Box& box, const int64_t* chunk, int64_t number, int64_t src, int64_t dst,
                  int64_t scale, int64_t size = 0) {
-    const bool sparse = encoding_->storage == Storage::sparse;
-    const bool in_memory = sparse || encoding_->storage == Storage::memory;
+    const bool in_memory = encoding_->storage == Storage::memory;
     reads_file_ |= !in_memory;
+    if (is_sparse()) return place_in_row(box, number, src, dst, scale, size);
     if (chunk ? !encoding_->filters.empty() : table_.resident && !in_memory) {
       cached_chunk(chunk, number).uses.emplace_back(encoding_->skip + src, size, dst, scale, &box);
       return;
@@ -404,9 +416,24 @@ class Plan::Planner {
     std::vector<Range>& ranges = in_memory ? planned_.from_memory : planned_.from_file;
     if (ranges.empty()) ranges.reserve(size_t(read_.count));
     src += chunk ? chunk[kAddress] : array_[kOffset];
-    const auto file = int32_t(array_[kFile]), array = int32_t(sparse ? number : number_);
+    append_box(ranges, box, src, dst, scale, size, int32_t(number_));
+  }
+
+  void append_box(std::vector<Range>& ranges, const Box& box, int64_t src, int64_t dst,
+                  int64_t scale, int64_t size, int32_t array) {
+    const auto file = int32_t(array_[kFile]);
     if (size) return append(ranges, {0, size, 0, 0, &box}, src, dst, scale, file, array);
     for (const Range& part : box.ranges()) append(ranges, part, src, dst, scale, file, array);
+  }
+
+  void place_in_row(const Box& box, int64_t row, int64_t src, int64_t dst, int64_t scale,
+                    int64_t size) {
+    SparseRead& sparse = planned_.sparse;
+    if (sparse.rows.empty() || sparse.rows.back() != row || sparse.arrays.back() != number_) {
+      require(sparse.rows.size() < INT32_MAX, "too many sparse rows");
+      sparse.arrays.push_back(number_), sparse.rows.push_back(row);
+    }
+    append_box(sparse.ranges, box, src, dst, scale, size, int32_t(sparse.rows.size() - 1));
   }
 
   // A filtered chunk, or a whole small array, which is read through the chunk cache.
@@ -427,7 +454,7 @@ class Plan::Planner {
                                          int32_t(key.file),
                                          int32_t(number_),
                                          number,
-                                         planned_.number,
+                                         table_.id,
                                          encoding_->filters.empty() ? 0 : key.size * kDecodeCost,
                                          {}});
   }
@@ -442,6 +469,8 @@ class Plan::Planner {
   bool has_lines_ = false;
   const Box* lines_[2] = {};  // of padding, and of stored elements
   int64_t room_ = INT64_MAX;
+  BoxKey first_key_{};
+  const Box* first_box_ = nullptr;
   std::unordered_map<BoxKey, const Box*, BoxKey> boxes_;
 
   // The current array.
@@ -466,12 +495,19 @@ class Plan::Planner {
   Range last_{};
 };
 
-void Plan::add(Read read) {
-  require(!read.casts.empty() && (read.casts.size() == 1 || !read.casts[0].scales), "bad casts");
-  PlannedRead& planned = new_read(*read.table, read.casts);
-  if (!read.table->sources) return Planner(*this, planned, read).run();
-  Planner sources(*this, new_read(*read.table->sources, read.casts), read);
-  Planner(*this, planned, read, &sources).run();
+void Plan::add_native(Read& read) {
+  require(read.casts.size() == 1 || !read.casts[0].scales, "bad casts");
+  for (Cast& cast : read.casts) cast.misfit = &misfit_;
+  const Table& table = *read.table;
+  PlannedRead& planned = reads_.emplace_back(PlannedRead{&table, std::move(read.casts)});
+  std::optional<Planner> sources;
+  if (table.virtuals.size && table.sources) {
+    sources.emplace(*this, reads_.emplace_back(PlannedRead{table.sources, planned.casts}), read);
+  }
+  Planner(*this, planned, read, sources ? &*sources : nullptr).run();
+  if (planned.sparse.rows.empty()) return;
+  planned.sparse.table = &table, planned.sparse.columns = read.columns;
+  add_sparse(*this, planned.sparse);
 }
 
 }  // namespace h5feed

@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "runtime/error.h"
+#include "runtime/sort.h"
 
 namespace h5feed {
 namespace {
@@ -42,7 +43,7 @@ void split_points(const AxisSelection& selection, int64_t sample, int64_t first,
   };
   std::vector<Point> points;
   points.reserve(size_t(wanted.count));
-  const int64_t* const coordinates = selection.points + sample * selection.points_pitch;
+  const int64_t* const coordinates = selection.points->data() + sample * selection.points_pitch;
   int64_t stride = 1;
   result.lowest = INT64_MAX, result.highest = INT64_MIN;
   for (int64_t step = 0; step < wanted.count; ++step) {
@@ -89,6 +90,42 @@ void split_points(const AxisSelection& selection, int64_t sample, int64_t first,
 }
 
 }  // namespace
+
+std::vector<std::pair<int64_t, Numbers>> groups(const PerSample& labels, int64_t count) {
+  std::vector<std::pair<int64_t, Numbers>> found;
+  if (!labels.varies()) {
+    Numbers& all = found.emplace_back(labels[0], Numbers(size_t(count))).second;
+    std::iota(all.begin(), all.end(), 0);
+    return found;
+  }
+  const Numbers order = stable_order({labels.each().data(), count});
+  for (auto first = order.begin(), stop = first; first != order.end(); first = stop) {
+    while (stop != order.end() && labels[*stop] == labels[*first]) ++stop;
+    found.emplace_back(labels[*first], Numbers(first, stop));
+  }
+  return found;
+}
+
+AxisSelection AxisSelection::take(const Numbers& samples) const {
+  AxisSelection some{axes,
+                     length.take(samples),
+                     start.take(samples),
+                     step.take(samples),
+                     points,
+                     points_pitch,
+                     low.take(samples),
+                     high.take(samples),
+                     edge,
+                     scale_step.take(samples)};
+  if (points_pitch == 0) return some;
+  Numbers own;
+  for (const int64_t sample : samples) {
+    const auto first = points->begin() + sample * points_pitch;
+    own.insert(own.end(), first, first + points_pitch);
+  }
+  some.points = std::make_shared<const Numbers>(std::move(own));
+  return some;
+}
 
 void split(const AxisSelection& selection, int64_t sample, const std::vector<GridAxis>& grid,
            Lists& lists, Split& result, const Segment* within) {

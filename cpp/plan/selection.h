@@ -4,25 +4,68 @@
 
 #include <algorithm>
 #include <list>
+#include <memory>
 #include <vector>
 
 #include "convert/cast.h"
 
 namespace h5feed {
 
-// A number that is the same for all samples, or that each sample has for itself.
-struct PerSample {
-  int64_t shared = 0;
-  const int64_t* each = nullptr;
+using Numbers = std::vector<int64_t>;
 
-  int64_t operator[](int64_t sample) const { return each ? each[sample] : shared; }
+// A number that is the same for all samples, or that each sample has for itself.
+class PerSample {
+ public:
+  PerSample(int64_t shared = 0) : shared_(shared) {}
+  // Numbers that are all equal become one, which lets the planner share its work between samples.
+  explicit PerSample(Numbers each) : shared_(each.empty() ? 0 : each[0]) {
+    const auto differs = [first = shared_](int64_t number) { return number != first; };
+    if (std::any_of(each.begin(), each.end(), differs)) each_ = std::move(each);
+  }
+
+  // Calls `make` with the number of each sample.
+  template <class Make>
+  static PerSample of(int64_t count, Make make) {
+    Numbers each(size_t(count), 0);
+    for (int64_t sample = 0; sample < count; ++sample) each[size_t(sample)] = make(sample);
+    return PerSample(std::move(each));
+  }
+
+  // Calls `make` with the parts' numbers for each sample, or only once if none of them varies.
+  template <class Make, class... Parts>
+  static PerSample combine(Make make, const Parts&... parts) {
+    const auto count = int64_t(std::max({parts.each_.size()...}));
+    if (count == 0) return make(parts.shared_...);
+    return of(count, [&](int64_t sample) { return make(parts[sample]...); });
+  }
+
+  bool varies() const { return !each_.empty(); }
+  bool is(int64_t number) const { return !varies() && shared_ == number; }
+  // Only if it varies.
+  const Numbers& each() const { return each_; }
+  int64_t operator[](int64_t sample) const { return varies() ? each_[size_t(sample)] : shared_; }
+  int64_t largest() const {
+    return varies() ? *std::max_element(each_.begin(), each_.end()) : shared_;
+  }
+
+  PerSample take(const Numbers& samples) const {
+    if (!varies()) return *this;
+    return of(int64_t(samples.size()), [&](int64_t i) { return (*this)[samples[size_t(i)]]; });
+  }
+
+ private:
+  int64_t shared_;
+  Numbers each_;
 };
 
-// src/h5feed/layout/selection.py describes these fields.
+// Each distinct label among `count`, in rising order, with the samples that have it.
+std::vector<std::pair<int64_t, Numbers>> groups(const PerSample& labels, int64_t count);
+
+// src/h5feed/layout/selection.py describes these fields. A length of -1 is the array's own.
 struct AxisSelection {
-  std::vector<int64_t> axes;
+  Numbers axes;
   PerSample length{-1}, start, step{1};
-  const int64_t* points = nullptr;
+  std::shared_ptr<const Numbers> points;
   int64_t points_pitch = 0;  // from one sample's points to the next one's; 0 if they share them
   PerSample low, high{INT64_MAX};
   bool edge = false;
@@ -30,8 +73,10 @@ struct AxisSelection {
 
   // Whether samples differ in more than where they start.
   bool reshapes() const {
-    return length.each || step.each || points_pitch || low.each || high.each || scale_step.each;
+    return length.varies() || step.varies() || points_pitch || low.varies() || high.varies() ||
+           scale_step.varies();
   }
+  AxisSelection take(const Numbers& samples) const;
 };
 
 // How one axis of an array is divided into chunks. An array without chunks is one chunk.

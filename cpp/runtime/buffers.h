@@ -1,33 +1,20 @@
 // Memory for batches. Fresh memory costs a page fault for every page, so blocks are reused.
-//
-// Not thread-safe: the binding calls it with the GIL held, which also makes it safe across fork.
 #pragma once
 
 #include <cstddef>
-#include <deque>
+#include <cstdint>
+#include <memory>
 
 namespace h5feed {
 
-class Buffers {
- public:
-  struct Block {
-    void* data;
-    size_t size;
-  };
+using Buffer = std::shared_ptr<std::byte>;
 
-  // Keeps at most `most_blocks` free blocks. Beyond two, they hold at most `most_bytes`.
-  Buffers(size_t most_blocks, size_t most_bytes)
-      : most_blocks_(most_blocks), most_bytes_(most_bytes) {}
+// Uninitialised memory, which comes back for reuse when its last owner dies. Any thread may call
+// it.
+Buffer take_buffer(int64_t size);
 
-  Block take(size_t size);
-
-  // Only for a block that nothing refers to any more.
-  void give_back(Block block);
-
- private:
-  const size_t most_blocks_, most_bytes_;
-  std::deque<Block> free_;
-  size_t free_bytes_ = 0;
-};
+// A writable mapping of a file. Unlike Python's `mmap` it holds no descriptor, so a program can
+// keep any number of batches.
+Buffer map_shared(int descriptor, int64_t size);
 
 }  // namespace h5feed

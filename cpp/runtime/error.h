@@ -12,11 +12,12 @@ enum class Fault {
   changed,    // the file is no longer the one that was indexed
   truncated,  // the file ends before a range does
   damaged,    // a chunk does not decode
+  invalid,    // an array's values are not those of offsets or columns; `what` has the whole remedy
 };
 
-// Where a read failed, for the message. A number that is not known is -1.
+// Where a read failed, for the message. `table` is a `Table::id`. What is not known is -1.
 struct Site {
-  int64_t file = -1, array = -1, read = -1, chunk = -1;
+  int64_t file = -1, array = -1, table = -1, chunk = -1;
 };
 
 struct ReadError : std::runtime_error {

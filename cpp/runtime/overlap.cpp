@@ -27,12 +27,12 @@ void overlap(size_t count, size_t depth, const std::function<void(size_t)>& body
   std::vector<Task> list;
   list.reserve(count);
   for (size_t i = 0; i < count; ++i) list.push_back([&body, i] { body(i); });
-  const auto tasks = std::make_shared<Tasks>(std::move(list), count);
+  const auto tasks = std::make_shared<Tasks>(std::move(list));
   const int64_t read_before = bytes_read;
   process_local<Shared>().pool.submit(tasks, depth);
   while (tasks->work()) continue;
-  while (!tasks->idle(std::chrono::seconds(1))) continue;
-  bytes_read = read_before + tasks->cost().first;
+  while (!tasks->done(std::chrono::seconds(1))) continue;
+  bytes_read = read_before + tasks->cost().bytes;
   tasks->rethrow();
 }
 

@@ -48,7 +48,8 @@ struct Pool::State {
       const bool worked = tasks->work();
       lock.lock();
       if (worked) return true;
-      if (!queue.empty() && queue.front() == tasks) queue.pop_front();
+      // Another thread may have planned a further round meanwhile, and put it first.
+      if (!queue.empty() && queue.front() == tasks && !tasks->startable()) queue.pop_front();
     }
     return false;
   }
@@ -77,9 +78,9 @@ Pool::~Pool() {
   state_->wake.notify_all();
 }
 
-void Pool::submit(std::shared_ptr<Tasks> tasks, size_t threads) {
+void Pool::submit(std::shared_ptr<Tasks> tasks, size_t threads, bool begun) {
   if (state_->born != generation()) return;
-  const size_t wanted = std::min(threads, tasks->size());
+  const size_t wanted = std::min(threads, tasks->startable());
   {
     std::lock_guard<std::mutex> lock(state_->mutex);
     try {
@@ -90,7 +91,8 @@ void Pool::submit(std::shared_ptr<Tasks> tasks, size_t threads) {
       }
     } catch (const std::system_error&) {  // the process may have no more threads, so use fewer
     }
-    if (state_->threads > 0) state_->queue.push_back(std::move(tasks));
+    auto& queue = state_->queue;
+    if (state_->threads > 0) queue.insert(begun ? queue.begin() : queue.end(), std::move(tasks));
   }
   for (size_t i = 0; i < wanted; ++i) state_->wake.notify_one();
 }

@@ -19,8 +19,8 @@ class Pool {
   // Tells the threads to leave after their current task, and does not wait for them.
   ~Pool();
 
-  // Lets up to `threads` threads work on the tasks.
-  void submit(std::shared_ptr<Tasks> tasks, size_t threads);
+  // Lets up to `threads` threads work on the tasks. Those that have `begun` go before the others.
+  void submit(std::shared_ptr<Tasks> tasks, size_t threads, bool begun = false);
 
   // Runs the oldest task that has not started. Returns false if there is none.
   bool help();

@@ -1,54 +1,84 @@
 #include "runtime/tasks.h"
 
+#include <stdexcept>
+
 namespace h5feed {
 
-bool Tasks::work() {
-  std::unique_lock<std::mutex> lock(mutex_);
-  if (next_ == tasks_.size()) return false;
-  const size_t index = next_++;
+template <class Body>
+double Tasks::run(Lock& lock, size_t index, const Body& body) {
   ++running_;
-  if (index >= late_) idle_.wait(lock, [&] { return ended_ >= late_; });
-  const bool useless = index >= late_ && error_;
   lock.unlock();
   std::exception_ptr error;
   const int64_t read_before = bytes_read;
   const auto started = std::chrono::steady_clock::now();
   try {
-    if (!useless) tasks_[index]();
+    body();
   } catch (const std::exception&) {
     error = std::current_exception();
   }
   publish_streamed();
-  const auto ended = std::chrono::steady_clock::now();
+  const std::chrono::duration<double> took = std::chrono::steady_clock::now() - started;
   lock.lock();
-  bytes_ += bytes_read - read_before;
-  time_ += ended - started;
-  if (error) {
-    next_ = tasks_.size();
-    if (!error_ || index < failed_) {
-      error_ = std::move(error);
-      failed_ = index;
-    }
-  }
   --running_;
-  if (++ended_ == late_ || running_ == 0) idle_.notify_all();
+  cost_.bytes += bytes_read - read_before;
+  if (error) {
+    next_ = tasks_.size(), rounds_ = nullptr;
+    if (!error_ || index < failed_) error_ = std::move(error), failed_ = index;
+  }
+  return took.count();
+}
+
+void Tasks::plan(Lock& lock) {
+  Rounds& rounds = *rounds_;
+  std::vector<Task> round;
+  const double seconds = run(lock, 0, [&] { round = rounds.plan_round(); });
+  cost_.planning_seconds += seconds;
+  if (round.empty()) rounds_ = nullptr;
+  if (!rounds_) return;
+  if (rounds.is_short()) {
+    const double working = run(lock, 0, [&] {
+      for (const Task& task : round) task();
+    });
+    cost_.seconds += working;
+    return;
+  }
+  tasks_ = std::move(round), next_ = 0;
+  changed_.notify_all();
+  run(lock, 0, [&] { rounds.share_round(shared_from_this()); });
+}
+
+bool Tasks::work() {
+  Lock lock(mutex_);
+  if (next_ < tasks_.size()) {
+    const size_t index = next_++;
+    const double seconds = run(lock, index, tasks_[index]);
+    cost_.seconds += seconds;
+  } else if (!can_plan()) {
+    return false;
+  }
+  while (can_plan()) plan(lock);
+  if (running_ == 0) changed_.notify_all();
   return true;
 }
 
+size_t Tasks::startable() {
+  const Lock lock(mutex_);
+  return tasks_.size() - next_ + can_plan();
+}
+
 void Tasks::cancel() {
-  std::lock_guard<std::mutex> lock(mutex_);
-  next_ = tasks_.size();
+  const Lock lock(mutex_);
+  if (!error_ && (rounds_ || next_ < tasks_.size())) {
+    error_ = std::make_exception_ptr(std::runtime_error("the reads were cancelled"));
+  }
+  next_ = tasks_.size(), rounds_ = nullptr;
 }
 
-bool Tasks::done() {
-  std::lock_guard<std::mutex> lock(mutex_);
-  return running_ == 0 && next_ == tasks_.size();
-}
-
-bool Tasks::idle(std::chrono::milliseconds timeout) {
-  std::unique_lock<std::mutex> lock(mutex_);
-  if (running_ == 0 || timeout.count() == 0) return running_ == 0;
-  return idle_.wait_for(lock, timeout, [&] { return running_ == 0; });
+bool Tasks::done(std::chrono::milliseconds timeout) {
+  Lock lock(mutex_);
+  const auto is_waiting_over = [&] { return running_ == 0 || next_ < tasks_.size(); };
+  if (timeout.count()) changed_.wait_for(lock, timeout, is_waiting_over);
+  return running_ == 0 && next_ == tasks_.size() && !rounds_;
 }
 
 }  // namespace h5feed

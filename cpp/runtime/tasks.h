@@ -5,6 +5,7 @@
 #include <condition_variable>
 #include <exception>
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <vector>
 
@@ -22,43 +23,62 @@ inline void publish_streamed() {
 #endif
 }
 
-class Tasks {
+// What some tasks took: bytes from files, and seconds on all threads together.
+struct Cost {
+  int64_t bytes = 0;
+  double seconds = 0, planning_seconds = 0;
+};
+
+// The tasks may come in rounds, where one round's values say what the next must read.
+class Tasks : public std::enable_shared_from_this<Tasks> {
  public:
-  // The tasks from number `late` on use what the others read, and so wait for those to end.
-  Tasks(std::vector<Task> tasks, size_t late) : tasks_(std::move(tasks)), late_(late) {}
+  // Its methods are called by the thread that ends a round, while no task is running.
+  struct Rounds {
+    // The tasks of the next round, or none if that was the last.
+    virtual std::vector<Task> plan_round() = 0;
+    // Invites other threads to work on that round.
+    virtual void share_round(std::shared_ptr<Tasks> tasks) = 0;
+    // Whether the round is so short that the thread that planned it should simply do it.
+    virtual bool is_short() const = 0;
 
-  size_t size() const { return tasks_.size(); }
+   protected:
+    ~Rounds() = default;
+  };
 
-  // Runs one task. Returns false if none was left to start.
+  explicit Tasks(std::vector<Task> tasks) : tasks_(std::move(tasks)) {}
+  // Planning the first round is the first task. `rounds` must last until the tasks are `done`.
+  explicit Tasks(Rounds& rounds) : rounds_(&rounds) {}
+
+  // How many threads could start on them now.
+  size_t startable();
+  // Runs one task. Returns false if none could be started.
   bool work();
-
-  // Drops the tasks that have not started.
+  // Drops the tasks that have not started, and all later rounds.
   void cancel();
-
-  // Waits until no task is in progress. Returns false if the time runs out first.
-  bool idle(std::chrono::milliseconds timeout = {});
-
-  // Whether no task is in progress or left to start.
-  bool done();
-
-  // Throws the error of the first task that failed, if any did. Call it once all have ended.
+  // Whether no task is in progress or still to come. It waits for so long, unless there is one to
+  // start.
+  bool done(std::chrono::milliseconds timeout = {});
+  // Throws the error of the first task that failed, if any did. Call these two once it is done.
   void rethrow() const {
     if (error_) std::rethrow_exception(error_);
   }
-
-  // The bytes that the tasks took from files, and their seconds. Call it once all have ended.
-  std::pair<int64_t, double> cost() const { return {bytes_, time_.count()}; }
+  const Cost& cost() const { return cost_; }
 
  private:
-  const std::vector<Task> tasks_;
-  const size_t late_;
+  using Lock = std::unique_lock<std::mutex>;
+
+  bool can_plan() const { return rounds_ && running_ == 0 && next_ == tasks_.size(); }
+  // Runs `body` without the lock, and returns its seconds. An error ends all the tasks.
+  template <class Body>
+  double run(Lock& lock, size_t index, const Body& body);
+  void plan(Lock& lock);
+
+  std::vector<Task> tasks_;
+  Rounds* rounds_ = nullptr;
   std::mutex mutex_;
-  std::condition_variable idle_;
-  size_t next_ = 0;
-  size_t running_ = 0, ended_ = 0;
-  size_t failed_ = 0;
-  int64_t bytes_ = 0;
-  std::chrono::duration<double> time_{};
+  std::condition_variable changed_;
+  size_t next_ = 0, running_ = 0, failed_ = 0;
+  Cost cost_;
   std::exception_ptr error_;
 };
 

@@ -69,6 +69,14 @@ ChunkCache::Chunk ChunkCache::get(const ChunkKey& key, const std::function<void(
   return chunk;
 }
 
+ChunkCache::Chunk ChunkCache::find(const ChunkKey& key) {
+  std::lock_guard<std::mutex> lock(mutex_);
+  const auto found = entries_.find(key);
+  if (found == entries_.end() || !found->second.chunk) return nullptr;
+  recent_.splice(recent_.begin(), recent_, found->second.place);
+  return found->second.chunk;
+}
+
 bool ChunkCache::contains(const ChunkKey& key) {
   std::lock_guard<std::mutex> lock(mutex_);
   return entries_.count(key) != 0;

@@ -41,6 +41,8 @@ class ChunkCache {
   // `load` runs with no lock held.
   Chunk get(const ChunkKey& key, const std::function<void(Scratch&)>& load);
 
+  // Null unless the chunk is there, and has been loaded.
+  Chunk find(const ChunkKey& key);
   bool contains(const ChunkKey& key);
 
   // Drops the chunks of one set of files.

@@ -31,7 +31,7 @@ void naming(const ChunkRead& chunk, Body body) {
   try {
     body();
   } catch (ReadError& error) {
-    error.site = {chunk.file, chunk.array, chunk.read, chunk.number};
+    error.site = {chunk.file, chunk.array, chunk.table, chunk.number};
     throw;
   }
 }

@@ -17,7 +17,7 @@ struct ChunkRead {
   int64_t stored_size;
   uint32_t word;
   int32_t file, array;
-  int64_t number, read;
+  int64_t number, table;
   int64_t decoding_cost;
   std::vector<Range> uses;  // with offsets into the decoded chunk
 

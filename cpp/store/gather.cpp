@@ -3,17 +3,14 @@
 #ifdef __linux__
 
 #include <sys/resource.h>
-#include <sys/uio.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <chrono>
 #include <utility>
 
-#include "store/guard.h"
 #include "runtime/bytes.h"
 #include "runtime/tasks.h"
+#include "store/guard.h"
 
 namespace h5feed {
 namespace {
@@ -21,12 +18,9 @@ namespace {
 constexpr int kGroup = 256;  // few enough that what is prefetched is still in the CPU's cache
 constexpr int64_t kPrefetched = 512;
 constexpr int kRangesAhead = 8;
-constexpr int64_t kStaged = 256 << 10;
 // Above this size, pread is as fast as memcpy, and does not have to map each page first. Only a
-// copy that streams its output past the CPU's cache is faster, which the kernel's copies do not.
+// copy that streams its output past the CPU's cache is faster.
 constexpr int64_t kMaxGathered = 256 << 10;
-
-std::atomic<bool> refused{false};
 
 // Whether this thread has waited for the disk in a page fault since it last asked.
 bool waited_for_disk() {
@@ -34,15 +28,6 @@ bool waited_for_disk() {
   rusage usage;
   if (getrusage(RUSAGE_THREAD, &usage) != 0) return false;
   return std::exchange(seen, usage.ru_majflt) != usage.ru_majflt;
-}
-
-void append(iovec* parts, int& count, const std::byte* start, int64_t size) {
-  iovec* last = count ? &parts[count - 1] : nullptr;
-  if (last && static_cast<std::byte*>(last->iov_base) + last->iov_len == start) {
-    last->iov_len += size_t(size);
-  } else {
-    parts[count++] = {const_cast<std::byte*>(start), size_t(size)};
-  }
 }
 
 // A prefetch never faults, and lets the cache misses of many rows overlap.
@@ -61,64 +46,17 @@ void copy_here(const std::byte* base, const Range* begin, const Range* end) {
   }
 }
 
-// Delivers up to kGroup ranges, in as few system calls as the staging buffer allows.
-bool copy_in_kernel(const std::byte* base, const Range* begin, const Range* end) {
-  // The kernel pins the pages of each destination, which costs far more than a second copy of a
-  // small range. So ranges go straight to the output only where they follow one another.
-  int64_t breaks = 0, wanted = 0;
-  bool direct = true;
-  for (const Range* range = begin; range < end; ++range) {
-    if (range->box->sparse()) return false;
-    direct = direct && range->box->direct();
-    breaks += direct && range > begin && range->target() != range[-1].target() + range[-1].size;
-    wanted += range->size;
-  }
-  direct = direct && breaks * 4096 <= wanted;
-  thread_local Scratch scratch;
-  std::byte* const stage = direct ? nullptr : scratch.reserve(kStaged + kMaxRange);
-
-  while (begin < end) {
-    iovec sources[kGroup], targets[kGroup];
-    int source_count = 0, target_count = 0;
-    int64_t total = 0;
-    const Range* stop = begin;
-    for (; stop < end && (direct || total < kStaged); ++stop) {
-      prefetch(base, *stop);
-      append(sources, source_count, base + stop->offset, stop->size);
-      append(targets, target_count, direct ? stop->target() : stage + total, stop->size);
-      total += stop->size;
-    }
-    const ssize_t moved = process_vm_writev(getpid(), sources, (unsigned long)source_count, targets,
-                                            (unsigned long)target_count, 0);
-    if (moved != total) {
-      if (moved < 0 && errno != EFAULT && errno != ENOMEM && errno != EINTR) refused = true;
-      return false;
-    }
-    for (const std::byte* bytes = stage; !direct && begin < stop; bytes += begin++->size) {
-      begin->deliver(bytes);
-    }
-    begin = stop;
-  }
-  return true;
-}
-
 }  // namespace
 
-bool can_gather() { return !refused.load(std::memory_order_relaxed); }
+bool can_gather() { return true; }
 
 int64_t gather(Descriptor& file, const Range* const first, const Range* end, Warmth& warmth) {
-  if (!warmth.warm() || !can_gather()) return 0;
+  if (!warmth.warm()) return 0;
   int64_t reads = 0;
-  bool any_large = false;
   for (const Range* range = first; range < end; ++range) {
     reads += range->box->reads();
     if (!range->box->direct()) continue;
-    if (range->size > kMaxGathered) {
-      if (!range->streams()) return 0;
-      any_large = true;
-    } else if (end - first == 1) {
-      return 0;
-    }
+    if (range->size > kMaxGathered ? !range->streams() : end - first == 1) return 0;
   }
   const std::byte* const base = file.mapping(reads);
   const Range* begin = first;
@@ -139,9 +77,7 @@ int64_t gather(Descriptor& file, const Range* const first, const Range* end, War
       touched += size;
     }
     const auto started = std::chrono::steady_clock::now();
-    const Guarded copy = guarded([&] { copy_here(base, begin, stop); });
-    if (copy == Guarded::faulted) break;
-    if (copy == Guarded::unavailable && (any_large || !copy_in_kernel(base, begin, stop))) break;
+    if (!guarded([&] { copy_here(base, begin, stop); })) break;
     begin = stop;
     bytes_read += touched;
     const std::chrono::nanoseconds took = std::chrono::steady_clock::now() - started;

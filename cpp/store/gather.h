@@ -1,7 +1,7 @@
 // Cached ranges, copied from a mapping of the file without a system call for each.
 //
 // A plain memcpy would die of SIGBUS if the file shrank, so the copy runs under a guard. Where
-// there can be none, the kernel copies, by process_vm_writev to this process, and reports an error.
+// there can be none, `pread` does the work.
 #pragma once
 
 #include "convert/box.h"
@@ -10,7 +10,7 @@
 
 namespace h5feed {
 
-// False off Linux, and once the system has refused to copy in place of the guard.
+// False off Linux.
 bool can_gather();
 
 // Delivers ranges from `begin` on, if a mapping is the faster way to, and returns how many. It

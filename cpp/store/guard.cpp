@@ -76,21 +76,21 @@ bool armed() {
 
 }  // namespace
 
-Guarded guarded(void (*body)(const void*), const void* argument) {
+bool guarded(void (*body)(const void*), const void* argument) {
   install();
   sigjmp_buf buffer;
-  if (!armed() || pthread_setspecific(landing, &buffer) != 0) return Guarded::unavailable;
+  if (!armed() || pthread_setspecific(landing, &buffer) != 0) return false;
   // A handler starts with the default floating-point modes, and only returning would undo that.
   std::fenv_t modes;
   std::fegetenv(&modes);
   if (sigsetjmp(buffer, 0) != 0) {
     pthread_setspecific(landing, nullptr);
     std::fesetenv(&modes);
-    return Guarded::faulted;
+    return false;
   }
   body(argument);
   pthread_setspecific(landing, nullptr);
-  return Guarded::done;
+  return true;
 }
 
 }  // namespace h5feed

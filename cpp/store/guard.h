@@ -7,14 +7,13 @@
 
 namespace h5feed {
 
-enum class Guarded { done, faulted, unavailable };
-
-// Does not call `body` if the signal is blocked on this thread, or has another handler by now.
-// A fault abandons `body` without unwinding, so it must own nothing, hold no lock and not throw.
-Guarded guarded(void (*body)(const void*), const void* argument);
+// Returns whether `body` ran to its end. It is not called if the signal is blocked on this thread,
+// or has another handler by now. A fault abandons `body` without unwinding, so it must own nothing,
+// hold no lock and not throw.
+bool guarded(void (*body)(const void*), const void* argument);
 
 template <class Body>
-Guarded guarded(const Body& body) {
+bool guarded(const Body& body) {
   return guarded([](const void* each) { (*static_cast<const Body*>(each))(); }, &body);
 }
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "store/chunk_cache.h"
 #include "runtime/error.h"
+#include "store/chunk_cache.h"
 
 namespace h5feed {
 namespace {

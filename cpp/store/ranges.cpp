@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <utility>
 
-#include "store/gather.h"
 #include "runtime/bytes.h"
 #include "runtime/error.h"
 #include "runtime/overlap.h"
+#include "store/gather.h"
 
 namespace h5feed {
 namespace {
@@ -58,8 +58,8 @@ void append_dense(const Range& range, std::vector<Range>& ranges) {
 // threads, because hints do nothing on much cluster storage.
 class Reader {
  public:
-  Reader(Files& files, Warmth& warmth, int64_t read)
-      : files_(files), warmth_(warmth), read_(read) {}
+  Reader(Files& files, Warmth& warmth, int64_t table)
+      : files_(files), warmth_(warmth), table_(table) {}
 
   // All the ranges are in one file.
   void read(Range* begin, Range* end) {
@@ -107,7 +107,7 @@ class Reader {
     try {
       return body();
     } catch (ReadError& error) {
-      error.site = {range.file, range.array, read_};
+      error.site = {range.file, range.array, table_};
       throw;
     }
   }
@@ -155,7 +155,7 @@ class Reader {
 
   Files& files_;
   Warmth& warmth_;
-  const int64_t read_;
+  const int64_t table_;
   std::list<std::vector<Range>> dense_;
   bool uncached_ = false, last_waited_ = false;
   std::vector<std::pair<std::shared_ptr<Descriptor>, std::vector<Span>>> waiting_;
@@ -163,12 +163,12 @@ class Reader {
 
 }  // namespace
 
-void read_ranges(Files& files, Range* begin, Range* end, Warmth& warmth, int64_t read) {
+void read_ranges(Files& files, Range* begin, Range* end, Warmth& warmth, int64_t table) {
   const auto end_of_file = [end](Range* first) {
     return std::find_if(first, end,
                         [first](const Range& each) { return each.file != first->file; });
   };
-  Reader reader(files, warmth, read);
+  Reader reader(files, warmth, table);
   while (begin < end && !files.slow(warmth)) {
     Range* const stop = end_of_file(begin);
     reader.read(std::exchange(begin, stop), stop);
@@ -178,7 +178,7 @@ void read_ranges(Files& files, Range* begin, Range* end, Warmth& warmth, int64_t
   if (!borders.empty()) {
     borders.push_back(end);
     overlap(borders.size() - 1, files.depth(warmth), [&](size_t i) {
-      Reader own(files, warmth, read);
+      Reader own(files, warmth, table);
       own.read(borders[i], borders[i + 1]);
       own.finish();
     });

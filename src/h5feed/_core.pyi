@@ -9,10 +9,18 @@ from numpy.typing import NDArray
 _Integers = NDArray[np.int64]  # always C-contiguous
 
 class Fault(Exception):
-    """A read failed. The arguments are kind, detail, errno, array, chunk and read.
+    """A read failed. The arguments are kind, detail, errno, array, chunk and table.
 
-    The kinds are 0 system, 1 changed, 2 truncated and 3 damaged. An unknown number is -1.
+    The kinds are 0 system, 1 changed, 2 truncated, 3 damaged and 4 invalid. An unknown number is
+    -1.
     """
+
+class Misfit(Exception):
+    """A value did not fit the type that it was cast to."""
+
+class ShapeError(Exception):
+    """A sample does not suit a compiled transform. The arguments are the numbers of the field, of
+    the transform and of the sample in its batch, and the sample's shape."""
 
 class Files:
     """Numbered files. Each row of `identities` is an inode, a size and an mtime in nanoseconds."""
@@ -30,31 +38,28 @@ class Files:
     def duplicate(self, file: int, /) -> int:
         """A descriptor for the file, which the caller must close."""
 
+    def find_decoded(self, file: int, address: int, size: int, /) -> NDArray[np.uint8] | None:
+        """What `keep_decoded` put into the chunk cache, if it is still there."""
+
+    def keep_decoded(self, file: int, address: int, values: NDArray[np.uint8], /) -> None: ...
     def forget_chunks(self) -> None: ...
     def close(self) -> None: ...
 
 class Table:
     """Layouts, as read/table.py describes them, or one array in memory. It borrows the arrays.
 
-    An encoding is (storage, itemsize, ndim, fortran, chunk shape, filters, fill, skip, bytewise,
-    heap base, packing, has CRC). A packing is a `Packing` of layout/decoding.py, or None.
-    With `resident`, contiguous arrays are kept whole in the chunk cache.
+    Errors name a table by its `number`. With `resident`, contiguous arrays are kept whole in the
+    chunk cache.
     """
 
     @overload
     def __init__(self, values: NDArray[Any], packing: Any, /) -> None: ...
     @overload
     def __init__(
-        self, offsets: _Integers, columns: NDArray[Any], values: NDArray[Any], width: int, /
-    ) -> None:
-        """One CSR matrix. A read of it waits for the others, which may fill `columns` and
-        `values`."""
-
-    @overload
-    def __init__(
         self,
+        number: int,
         files: Files,
-        encodings: list[tuple[Any, ...]],
+        encodings: tuple[Any, ...],
         arrays: _Integers,
         chunks: _Integers,
         memory: NDArray[np.uint8],
@@ -67,47 +72,82 @@ class Table:
 class Pool:
     """Threads that start on demand, and leave when they are idle or the pool is dropped."""
 
-class Reads:
-    """Reads that finish together. Dropping them cancels what has not started, and never waits.
+class Ticket:
+    """Reads that finish together. Dropping it cancels what has not started, and never waits."""
 
-    `wait` and `run` return whether a value did not fit the type that it was cast to.
-    """
+    def start(self, pool: Pool, threads: int, ahead: bool, /) -> None:
+        """Lets so many threads work on it: at once if `ahead`, and otherwise during a long wait."""
 
-    def add(self, table: Table, /, *read: Any) -> None:
-        """Plans a read. The arguments are the fields of `Read` in read/read.py."""
+    def wait(self) -> list[dict[str, Any]]:
+        """Works until it is done, or returns the reads that Python has to do before `resume`.
 
-    def locate(
-        self,
-        table: Table,
-        arrays: int | _Integers,
-        elements: NDArray[Any],
-        unit: int,
-        runs: _Integers,
-        /,
-    ) -> None:
-        """Plans the lookup of variable-length values, whose elements other reads here will fetch.
-
-        The first row of `runs` gets their addresses, and the second their lengths in `unit` bytes.
+        After an interrupt, a ticket that was started ahead runs on, and any other has stopped.
         """
 
-    def done(self) -> bool:
-        """Whether the reads were started and have ended, so that `wait` would return at once."""
+    def resume(self) -> None: ...
+    def cost(self) -> tuple[int, float, float]:
+        """The bytes that it took from files, and its seconds of reading and of planning."""
+
+class BatchTicket(Ticket):
+    def arrays(self, fields: list[int], /) -> list[NDArray[Any]]:
+        """The only buffer of each of these fields."""
+
+    def pieces(self, field: int, /) -> list[dict[str, Any]]:
+        """The members of each `Piece` of batch/assembly.py."""
+
+class Program:
+    """Each dataset's `Grid`, and for each field a list of batch/program.py's `_BoundPlan`."""
+
+    def __init__(self, grids: list[Any], fields: list[list[Any]], /) -> None: ...
+    def submit(
+        self,
+        numbers: _Integers,
+        draws: NDArray[np.float64] | None,
+        lengths: _Integers | None,
+        buffers: list[list[NDArray[Any]]] | None,
+        /,
+    ) -> BatchTicket:
+        """Planning is the ticket's first task. It takes its own buffers for a field that has none.
+
+        `draws` and `lengths` are those of `Draws` in transforms/draws.py.
+        """
 
     def slow(self) -> bool:
-        """Whether the reads were started on storage that has made earlier ones wait for long."""
+        """Whether the storage made the latest batch wait for long."""
 
-    def start(self, pool: Pool, threads: int, /) -> None: ...
-    def wait(self) -> bool:
-        """Works on the started reads until they are done. An interrupt leaves them running."""
+class IndexMap:
+    """The members are those in cpp/program/index.h."""
 
-    def run(self, pool: Pool, threads: int, /) -> bool:
-        """Starts the reads and waits for them. When it raises, nothing is writing any more."""
+    def __init__(
+        self,
+        place: str,
+        length: int,
+        chosen: _Integers | None = None,
+        start: int = 0,
+        step: int = 1,
+        inners: Sequence[IndexMap] = (),
+        first_numbers: Sequence[int] = (),
+    ) -> None: ...
+    def numbers(self, indices: Any, /) -> _Integers | None:
+        """None unless the indices are packed int64, or a list of ints."""
 
-    def cost(self) -> tuple[int, float]:
-        """The bytes that the finished reads took from files, and the seconds of all their tasks."""
+def plan_reads(reads: list[Any], tables: list[Table], /) -> Ticket:
+    """Takes each `Read` of read/read.py with its table. Its label is its place in the list."""
+
+def plan_runs(table: Table, arrays: int | _Integers, rows: _Integers, runs: _Integers, /) -> Ticket:
+    """Finds ragged rows. The first row of `runs` gets their starts, and the second their
+    lengths."""
+
+def plan_values(
+    table: Table, arrays: int | _Integers, elements: NDArray[Any], unit: int, runs: _Integers, /
+) -> Ticket:
+    """The same for variable-length values, whose lengths count in `unit` bytes."""
+
+def find_samples(grid: Any, numbers: _Integers, /) -> tuple[_Integers, _Integers]:
+    """Each sample's entry, and a row of positions for each sample axis."""
 
 def release_abandoned(*ignored: Any) -> None:
-    """Frees the buffers of dropped reads, if their last task has ended by now."""
+    """Frees the buffers of dropped tickets, if their last task has ended by now."""
 
 def take_buffer(size: int, /) -> NDArray[np.uint8]:
     """Memory that comes back for reuse when the last view of it dies."""
@@ -115,9 +155,8 @@ def take_buffer(size: int, /) -> NDArray[np.uint8]:
 def map_shared(descriptor: int, size: int, /) -> NDArray[np.uint8]:
     """A writable mapping of a file, which lasts until the last view of it dies."""
 
-def copy_to_row(rows: NDArray[Any], row: int, source: NDArray[Any] | int, /) -> None:
-    """Fills a row with the bytes of an array, or with those at an address that the caller vouches
-    for. If `rows` is large, they are written past the CPU's cache."""
+def copy_to_row(rows: NDArray[Any], row: int, values: NDArray[Any], /) -> None:
+    """If `rows` is large, the values are written past the CPU's cache."""
 
 def moments(values: NDArray[Any], /) -> NDArray[np.float64]:
     """A row of `Moments` (see cpp/convert/moments.h) for each position on the second axis."""

@@ -11,7 +11,6 @@ import pytest
 
 import h5feed
 from builders import npy, write_zip
-from h5feed.samples.index import Samples
 from h5feed.samples.rows import RowIndex
 from oracle import assert_same, numbers, patch, run_python, write_h5
 
@@ -180,7 +179,8 @@ def test_bench_times_every_reader(cli, slow, tmp_path, monkeypatch, source):
 
 
 def test_bench_stops_at_a_wrong_value(cli, train, monkeypatch):
-    monkeypatch.setattr(RowIndex, "samples", lambda self, i: Samples(len(i), 0, i * 0, i))
+    grid = RowIndex.grid
+    monkeypatch.setattr(RowIndex, "grid", lambda self: grid(self)._replace(strides=(0,)))
     result = cli("bench", train.path, "x")
     assert result.code == 1
     assert "wrong values" in result.err

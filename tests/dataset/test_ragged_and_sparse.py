@@ -51,8 +51,7 @@ def test_bad_offsets_fail_only_their_own_batch(tmp_path, native, dtype, last):
     ds = RowDataset(path, Field("x", offsets="offsets", transform=Pad()), native=native)
     batches = iter(Loader(ds, batch_sampler=[[0], [1], [0]]))
     assert next(batches).tolist() == [[0, 1]]
-    words = "says that row 1 runs from 2" if offsets[2] < 2**63 else "has a value in row 1"
-    with pytest.raises((FormatError, ValueError), match=rf'a\.h5: "(offsets|x)" {words}'):
+    with pytest.raises(FormatError, match=r'a\.h5: "offsets" says that row 1 runs from 2'):
         next(batches)
     assert next(batches).tolist() == [[0, 1]]
 

@@ -130,8 +130,8 @@ def test_ranks_may_start_together(tmp_path, cache):
 
 def test_a_slow_scan_shows_progress_only_on_a_terminal(train):
     script = (
-        "import sys; from h5feed.index import index, progress, scan; progress._PATIENCE = 0;"
-        "scan.scan(index.IndexQuery([[sys.argv[1]]], '*', [index.IndexField('.')], True))"
+        "import sys; from h5feed.scan import query, progress, scan; progress._PATIENCE = 0;"
+        "scan.scan(query.IndexQuery([[sys.argv[1]]], '*', [query.IndexField('.')], True))"
     )
     command, environment = (
         [sys.executable, "-c", script, train.path],

@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import pickle
+import threading
 
 import h5py
 import numpy as np
@@ -99,7 +100,7 @@ def test_requests_that_wait_overlap_and_keep_their_order():
 
     def request(number):
         waiting.time.sleep(0.002)
-        threads.add(waiting.threading.get_ident())
+        threads.add(threading.get_ident())
         return 1 / (number - 90)
 
     assert waiting.map_requests(request, range(90)) == list(1 / (np.arange(90) - 90))

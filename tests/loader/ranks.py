@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from h5feed import BlockShuffleSampler, Field, Loader, RowDataset
-from h5feed.read.reads import Reads
+from h5feed.batch.batch import Batch
 
 framework, path = sys.argv[1], Path(sys.argv[2])
 ds = RowDataset(path, "y")
@@ -18,12 +18,12 @@ negated = RowDataset(path, Field("y", transform=torch.neg))
 reads = []
 
 
-def counted(self, create=Reads.__init__):
+def counted(self, *arguments, create=Batch.__init__):
     reads.append(None)
-    create(self)
+    create(self, *arguments)
 
 
-Reads.__init__ = counted
+Batch.__init__ = counted
 
 
 def plain(loader):

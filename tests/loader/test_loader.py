@@ -118,8 +118,8 @@ def test_subsets_and_concatenations_keep_the_fast_path(train, tmp_path, field, m
     a, b, c = (RowDataset(path, (field, Origin("file")), native=native) for path, native in paths)
     ds = Subset(ConcatDataset([random_split(a, [0.5, 0.5])[0], b + c]), torch.arange(-100, 20))
     assert_like_dataloader(ds, ARGUMENTS["shuffled"])
-    monkeypatch.setattr("h5feed.batch.batch.samples_of", None)
-    monkeypatch.setattr("h5feed.dataset.datasets.sample_of", None)
+    monkeypatch.setattr("h5feed.batch.batch.as_samples", None)
+    monkeypatch.setattr("h5feed.dataset.datasets.as_sample", None)
     assert len(list(Loader(ds, 10, shuffle=True))) == 12
 
 

@@ -71,14 +71,6 @@ ssize_t preadv64v2(int fd, const struct iovec* parts, int count, off64_t offset,
   return REAL(preadv64v2)(fd, fault("short") ? &half : parts, count, offset, flags);
 }
 
-ssize_t process_vm_writev(pid_t pid, const struct iovec* from, unsigned long sources,
-                          const struct iovec* to, unsigned long targets, unsigned long flags) {
-  if (fault("EIO")) return FAIL(EFAULT);
-  if (fault("no-gather")) return FAIL(EPERM);
-  return REAL(process_vm_writev)(pid, from, fault("short") ? sources / 2 : sources, to, targets,
-                                 flags);
-}
-
 int posix_fadvise64(int fd, off64_t offset, off64_t size, int advice) {
   if (advice == POSIX_FADV_WILLNEED && ++prefetched > longest_prefetch) {
     longest_prefetch = prefetched;

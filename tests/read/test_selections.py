@@ -60,9 +60,7 @@ def test_any_start_length_and_step_on_every_axis(data, shape, native):
     out = np.full(bounds[-1], np.nan, "f4")
     with tempfile.TemporaryDirectory() as folder:
         path = write_h5(Path(folder, "a.h5"), {"x": x}, chunks=chunks, compression=compression)
-        table = RowDataset(path, native=native)._contents.fields[0].table
+        table = RowDataset(path, native=native)._plan.readings[0].table
         outputs = ((out, Cast(fill=np.array([FILL], "f4"))),)
-        reads = Reads()
-        reads.add(Read(table, x.dtype, COUNT, 0, selection, outputs, bounds[:-1]))
-        reads.finish()
+        Reads().run([Read(table, x.dtype, COUNT, 0, selection, outputs, bounds[:-1])])
     np.testing.assert_array_equal(out, np.concatenate(expected))

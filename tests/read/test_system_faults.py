@@ -62,7 +62,6 @@ def run(tmp_path_factory):
         "uncached",
         "uncached no-fadvise",
         "no-guard short",
-        "no-guard no-gather",
         "no-mmap",
         "no-memfd",
         "no-locks",
@@ -89,17 +88,17 @@ sys.exit(os.wait()[1] != 0)
     assert run(script, fault) == "True\n"
 
 
-def test_a_worker_needs_no_kernel_copy_after_its_parent_has_read(run):
+def test_a_worker_copies_from_the_mapping_after_its_parent_has_read(run):
     """torch gives each worker a SIGBUS handler of its own, in place of the inherited one."""
     script = """
 import torch
-def with_kernel_copies(batch):
+def with_system_reads(batch):
     return torch.stack(batch), ctypes.c_long.in_dll(ctypes.CDLL(None), "injected").value
 ds = h5feed.RowDataset(f"{folder}/plain.h5")
 for _ in range(3):
     ds[rows]
-os.environ["FAULT"] = "no-gather"
-options = {"batch_sampler": [rows] * 3, "num_workers": 1, "collate_fn": with_kernel_copies}
+os.environ["FAULT"] = "no-nowait"
+options = {"batch_sampler": [rows] * 3, "num_workers": 1, "collate_fn": with_system_reads}
 for batch, copies in torch.utils.data.DataLoader(ds, **options):
     print(np.array_equal(batch, x[rows]), copies)
 """
@@ -244,7 +243,7 @@ for pattern in ("part_*[02468].h5", "part_*[13579].h5"):
     for cache in (False, True):
         os.environ["FAULT"] = ""
         ds = h5feed.RowDataset(f"{folder}/{pattern}", h5feed.Field("x", cache=cache))
-        ds._contents.fields[0].table.files.core.close()
+        ds._plan.readings[0].table.files.core.close()
         os.environ["FAULT"], most.value = "slow-opens", 0
         assert np.array_equal(ds[:], x["1" in pattern : 64 : 2])
         print(most.value)

@@ -165,7 +165,7 @@ class Array(Lazy):
                 if small and self._shape:
                     return self._few_rows(0, self._shape[0])
         except _core.Fault as fault:
-            raise explain(fault, self._table) from None
+            raise explain(fault) from None
         except TypeError:  # a slice of floats, for which `read` has the message
             pass
         return self.read(index)

@@ -1,4 +1,4 @@
-"""The batch: the reads of some samples, and their assembly.
+"""The batch: a ticket for some samples, and their assembly.
 
 Indexing a dataset, `__getitems__`, the loader's threads and its workers all use this one class.
 """
@@ -6,282 +6,274 @@ Indexing a dataset, `__getitems__`, the loader's threads and its workers all use
 from __future__ import annotations
 
 import functools
-import time
+import itertools
+import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from time import perf_counter
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from ..dataset.bound_fields import BoundField
-from ..dataset.build import Contents
-from ..dataset.joint_read import read_jointly
-from ..dataset.misfits import explain_misfit
-from ..dataset.transformed_field import TransformedField
+from .. import _core
 from ..errors import CastError, add_note, call_user
-from ..fields.stacks import Assemble, Stack, interleave
-from ..layout.selection import Integers, groups
+from ..layout.selection import Integers
+from ..read.blocks import started
+from ..read.read import Output
 from ..read.reads import Reads
-from ..samples.index import Samples, as_indices
-from ..storage.fork import lazy
-from ..transforms.draws import NO_DRAWS, Draws
+from ..samples.index import Samples
+from ..tensors import as_numpy, tensor_of
+from ..transforms.draws import Draws, uniform
+from ..transforms.steps import SampleType
 from . import memory
-from .collate import Handover, collate_ragged, offer, stacks_as_usual
+from .assembly import Context, Piece, assemble, collated, values_of
+from .collate import LastCollate, collate_ragged, offer, stacks_as_usual
 from .collector import Collector
-from .structure import batch_of, samples_of
+from .misfits import explain_misfit
+from .program import DatasetPlan, Program
+from .structure import as_batch, as_sample, as_samples, build
 
 _MOST_NOTED = 4
+_FIRST = operator.itemgetter((0, ...))
 
 Collate = Callable[[list[Any]], Any]
+# Each dataset's `transform` of whole samples, or None if no dataset has one.
+Transforms = Sequence[Callable[[Any], Any] | None] | None
 
 
-class _Dataset(Protocol):
-    transform: Callable[[Any], Any] | None
-    _contents: Contents
+def _fails(plan: DatasetPlan, numbers: Integers) -> bool:
+    batch = Batch(Program([plan]), numbers, memory.private)
+    batch.explains_misfits = False
+    try:
+        batch.finish()
+    except CastError:
+        return True
+    return False
 
 
-class _Part(NamedTuple):
-    """The samples of a batch that come from one dataset."""
-
-    dataset: _Dataset
-    samples: Samples
-    slots: Any  # their places in the batch; None if they are all of it
-
-
-class FlatDataset:
-    """Some h5feed datasets end to end, and the position among them that each sample number means.
-
-    This is all that remains of any nesting of `Subset` and `ConcatDataset`: see flatten.py.
-    """
-
-    def __init__(
-        self,
-        datasets: Sequence[_Dataset],
-        positions: Callable[[Any], Integers] | None = None,
-        in_order: bool = True,
-    ) -> None:
-        self.datasets = datasets
-        self.contents = [dataset._contents for dataset in datasets]
-        self.stages = [each.stage for each in self.contents if each.stage]
-        self.in_order = in_order  # whether the positions are known to rise with the sample numbers
-        self._positions = positions
-        widths = [each.draws for each in self.contents if each.draws is not None]
-        self.draws = max(widths, default=None)  # as in `Contents`
-
-    def tend_stages(self) -> None:
-        for stage in self.stages:
-            stage.tend()
-
-    def positions(self, indices: Any) -> Integers:
-        if self._positions:
-            return self._positions(indices)
-        return as_indices(indices, self.contents[0].index.length, self.contents[0].place)
-
-    @lazy
-    def firsts(self) -> Integers:
-        """The position at which each dataset starts, and then their total length."""
-        return np.cumsum([0, *(each.index.length for each in self.contents)])
-
-    def split(self, indices: Any) -> list[_Part]:
-        positions = self.positions(indices)
-        if len(self.datasets) == 1 or not len(positions):
-            return [_Part(self.datasets[0], self.contents[0].index.samples(positions), None)]
-        return [
-            _Part(
-                self.datasets[n],
-                self.contents[n].index.samples(positions[slots] - self.firsts[n]),
-                slots,
-            )
-            for n, slots in groups(self.firsts.searchsorted(positions, "right") - 1)
-        ]
-
-    @property
-    def alike(self) -> bool:
-        """Whether all samples have the same structure and types, so that they can be stacked."""
-        return len(self.contents) == 1 or self._alike
-
-    @lazy
-    def _alike(self) -> bool:
-        # With transforms, fields of different types are joined too, so that `Pad` sees them all.
-        kinds = [
-            (each.structure, self.draws is None and [field.outcome for field in each.fields])
-            for each in self.contents
-        ]
-        return all(kind == kinds[0] for kind in kinds)
-
-    @lazy
-    def varies(self) -> list[bool]:
-        """For each field, whether its shape differs between samples."""
-        if any(each.structure != self.contents[0].structure for each in self.contents):
-            return []
-        fields = zip(*(each.fields for each in self.contents), strict=True)
-        shapes = [{field.shape for field in same if field.shape_is_known} for same in fields]
-        return [len(each) > 1 or None in each for each in shapes]
-
-    @property
-    def fields(self) -> list[BoundField]:
-        return [field for each in self.contents for field in each.fields]
-
-    @property
-    def untouched(self) -> bool:
-        """Whether no dataset has a `transform` of whole samples."""
-        return [dataset.transform for dataset in self.datasets].count(None) == len(self.datasets)
-
-    @lazy
-    def may_draw(self) -> bool:
-        """Whether a field has a random transform, or one of the user's that might call one."""
-        return bool(self.draws) or any(field.runs_transforms for field in self.fields)
-
-    @lazy
-    def sample_bytes(self) -> int:
-        """Roughly the memory that reading a sample takes, at most."""
-        return max(sum(field.sample_bytes for field in each.fields) for each in self.contents)
-
-    def stacks_for(self, collate: Collate) -> bool:
-        """Whether the buffers of a batch are already what `collate` would make of its samples."""
-        return collate is default_collate and self.untouched and self.alike and stacks_as_usual()
-
-
-class Batch:
-    """Creating a batch draws its random numbers and plans its reads. `reads.start` may then run
-    them ahead of time.
+class Batch(Reads):
+    """Creating a batch draws its random numbers and submits it. `start` may then have the core's
+    threads plan and read it ahead of time.
 
     `finish` waits for the reads and runs the fields' transforms, and may be called on any thread.
     The methods that give the result call it if nobody has, and they run the dataset's `transform`
     and the `collate_fn`.
     """
 
-    def __init__(self, flat: FlatDataset, indices: Any, allocate: memory.Allocate) -> None:
-        self.reads = Reads()
-        self._flat, self._parts, self._for_result = flat, flat.split(indices), allocate
+    explains_misfits = True
+    field_seconds = sample_seconds = 0.0  # in the two kinds of transform
+    _is_started = _is_read = False
+    _draws: Draws | None = None
+    _stacks: list[Any] | None = None
+    _parts: dict[int, tuple[Integers, Samples]] | None = None
+
+    def __init__(
+        self,
+        program: Program,
+        numbers: Integers,
+        allocate: memory.Allocate,
+        transforms: Transforms = None,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        self._program, self._numbers, self.transforms = program, numbers, transforms
+        self.count, self._for_result = len(numbers), allocate
         # A dataset's `transform` may return a view that torch does not know to be of pinned memory.
-        self._allocate = (
-            allocate if allocate is memory.private or flat.untouched else memory.private
+        self._allocate = memory.private if transforms else allocate
+        if program.stagings:
+            program.tend_stagings()
+        values = lengths = buffers = None
+        if program.draws:
+            values = uniform(self.count, program.draws, generator)
+            lengths = np.full(values.shape, -1) if program.shares_draws else None
+            self._draws = Draws(values, lengths)
+        if self._allocate is not memory.private:  # otherwise the core takes its own
+            buffers = [
+                [allocate((self.count, *shape), dtype) for shape, dtype in field.buffers]
+                for field in program.fields
+            ]
+        self._ticket = program.core.submit(numbers, values, lengths, buffers)
+
+    def start(self, pool: _core.Pool, threads: int) -> None:
+        self._is_started = True
+        self._ticket.start(pool, threads, True)
+
+    def _context(self) -> Context:
+        return Context(self._program, self._numbers, self._draws, self._allocate)
+
+    def _pieces(self, field: int) -> list[Piece]:
+        return [Piece(**each) for each in self._ticket.pieces(field)]
+
+    def _outputs(self, label: int, output: int) -> tuple[np.dtype[Any], tuple[Output, ...]]:
+        """For a read that the core leaves to Python."""
+        variants = self._program.variants
+        variant, field, _, _ = variants[label]
+        piece = next(each for each in self._pieces(field) if variants[each.label][3] == output)
+        size = sum(map(math.prod, piece.shapes)) * (
+            len(piece.slots) if len(piece.shapes) == 1 else 1
         )
-        if flat.stages:
-            flat.tend_stages()
-        self.size = 0
-        for part in self._parts:
-            self.size += part.samples.size
-        self.field_seconds = self.sample_seconds = 0.0  # in the two kinds of transform
-        self._stacks: list[list[Stack]] | None = None
-        draws = Draws.make(self.size, flat.draws) if flat.draws else NO_DRAWS
-        # There is one list of fields for the whole batch or, if they differ, one for each part.
-        if len(flat.datasets) == 1:
-            self._assemble = [self._read(self._parts[0], draws)]
-        elif flat.alike:
-            self._assemble = [[self._join(n, draws) for n in range(len(flat.varies))]]
-        else:
-            self._assemble = [self._read(part, draws.take(part.slots)) for part in self._parts]
+        outputs = (
+            x.outputs(buffer.reshape(size, *x.shape))
+            for x, buffer in zip(variant.targets, piece.buffers, strict=True)
+        )
+        return variant.dtype, tuple(itertools.chain.from_iterable(outputs))
 
-    def _read(self, part: _Part, draws: Draws) -> list[Assemble]:
-        samples, reads, allocate = part.samples, self.reads, self._allocate
-        return [
-            read_jointly([(field, samples, None)], draws, field.shape is None, reads, allocate)
-            if field.reads_first or field.default or type(field) is TransformedField
-            else field.read(samples, reads, allocate)
-            for field in part.dataset._contents.fields
-        ]
-
-    def _join(self, number: int, draws: Draws) -> Assemble:
-        """Reads one field of several datasets into one stack."""
-        parts = [(part.dataset._contents.fields[number], *part[1:]) for part in self._parts]
-        return read_jointly(parts, draws, self._flat.varies[number], self.reads, self._allocate)
-
-    def _explained(self, error: CastError) -> CastError:
-        found = (explain_misfit(part.dataset._contents, part.samples) for part in self._parts)
+    def _explain_misfit(self, error: CastError) -> CastError:
+        parts = self._program.split(self._numbers).items() if self.explains_misfits else ()
+        found = (
+            explain_misfit(self._program.plans[n], samples.numbers, _fails)
+            for n, (_, samples) in parts
+        )
         return next(filter(None, found), error)
+
+    def _explain_shape(self, field: int, transform: int, slot: int, shape: list[int]) -> Exception:
+        """Asks the transform what is wrong with the sample."""
+        dataset = self._program.locate(int(self._numbers[slot]))[0]
+        reading = self._program.fields[field].readings[dataset]
+        function, column, shared, _ = reading.transforms[transform]
+        shape = [*shape, *(n for target in reading.variants[0].targets for n in target.shape)]
+        try:
+            if self._draws and shared:
+                self._draws.agree(function, slot, column, [shape[n] for n in function._on(shape)])
+            function._output(SampleType(tuple(shape), torch.float64))
+        except ValueError as error:
+            add_note(error, self._context().note(field, slot, function))
+            return error
+        raise AssertionError("the core refused a sample that suits its transform")
 
     def wait(self) -> None:
         """Waits for the reads, and runs none of the user's code."""
+        if self._is_read:
+            return
+        if not self._is_started:
+            started(self._ticket)
         try:
-            self.reads.finish()
+            self.complete(self._ticket, self._program.tables, self._outputs)
         except CastError as error:
-            raise self._explained(error) from None
+            raise self._explain_misfit(error) from None
+        except _core.ShapeError as error:
+            raise self._explain_shape(*error.args) from None
+        self._is_read = True
 
-    def finish(self) -> list[list[Stack]]:
-        if self._stacks is None:
+    def finish(self) -> list[Any]:
+        """Each field's stack."""
+        if self._stacks is not None:
+            return self._stacks
+        if not self._is_read:
             self.wait()
-            start = time.perf_counter()
+        program = self._program
+        wrap: Any = torch.from_numpy if self._allocate is memory.private else tensor_of
+        stacks: list[Any] = list(map(wrap, self._ticket.arrays(program.tensors)))
+        if program.others:
+            start = perf_counter()
             try:
-                self._stacks = [[assemble() for assemble in fields] for fields in self._assemble]
+                for field in program.others:
+                    if values := program.fields[field].only_values:
+                        stacks.insert(field, values.take(self._split()[0][1]))
+                    else:
+                        stacks.insert(
+                            field,
+                            assemble(self._context(), field, self._pieces(field), self._split),
+                        )
             except CastError as error:
-                raise self._explained(error) from None
-            self.field_seconds = time.perf_counter() - start
-            self._assemble = []  # which frees the buffers that transforms took their samples from
-        return self._stacks
+                raise self._explain_misfit(error) from None
+            self.field_seconds = perf_counter() - start
+        self._stacks = stacks
+        del self._ticket  # which frees the buffers that transforms took their samples from
+        return stacks
+
+    def _split(self) -> dict[int, tuple[Integers, Samples]]:
+        if self._parts is None:
+            self._parts = self._program.split(self._numbers)
+        return self._parts
 
     def stacked(self) -> Any:
         """What `default_collate` would make of the samples, if there were no `transform`."""
-        return batch_of(self._flat.contents[0].structure, (self._stacks or self.finish())[0])
+        program, stacks = self._program, self._stacks or self.finish()
+        if program.others:
+            stacks = stacks.copy()
+            for field in program.others:
+                stacks[field] = collated(stacks[field], program.fields[field].in_tuple)
+        return build(program.structures[0][0], stacks, as_batch)
 
-    def _samples(self, handover: Handover | None) -> Iterable[Any]:
+    def _datasets(self) -> list[int]:
+        """Each sample's."""
+        if len(self._program.plans) == 1:
+            return [0] * self.count
+        return (self._program.firsts.searchsorted(self._numbers, "right") - 1).tolist()  # type: ignore[no-any-return]
+
+    def _samples(self, last: LastCollate | None) -> Iterable[Any]:
         """The dataset's `transform` runs as the result is iterated."""
-        stacks, parts = self.finish(), self._parts
-        untouched = all(part.dataset.transform is None for part in parts)
-        numpy = [part.dataset._contents.numpy for part in parts]
+        program, stacks = self._program, self.finish()
         split: Any = torch.unbind
-        if handover and untouched and not any(numpy) and len(stacks) == 1:
-            split = functools.partial(offer, handover=handover)
-        samples = interleave(
-            [
-                (part.slots, samples_of(part.dataset._contents.structure, each, split))
-                for part, each in zip(parts, stacks, strict=False)
-            ]
-        )
-        if any(numpy):
-            wanted = interleave(
-                [(p.slots, [each] * p.samples.size) for p, each in zip(parts, numpy, strict=True)]
-            )
+        if last and not self.transforms and not program.numpy and len(program.structures) == 1:
+            split = functools.partial(offer, last=last)
+        values = list(map(values_of, stacks, itertools.repeat(split)))
+        if len(program.structures) == 1:
+            samples = list(build(program.structures[0][0], values, as_samples))
+        else:
+            waiting: dict[int, Iterator[Any]] = {}
+            for structure, datasets, fields in program.structures:
+                waiting |= dict.fromkeys(
+                    datasets, iter(build(structure, values[fields], as_samples))
+                )
+            samples = [next(waiting[dataset]) for dataset in self._datasets()]
+        if program.numpy:
             samples = [
-                memory.as_numpy(x) if each else x for x, each in zip(samples, wanted, strict=True)
+                as_numpy(x) if program.plans[n].numpy else x
+                for x, n in zip(samples, self._datasets(), strict=True)
             ]
-        return samples if untouched else self._transformed(samples)
+        return self._transformed(samples, self.transforms) if self.transforms else samples
 
-    def _transformed(self, samples: list[Any]) -> Iterator[Any]:
+    def _transformed(self, samples: list[Any], transforms: Sequence[Any]) -> Iterator[Any]:
         """They run in the batch's order, so that random transforms draw as in a DataLoader."""
-        parts, start = self._parts, time.perf_counter()
-        transforms = interleave([(p.slots, [p.dataset.transform] * p.samples.size) for p in parts])
-        for slot, (transform, sample) in enumerate(zip(transforms, samples, strict=True)):
+        start = perf_counter()
+        for slot, (dataset, sample) in enumerate(zip(self._datasets(), samples, strict=True)):
             try:
-                sample = sample if transform is None else call_user(transform, sample)
+                if transforms[dataset] is not None:
+                    sample = call_user(transforms[dataset], sample)
             except Exception as error:
-                add_note(error, transform_note(self.places()[slot]))
+                add_note(error, transform_note(self._place(slot)))
                 raise
             yield sample
-        self.sample_seconds = time.perf_counter() - start
+        self.sample_seconds = perf_counter() - start
 
-    def samples(self, handover: Handover | None = None) -> list[Any]:
-        """With `handover`, `default_collate` takes over the batch's buffers instead of copying."""
-        return list(self._samples(handover))
+    def only_sample(self) -> Any:
+        """For a batch of one."""
+        program = self._program
+        if program.others or program.numpy or self.transforms:
+            return self.samples()[0]
+        self.wait()
+        rows = map(_FIRST, self._ticket.arrays(program.tensors))
+        return build(program.structures[0][0], list(map(torch.from_numpy, rows)), as_sample)
+
+    def samples(self, last: LastCollate | None = None) -> list[Any]:
+        """With `last`, `default_collate` takes over the batch's buffers instead of copying."""
+        return list(self._samples(last))
 
     def collated(self, collate: Collate) -> Any:
-        flat = self._flat
-        if self.size and flat.stacks_for(collate):
+        if not self.count or collate is not default_collate:
+            return self.call("`collate_fn`", collate, self.samples(LastCollate()))
+        if not self.transforms and len(self._program.structures) == 1 and stacks_as_usual():
             return self.stacked()
-        if self.size and collate is default_collate:
-            ragged = any(flat.varies) or any(field.ragged for field in flat.fields)
-            column = Collector(self._samples(None), self.size, self._for_result)
-            return self.call("collating", column.collated, collate_ragged if ragged else collate)
-        return self.call("`collate_fn`", collate, self.samples(Handover()))
+        collector = Collector(self._samples(None), self.count, self._for_result)
+        return self.call(
+            "collating", collector.collated, collate_ragged if self._program.ragged else collate
+        )
 
-    def places(self) -> list[str]:
-        """Where each sample comes from, for a message."""
-        pieces = []
-        for dataset, samples, slots in self._parts:
-            spots = zip(samples.each_entry().tolist(), samples.positions(), strict=True)
-            pieces.append((slots, [dataset._contents.describe(*spot) for spot in spots]))
-        return interleave(pieces)
+    def _place(self, slot: int) -> str:
+        """Where a sample comes from, for a message."""
+        dataset, entry, position = self._program.locate(int(self._numbers[slot]))
+        return self._program.plans[dataset].describe(entry, position)
 
     def call(self, name: str, function: Callable[..., Any], value: Any, **options: Any) -> Any:
         """Calls a function of the whole batch. An error gains a note that names its samples."""
         try:
             return call_user(function, value, **options)
         except Exception as error:
-            places = self.places()
-            more = f"; and {len(places) - _MOST_NOTED:,} more" * (len(places) > _MOST_NOTED)
-            listed = "; ".join(places[:_MOST_NOTED])
+            more = f"; and {self.count - _MOST_NOTED:,} more" * (self.count > _MOST_NOTED)
+            listed = "; ".join(map(self._place, range(min(self.count, _MOST_NOTED))))
             add_note(error, f"It happened in {name}, on the batch of {listed}{more}.")
             raise
 

@@ -1,53 +1,40 @@
 """Lets `default_collate` take the buffer that a batch was read into, instead of copying it.
 
-`default_collate` dispatches on the type of the first value, so only that one is of a subclass.
+Its handler for tensors is replaced by one that recognises the samples of such a buffer, and passes
+any others on to torch's. Marking them with a subclass would trouble `torch.compile`.
 """
 
 from __future__ import annotations
 
 import functools
 import operator
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.data import default_convert
 from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
 
-class Handover:
-    """`taken` is true if the last batch was collated without a copy. The next probably will be."""
+class LastCollate:
+    """True if the last batch was collated without a copy. We assume that the next will be too."""
 
-    taken = True
-
-
-class FirstView(Tensor):
-    """The first sample's view of a batch. It computes, prints and pickles as a plain tensor."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.as_subclass(Tensor).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return self.as_subclass(Tensor).__deepcopy__(memo)  # type: ignore[no-untyped-call]
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.as_subclass(Tensor))
-
-    def __format__(self, specification: str) -> str:
-        return format(self.as_subclass(Tensor), specification)
+    without_copy = True
 
 
-def offer(stack: Tensor, handover: Handover) -> Sequence[Tensor]:
+# By the `id` of the first sample's view, for as long as that lives.
+_OFFERS: dict[int, tuple[Any, ...]] = {}
+
+
+def offer(stack: Tensor, last: LastCollate) -> Sequence[Tensor]:
     """Like `unbind`, but `default_collate` turns the result back into `stack`."""
     views = stack.unbind()
     if not views or stack.is_inference():  # which has no version counter
         return views
-    first = views[0].as_subclass(FirstView)
-    vars(first)["offer"] = (stack, stack._version, views[1:], handover)
-    return (first, *views[1:])
+    first = weakref.ref(views[0], functools.partial(_OFFERS.pop, id(views[0])))
+    _OFFERS[id(views[0])] = stack, stack._version, views[1:], last, first
+    return views
 
 
 def _untouched(values: Sequence[Tensor], stack: Tensor, version: int, rest: Sequence[Any]) -> bool:
@@ -62,18 +49,19 @@ def _untouched(values: Sequence[Tensor], stack: Tensor, version: int, rest: Sequ
 
 def stacks_as_usual(handlers: dict[Any, Any] = default_collate_fn_map) -> bool:
     """False if the user has registered a way of their own to collate tensors."""
-    return handlers.get(Tensor) is collate_tensor_fn
+    return handlers.get(Tensor) in (_take_over, collate_tensor_fn)
 
 
-def _take_over(values: Sequence[Tensor], *, collate_fn_map: dict[Any, Any]) -> Any:
-    offered = vars(values[0]).pop("offer", None)
-    if offered and stacks_as_usual(collate_fn_map) and _untouched(values, *offered[:3]):
-        offered[3].taken = True
+def _take_over(values: Sequence[Tensor], *, collate_fn_map: dict[Any, Any] | None = None) -> Any:
+    offered = _OFFERS.pop(id(values[0]), None)
+    if offered and _untouched(values, *offered[:3]):
+        offered[3].without_copy = True
         return offered[0]
-    return collate_fn_map.get(Tensor, collate_tensor_fn)(values, collate_fn_map=collate_fn_map)
+    return collate_tensor_fn(values, collate_fn_map=collate_fn_map)
 
 
-default_collate_fn_map[FirstView] = _take_over
+if stacks_as_usual():
+    default_collate_fn_map[Tensor] = _take_over
 
 
 def _form(value: Any) -> Any:
@@ -93,7 +81,6 @@ def collate_ragged(samples: list[Any]) -> Any:
     handlers: dict[Any, Any] = {
         type(None): None,
         **default_collate_fn_map,
-        FirstView: default_collate_fn_map[Tensor],
     }
     handlers = {kind: functools.partial(_stack_or_list, each) for kind, each in handlers.items()}
     return collate(samples, collate_fn_map=handlers)

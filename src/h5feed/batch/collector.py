@@ -18,8 +18,9 @@ from torch import Tensor
 
 from .. import _core
 from ..read.buffers import keep_temporaries
+from ..tensors import NUMPY_DTYPES, TORCH_DTYPES, is_plain
 from .collate import stacks_as_usual
-from .memory import NUMPY_DTYPES, TORCH_DTYPES, Allocate, empty_tensor, is_plain
+from .memory import Allocate, empty_tensor
 
 _LEAST_COPIED_BYTES = 4096
 _GROUP_BYTES = 256 << 10  # of values that are copied in one call, and fit in the CPU's cache
@@ -67,18 +68,14 @@ def _as_array(buffer: Tensor) -> NDArray[Any]:
     return buffer.numpy()
 
 
-def _consecutive_bytes(value: Any) -> NDArray[Any] | int | None:
-    """An array itself or a tensor's address, if its memory holds exactly its elements, in order.
-
-    Making an array of each tensor would take several times as long as these checks.
-    """
-    if type(value) is np.ndarray:
-        return value if value.flags.c_contiguous else None
-    if not value.is_contiguous() or value.is_conj() or value.is_neg():
-        return None
-    # A tensor can have no memory at all, as torch's own zeros do. Its address is then its offset.
-    address: int = value.data_ptr()
-    return None if address == value.storage_offset() * value.itemsize else address
+def _consecutive_bytes(value: Any) -> NDArray[Any] | None:
+    """The value as an array, if its memory holds exactly its elements, in order."""
+    if type(value) is not np.ndarray:
+        try:
+            value = value.numpy()
+        except (TypeError, RuntimeError):  # NumPy lacks its dtype, or torch has put off some work
+            return None
+    return value if value.flags.c_contiguous else None
 
 
 class Collector:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
-
-from torch import Tensor
-
-from ..fields.stacks import Split, Stack, collated, unstack
 
 
 @dataclass(frozen=True)
@@ -35,55 +33,55 @@ def parse(fields: Any, leaf: Callable[[Any], Structure]) -> Structure:
     return Branch(kind, names, tuple(parse(each, leaf) for each in fields))
 
 
-def labels(structure: Structure, prefix: str = "sample") -> Iterator[str]:
-    """How to reach each field of a sample, in the fields' order."""
+def paths(structure: Structure) -> Iterator[tuple[tuple[Branch, Any], ...]]:
+    """For each field in turn, the branches that lead to it, each with the name that it has
+    there."""
     if isinstance(structure, int):
-        yield prefix
-    else:
-        for name, child in zip(structure.names, structure.children, strict=True):
-            yield from labels(child, f"{prefix}[{name!r}]")
+        yield ()
+        return
+    for name, child in zip(structure.names, structure.children, strict=True):
+        yield from (((structure, name), *path) for path in paths(child))
 
 
-def sample_of(structure: Structure, values: Sequence[Any]) -> Any:
+def labels(structure: Structure) -> list[str]:
+    """How to reach each field of a sample."""
+    return ["sample" + "".join(f"[{name!r}]" for _, name in path) for path in paths(structure)]
+
+
+def leaves(structure: Structure, samples: Sequence[Any]) -> Iterator[list[Any]]:
+    """Each field's values in these samples."""
+    for path in paths(structure):
+        keys = [name if branch.kind is dict else branch.names.index(name) for branch, name in path]
+        yield [functools.reduce(operator.getitem, keys, sample) for sample in samples]
+
+
+def build(
+    structure: Structure, values: Sequence[Any], pack: Callable[[Branch, list[Any]], Any]
+) -> Any:
+    """Nests the fields' values. `pack` is one of the three functions below."""
     if isinstance(structure, int):
         return values[structure]
-    children = [sample_of(child, values) for child in structure.children]
-    if structure.kind is dict:
-        return dict(zip(structure.names, children, strict=True))
-    return tuple(children) if structure.kind is tuple else structure.kind(*children)
+    children = []
+    for child in structure.children:
+        children.append(values[child] if type(child) is int else build(child, values, pack))
+    return pack(structure, children)
 
 
-def samples_of(structure: Structure, stacks: Sequence[Stack], split: Split) -> list[Any]:
-    if isinstance(structure, int):
-        return list(unstack(stacks[structure], split))
-    children = [samples_of(child, stacks, split) for child in structure.children]
-    if structure.kind is dict:
-        return list(map(dict, map(zip, repeat(structure.names), zip(*children, strict=True))))
-    if structure.kind is tuple:
-        return list(zip(*children, strict=True))
-    return list(map(structure.kind, *children))
+def as_sample(branch: Branch, children: list[Any]) -> Any:
+    return tuple(children) if branch.kind is tuple else as_batch(branch, children)
 
 
-def columns_of(structure: Structure, samples: Sequence[Any]) -> Iterator[list[Any]]:
-    """The inverse of `samples_of`: each field's values, in the fields' order."""
-    if isinstance(structure, int):
-        yield list(samples)
-        return
-    names = structure.names if structure.kind is dict else range(len(structure.names))
-    for name, child in zip(names, structure.children, strict=True):
-        yield from columns_of(child, [sample[name] for sample in samples])
+def as_batch(branch: Branch, children: list[Any]) -> Any:
+    """`default_collate` makes a list of a plain tuple."""
+    if branch.kind is dict:
+        return dict(zip(branch.names, children, strict=True))
+    return children if branch.kind is tuple else branch.kind(*children)
 
 
-def batch_of(structure: Structure, stacks: Sequence[Stack], in_tuple: bool = False) -> Any:
-    """What `default_collate` would make of the samples."""
-    if isinstance(structure, int):
-        return collated(stacks[structure], in_tuple)
-    children = [
-        stacks[child]
-        if type(child) is int and type(stacks[child]) is Tensor
-        else batch_of(child, stacks, structure.kind is not dict)
-        for child in structure.children
-    ]
-    if structure.kind is dict:
-        return dict(zip(structure.names, children, strict=True))
-    return children if structure.kind is tuple else structure.kind(*children)
+def as_samples(branch: Branch, children: list[Sequence[Any]]) -> list[Any]:
+    """Each child has a value for each sample."""
+    if branch.kind is dict:
+        return list(map(dict, map(zip, repeat(branch.names), zip(*children, strict=True))))
+    return list(
+        zip(*children, strict=True) if branch.kind is tuple else map(branch.kind, *children)
+    )

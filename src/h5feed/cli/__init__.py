@@ -6,11 +6,11 @@ import warnings
 
 import typer
 
-from .bench.command import bench
-from .inspect.command import inspect
+from .bench.command import bench as _bench
+from .inspect.command import inspect as _inspect
 from .output import MISTAKES, complain
-from .repack.command import repack
-from .verify import verify
+from .repack.command import repack as _repack
+from .verify import verify as _verify
 
 app = typer.Typer(
     help="Look into, check, repack and time the files that h5feed reads.",
@@ -19,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (inspect, verify, repack, bench):
+for command in (_inspect, _verify, _repack, _bench):
     app.command()(command)
 
 

@@ -1,40 +1,34 @@
-"""Turns a dataset's arguments into its index and its bound fields. Every check happens here."""
+"""Turns a dataset's arguments into its index and its fields' plans. Every check happens here."""
 
 from __future__ import annotations
 
+import itertools
 import warnings
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..batch.program import DatasetPlan
 from ..batch.structure import Branch, Structure, parse
 from ..errors import FallbackWarning, quoted, unreadable, where
+from ..fields.compile import bind_transforms, compile_field
 from ..fields.meaning import ArrayOfField, require_sample_axis, with_one_meaning
 from ..fields.options import Attr, Field, Mask, Origin, Required, tidy_decode
-from ..fields.own_values import column_field, is_column, numbering_for
+from ..fields.own_values import column_field, is_column
+from ..fields.plan import FieldPlan, Reading, Values
 from ..fields.types import common_dtype
+from ..fields.values import Default, MaskValues, OriginValues
 from ..formats.source import parts
 from ..read.preload import KeptTable, members_to_keep
 from ..read.table import Table
-from ..samples.axes import SampleAxes
-from ..samples.index import Index, Position, describe_position
-from ..samples.patches import PatchOptions
-from ..samples.rows import RowIndex
+from ..samples.index import Index, Sampling, Use
 from ..scan import patterns
 from ..scan.cache import load_or_scan, load_staged, without_cache
 from ..scan.cells import with_common_cells
 from ..scan.pairing import pair_files
 from ..scan.query import EVERY_ARRAY, FileIndex, IndexEntries, IndexField, IndexQuery
-from ..storage.fileset import FileSet
-from ..storage.staging import Stage, staging_folder
+from ..storage.staging import staging_folder
 from ..transforms.draws import DrawColumns
-from .array_field import ArrayField
-from .bound_fields import BoundField, MaskField, OriginField
-from .cuts import make_cut
-from .defaults import Default, give_default
-from .sampling import Sampling, build_index, position_shape, unpadded_rows, without_unwritten
-from .transformed_field import TransformedField
 
 
 class Access(NamedTuple):
@@ -51,50 +45,13 @@ Tables = dict[str, Table | None]  # by key, with None for an array that no file 
 _MOST_NAMED = 3
 
 
-class _Scan(NamedTuple):
-    """What is kept of a dataset's arguments and its scan, to bind a further field later."""
+class Scan(NamedTuple):
+    """What is kept of a dataset's arguments and its scan, to compile a further field later."""
 
-    files: FileSet
     tables: dict[IndexField, Tables]
     sampling: Sampling
     native: bool
     decode: bool | None
-
-
-@dataclass(frozen=True)
-class Contents:
-    """All that a dataset knows about its files and its samples."""
-
-    entries: IndexEntries
-    index: Index
-    structure: Structure
-    fields: list[BoundField]
-    place: str  # the files, for a message
-    draws: int | None  # the random numbers that a sample needs; None if no field has transforms
-    arrays: dict[int, ArrayOfField]  # for those of `fields` that read any
-    stage: Stage | None
-    numpy: bool  # whether samples hold arrays, and not tensors
-    scan: _Scan
-
-    def describe(self, entry: int, position: Position) -> str:
-        """A sample's file and position, for a message."""
-        return f"{self.entries.place(entry)}, {describe_position(entry, position)}"
-
-
-def _misplaced(leaf: Any, sampling: Sampling) -> str:
-    """What is wrong with a field in this kind of dataset, if anything."""
-    field, kind = leaf if isinstance(leaf, Field) else Field(None), getattr(leaf, "kind", None)
-    windows = isinstance(leaf, Mask) or field.window is not None or field.shift
-    if isinstance(sampling, PatchOptions):
-        if windows or kind == "row":
-            return 'concerns rows, but a `PatchDataset` has none. A patch has `Origin("corner")`.'
-        if field.axis is not None and len(field.axis) != len(sampling.size):  # type: ignore[arg-type]
-            return f"must name an `axis` for each length in the patches' size, {sampling.size}."
-    elif kind == "corner":
-        return "concerns patches. Use `PatchDataset`."
-    elif sampling is None and (windows or field.moves or field.axis is not None or kind == "row"):
-        return "concerns rows, and an `ItemDataset` has none. Use `RowDataset`."
-    return ""
 
 
 def tidy_leaf(leaf: Any, sampling: Sampling) -> Any:
@@ -107,7 +64,8 @@ def tidy_leaf(leaf: Any, sampling: Sampling) -> Any:
             f"{leaf!r} is not a field. Use a key, `Field`, `Attr`, `Origin` or `Mask`, a column "
             "of your own, or a tuple or dict of these."
         )
-    if problem := _misplaced(leaf, sampling):
+    field = leaf if isinstance(leaf, Field) else Field(None, window=getattr(leaf, "window", None))
+    if problem := sampling.misplaced(field, getattr(leaf, "kind", None)):
         raise ValueError(f"{leaf} {problem}")
     return leaf
 
@@ -213,9 +171,9 @@ def settle(
     return with_one_meaning(arrays, sampling)
 
 
-def _warn_of_fallbacks(bound: list[BoundField], native: bool) -> None:
+def _warn_of_fallbacks(readings: list[Reading], native: bool) -> None:
     found = []
-    for field in (each for each in bound if isinstance(each, ArrayField)):
+    for field in readings:
         found += [(t, n) for t, n in field.stored.stored_encodings() if t.encoding(n).caveat]
         if native:
             found += [(t, n) for t, n in field.table.stored_encodings() if not t.encoding(n).native]
@@ -224,18 +182,18 @@ def _warn_of_fallbacks(bound: list[BoundField], native: bool) -> None:
         warnings.warn(" ".join(notes[:_MOST_NAMED]) + more, FallbackWarning, stacklevel=5)
 
 
-def keep_in_memory(arrays: list[tuple[Field, Table]], by_row: bool) -> dict[Table, KeptTable]:
-    cached = {table for field, table in arrays if field.cache}
-    others = [each for each in dict.fromkeys(table for _, table in arrays) if each not in cached]
-    chosen = {table: np.arange(len(table)) for _, table in arrays if table in cached}
+def keep_in_memory(arrays: list[ArrayOfField], by_row: bool) -> dict[Table, KeptTable]:
+    cached = dict.fromkeys(each.table for each in arrays if each.field.cache)
+    others = [each for each in dict.fromkeys(x.table for x in arrays) if each not in cached]
+    chosen = {table: np.arange(len(table)) for table in cached}
     if by_row:
         chosen.update(zip(others, members_to_keep(others), strict=True))
     return {table: KeptTable(table, numbers) for table, numbers in chosen.items() if len(numbers)}
 
 
-def _column(values: Any, place: str, index: Index, axes: list[SampleAxes]) -> BoundField:
+def _column(values: Any, place: str, index: Index, uses: list[Use]) -> Values:
     try:
-        numbering = numbering_for(len(values), index, axes)
+        numbering = index.numbering(len(values), uses)
     except ValueError as error:
         raise ValueError(
             f"{place}: a column of your own has {len(values)} entries, but {error}. Give one for "
@@ -258,31 +216,33 @@ def _require_readable(table: Table) -> None:
             raise unreadable(holder.place(number), problem)
 
 
-def array_field(
-    field: Field,
-    table: Table,
-    axes: SampleAxes | None,
-    index: Index,
-    columns: DrawColumns,
-    numpy: bool,
-) -> ArrayField:
-    cut = make_cut(field, axes, index)
-    if field._transforms:
-        bound: ArrayField = TransformedField(field, table, cut, index, columns, numpy)
-    else:
-        bound = ArrayField(field, table, cut, index)
-    if table.absent is not None:
-        give_default(bound, field.default)
-    return bound
+def _values(leaf: Any, place: str, entries: IndexEntries, index: Index, uses: list[Use]) -> Values:
+    """For a field that reads no array."""
+    if isinstance(leaf, Field | Attr):
+        try:
+            return Default.alone(leaf.default, getattr(leaf, "dtype", None))
+        except (TypeError, ValueError) as error:
+            key = quoted(leaf.name if isinstance(leaf, Attr) else leaf.key)
+            raise type(error)(f"{place} has no {key}, and {error}.") from None
+    if isinstance(leaf, Origin):
+        return OriginValues(leaf.kind, entries, index.position_shape)
+    if isinstance(leaf, Mask):
+        return MaskValues(leaf.window, *index.unpadded_rows(leaf.window, uses))
+    return _column(leaf, place, index, uses)
 
 
-def build_contents(
+def use_of(array: ArrayOfField, sampling: Sampling) -> Use | None:
+    axes = sampling.axes_of(array.field, array.table)
+    return Use(array.field, axes) if axes else None
+
+
+def build_plan(
     files: patterns.Files,
     fields: Any,
     keys: str | list[str] | None,
     sampling: Sampling,
     access: Access,
-) -> Contents:
+) -> tuple[DatasetPlan, Scan]:
     index_cache, native, decode, stage, numpy = access
     if is_column(fields):
         raise TypeError(
@@ -308,51 +268,36 @@ def build_contents(
     tables = tables_of(scanned)
     structure, leaves, own_arrays = _bind(fields, found, query, tables)
     settled = settle(list(own_arrays.values()), sampling, decode)
-    written = without_unwritten([(each.field, each.table) for each in settled], sampling)
-    for number, array, table in zip(own_arrays, settled, written, strict=True):
-        own_arrays[number] = array._replace(table=table)
-    arrays = [(each.field, each.table) for each in own_arrays.values()]
-    place = _describe_files(scanned.entries)
-    index, axes = build_index(scanned.entries, arrays, sampling)
+    written = sampling.without_unwritten([(each.field, each.table) for each in settled])
+    arrays = [array._replace(table=table) for array, table in zip(settled, written, strict=True)]
+    own_uses = [use_of(array, sampling) for array in arrays]
+    uses, place = [use for use in own_uses if use], _describe_files(scanned.entries)
+    index = sampling.index(scanned.entries, uses)
+    transforms = bind_transforms([array.field for array in arrays], columns := DrawColumns())
+    pending = zip(arrays, own_uses, transforms, strict=True)
 
-    def bind(leaf: Any, array: ArrayOfField | None) -> BoundField:
-        if array:
-            field, table = array.field, array.table
-            return array_field(field, table, axes.get((field, table)), index, columns, numpy)
-        if isinstance(leaf, Field | Attr):
-            try:
-                return Default.alone(leaf.default, getattr(leaf, "dtype", None))
-            except (TypeError, ValueError) as error:
-                key = quoted(leaf.name if isinstance(leaf, Attr) else leaf.key)
-                raise type(error)(f"{place} has no {key}, and {error}.") from None
-        if isinstance(leaf, Origin):
-            return OriginField(leaf.kind, scanned.entries, position_shape(index))
-        if isinstance(leaf, Mask) and isinstance(index, RowIndex):
-            return MaskField(leaf.window, *unpadded_rows(leaf, axes, index))
-        return _column(leaf, place, index, list(axes.values()))
+    def plan_of(number: int, leaf: Any) -> FieldPlan:
+        if number in own_arrays:
+            array, use, bound = next(pending)
+            return compile_field(array, use, index, bound, columns)
+        return FieldPlan.in_memory(_values(leaf, place, scanned.entries, index, uses))
 
-    columns = DrawColumns()
-    bound = [bind(leaf, own_arrays.get(number)) for number, leaf in enumerate(leaves)]
-    kept = keep_in_memory(arrays, sampling is not None)  # last, because it can take long
-    for each in bound:
-        if isinstance(each, ArrayField) and each.stored in kept:
-            each.keep(kept[each.stored])
-    _warn_of_fallbacks(bound, native)
-    columns.forget_lengths()
-    draws = columns.width if any(isinstance(each, TransformedField) for each in bound) else None
-    if isinstance(sampling, PatchOptions):
-        sampling = sampling._replace(centers=None)  # which the index has by now
-    own = {field: each for field, each in zip(query.fields, tables, strict=True) if not field.files}
-    scan = _Scan(scanned.files, own, sampling, native, decode)
-    return Contents(
+    plans = list(itertools.starmap(plan_of, enumerate(leaves)))
+    kept = keep_in_memory(arrays, bool(sampling.axes))  # last, because it can take long
+    plans = [
+        each.keeping(kept.get(each.reading.stored) if each.reading else None) for each in plans
+    ]
+    plan = DatasetPlan(
+        scanned.files,
         scanned.entries,
         index,
         structure,
-        bound,
+        plans,
         place,
-        draws,
-        own_arrays,
+        columns.width,
         staged,
         bool(numpy),
-        scan,
     )
+    _warn_of_fallbacks(plan.readings, native)
+    own = {field: each for field, each in zip(query.fields, tables, strict=True) if not field.files}
+    return plan, Scan(own, sampling.without_positions(), native, decode)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..batch.program import DatasetPlan
 from ..errors import quoted
 from ..fields.meaning import ArrayOfField, category_key
 from ..scan.times import clocks_of
-from .build import Contents
 
 _CATEGORIES = "Give the field the same `categories=names` in each dataset, or build one dataset"
 _TIMES = 'Give the field `dtype="datetime64[s]"` in each dataset'
@@ -44,14 +44,14 @@ def _claims(array: ArrayOfField, is_transformed: bool) -> Iterator[_Claim]:
             yield f"the direction of the coordinate {quoted(name)}", direction, _ALIGN
 
 
-def require_one_meaning(datasets: Sequence[tuple[Contents, bool]]) -> None:
+def require_one_meaning(datasets: Sequence[tuple[DatasetPlan, bool]]) -> None:
     """Each dataset comes with whether it has a `transform`. Fields are matched by their place in
     a sample or, if samples differ in their structure, by their key."""
     first: dict[Any, tuple[Any, ArrayOfField]] = {}
-    alike = all(contents.structure == datasets[0][0].structure for contents, _ in datasets)
-    for contents, is_transformed in datasets if len(datasets) > 1 else ():
+    alike = all(plan.structure == datasets[0][0].structure for plan, _ in datasets)
+    for plan, is_transformed in datasets if len(datasets) > 1 else ():
         own: dict[Any, tuple[Any, ArrayOfField]] = {}
-        for number, array in contents.arrays.items():
+        for number, array in ((n, x.reading.array) for n, x in enumerate(plan.fields) if x.reading):
             for matter, value, remedy in _claims(array, is_transformed):
                 name = number if alike else category_key(array.key), matter
                 own[name] = value, array

@@ -13,29 +13,32 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset, Subset, default_collate, get_worker_info
 
 from .. import _core
+from ..arguments import tidy_axes, whole_numbers
 from ..batch import memory
-from ..batch.batch import Batch, FlatDataset, transform_note
-from ..batch.collate import Handover, collate_ragged
-from ..batch.structure import labels, sample_of
+from ..batch.batch import Batch, transform_note
+from ..batch.collate import LastCollate, collate_ragged
+from ..batch.program import Program
+from ..batch.structure import as_sample, build, labels
 from ..errors import add_note, call_user, quoted, some
 from ..fields.meaning import category_key
-from ..fields.options import tidy_axes
 from ..read.reads import explain
-from ..samples.index import as_indices, out_of_range
-from ..samples.patches import PatchOptions
-from ..samples.rows import RowOptions
+from ..samples.index import Sampling
+from ..samples.items import Items
+from ..samples.numbers import as_indices, out_of_range
+from ..samples.patches import Patches
+from ..samples.rows import Rows
 from ..scan.patterns import Files, Keys, Path, tidy_keys
 from ..storage import handles
-from ..transforms.base import whole_numbers
-from .array_field import ArrayField
-from .build import Access, build_contents
+from ..storage.fork import Lazy, lazy
+from ..tensors import as_numpy
+from .build import Access, build_plan
 from .further_field import with_only
-from .sampling import Sampling
+from .parts import IndexMap, Part
 from .split import split_indices
 from .statistics import Statistics, find_statistics
 
 _Self = TypeVar("_Self")
-Transform = Callable[[Any], Any]
+SampleTransform = Callable[[Any], Any]
 Lengths = Literal["equal", "shortest"]
 
 
@@ -49,7 +52,7 @@ def _is_shortest(lengths: Lengths) -> bool:
     return lengths == "shortest"
 
 
-class FileDataset(Dataset[Any]):
+class FileDataset(Lazy, Dataset[Any]):
     """What all the datasets share."""
 
     def __init__(
@@ -58,14 +61,14 @@ class FileDataset(Dataset[Any]):
         fields: Any,
         keys: str | list[str] | None,
         sampling: Sampling,
-        transform: Transform | None,
+        transform: SampleTransform | None,
         access: Access,
     ) -> None:
         if transform is not None and not callable(transform):
             raise TypeError(f"`transform` must be a function of one sample, not {transform!r}.")
         self.transform = transform
-        self._contents = build_contents(files, fields, keys, sampling, access)
-        self._handover = Handover()
+        self._plan, self._scan = build_plan(files, fields, keys, sampling, access)
+        self._last_collate = LastCollate()
 
     def __init_subclass__(cls, **options: Any) -> None:
         """If a subclass overrides `__getitem__` alone, every sample must go through that method."""
@@ -79,7 +82,7 @@ class FileDataset(Dataset[Any]):
         def getitem(self: FileDataset, index: Any) -> Any:
             if not _is_batch(index):
                 return override(self, index)
-            indices = as_indices(index, len(self), self._contents.place).tolist()
+            indices = as_indices(index, len(self), self._plan.place).tolist()
             return self._collate([override(self, each) for each in indices])
 
         cls.__getitem__ = getitem  # type: ignore[method-assign]
@@ -91,30 +94,30 @@ class FileDataset(Dataset[Any]):
     @property
     def files(self) -> Sequence[str]:
         """The absolute paths, in order."""
-        return self._contents.entries.files
+        return self._plan.entries.files
 
     @property
     def keys(self) -> Sequence[str]:
         """The groups or keys of each file in turn. Empty if none were given."""
-        return self._contents.entries.keys
+        return self._plan.entries.keys
 
     @property
     def offsets(self) -> NDArray[np.int64]:
         """The first sample of each file or group, and then the length."""
-        return self._contents.index.offsets
+        return self._plan.index.offsets
 
     def locate(self, index: Any) -> Any:
         """A sample's file, key, and unshifted row or corner. What does not apply is None. For a
         slice, mask or sequence of indices, it is a list of those."""
-        contents = self._contents
+        plan = self._plan
         if not _is_batch(index) and not isinstance(index, tuple):
-            entry, row = contents.index.locate(self._checked(index))
-            return contents.entries.file(entry), contents.entries.key(entry), row
-        samples = contents.index.samples(as_indices(index, len(self), contents.place))
-        entries, keys = samples.each_entry(), contents.entries.keys
-        files = contents.entries.files.take(contents.entries.file_numbers(entries))
+            entry, row = plan.index.locate(self._checked(index))
+            return plan.entries.file(entry), plan.entries.key(entry), row
+        samples = plan.index.samples(as_indices(index, len(self), plan.place))
+        entries, keys = samples.entries, plan.entries.keys
+        files = plan.entries.files.take(plan.entries.file_numbers(entries))
         names: Any = keys.take(entries) if len(keys) else [None] * samples.size
-        return list(zip(files, names, samples.positions(), strict=True))
+        return list(zip(files, names, plan.index.positions(samples), strict=True))
 
     def split(
         self,
@@ -129,7 +132,7 @@ class FileDataset(Dataset[Any]):
         `"file"` divides none of those. Samples that straddle two parts are left out.
         `by="sample"` deals out the samples whatever they share.
         """
-        indices: Any = split_indices(self._contents, fractions, by, operator.index(seed))
+        indices: Any = split_indices(self._plan, fractions, by, operator.index(seed))
         return [Subset(self, each) for each in indices]
 
     def statistics(self, field: Any, *, keep_axes: int | Sequence[int] = ()) -> Statistics:
@@ -139,11 +142,11 @@ class FileDataset(Dataset[Any]):
         own, such as the channels. The figures broadcast against a sample, as `Normalize` needs.
         """
         kept = whole_numbers(keep_axes, "keep_axes")
-        return find_statistics(with_only(self._contents, field), kept)
+        return find_statistics(with_only(self._plan, self._scan, field), kept)
 
     def close(self) -> None:
         """Releases this process's descriptors and locks. They reopen if anything is read again."""
-        handles.close(self._contents.scan.files)
+        handles.close(self._plan.files)
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -154,20 +157,20 @@ class FileDataset(Dataset[Any]):
     def categories(self, key: str) -> list[Any]:
         """The classes that the codes of a categorical or an enum stand for, in their order."""
         known: dict[str, dict[Any, int]] = {}
-        for array in self._contents.arrays.values():
+        for array in (each.array for each in self._plan.readings):
             for path, codes in array.codes.items():
                 known.setdefault(category_key("/".join((array.key, *path))), codes)
                 if len(array.codes) == 1:
                     known.setdefault(category_key(array.key), codes)
         if (found := known.get(category_key(key))) is None:
             raise KeyError(
-                f"{self._contents.place}: no field with the key {quoted(key)} is a categorical "
+                f"{self._plan.place}: no field with the key {quoted(key)} is a categorical "
                 f"(the dataset has {some(list(known))}). It has to be among `fields`, and a file "
                 "has to store it as a categorical or an enum, unless the field has `categories`."
             )
         if sorted(found.values()) != list(range(len(found))):
             raise ValueError(
-                f"{self._contents.place}: the codes of {quoted(key)} do not count from 0, so no "
+                f"{self._plan.place}: the codes of {quoted(key)} do not count from 0, so no "
                 f"list gives them ({some([f'{name} is {code}' for name, code in found.items()])})."
                 " Number the classes yourself, with `Field(key, categories=names)`."
             )
@@ -175,22 +178,22 @@ class FileDataset(Dataset[Any]):
 
     def explain(self) -> str:
         """Each field's layout and read path, with the remedy for any that is slow."""
-        fields = zip(labels(self._contents.structure), self._contents.fields, strict=True)
+        fields = zip(labels(self._plan.structure), self._plan.fields, strict=True)
         return "\n".join(
             [repr(self), *(f"  {label}: {field.explain()}" for label, field in fields)]
         )
 
     def __repr__(self) -> str:
-        length, place = self._contents.index.length, self._contents.place
+        length, place = self._plan.index.length, self._plan.place
         return f"<{type(self).__name__} of {length:,} samples: {place}>"
 
     def __len__(self) -> int:
-        return self._contents.index.length
+        return self._plan.index.length
 
     def _checked(self, index: Any) -> int:
-        index, length = operator.index(index), self._contents.index.length
+        index, length = operator.index(index), self._plan.index.length
         if not -length <= index < length:
-            raise out_of_range(index, length, self._contents.place)
+            raise out_of_range(index, length, self._plan.place)
         return int(index % length)
 
     def __getitem__(self, index: Any) -> Any:
@@ -198,50 +201,58 @@ class FileDataset(Dataset[Any]):
         if type(index) is int or (hasattr(index, "__index__") and not _is_batch(index)):
             return self._sample(self._checked(index))
         in_worker = get_worker_info() and self.transform is None
-        batch = Batch(FlatDataset([self]), index, memory.shared if in_worker else memory.private)
+        batch = self._batch(index, memory.shared if in_worker else memory.private)
         return batch.stacked() if self.transform is None else self._collate(batch.samples())
 
     def __getitems__(self, indices: Any) -> list[Any]:
         """The samples, read in one go."""
-        kind, handover = type(self), self._handover
+        kind, last = type(self), self._last_collate
         if (
             kind.__getitem__ is not FileDataset.__getitem__
             and kind.__getitems__ is FileDataset.__getitems__
         ):
             return self._one_by_one(indices)  # an override that came after the class was made
         # Shared memory is slow to get, and is worth it only if it goes to the main process.
-        shared = handover.taken and get_worker_info() and self.transform is None
-        handover.taken = False
-        batch = Batch(FlatDataset([self]), indices, memory.shared if shared else memory.private)
-        return batch.samples(handover)
+        shared = last.without_copy and get_worker_info() and self.transform is None
+        last.without_copy = False
+        return self._batch(indices, memory.shared if shared else memory.private).samples(last)
 
-    def _sample(self, index: int) -> Any:
-        """For small contiguous rows, a bare pread for each field beats a batch of one sample."""
-        if self._contents.stage:
-            self._contents.stage.tend()
-        entry, row = self._contents.index.locate(index)
-        fields: list[Any] = self._contents.fields
-        plain = (type(field) is ArrayField and field.row_reader for field in fields)
-        if type(row) is tuple or not all(plain):
-            return Batch(FlatDataset([self]), np.array([index]), memory.private).samples()[0]
-        values = []
-        for field in fields:
-            try:
-                values.append(
-                    torch.from_numpy(field.row_reader(entry, row if field.cut.axes else 0))
-                )
-            except _core.Fault as fault:
-                raise explain(fault, field.table) from None
-        sample = sample_of(self._contents.structure, values)
-        sample = memory.as_numpy(sample) if self._contents.numpy else sample
+    @lazy
+    def _program(self) -> Program:
+        return Program([self._plan])
+
+    @lazy
+    def _map(self) -> IndexMap:
+        return Part.whole(self).map
+
+    def _batch(self, indices: Any, allocate: memory.Allocate) -> Batch:
+        transforms = None if self.transform is None else [self.transform]
+        return Batch(self._program, self._map.numbers(indices), allocate, transforms)
+
+    def _sample(self, number: int) -> Any:
+        plan = self._plan
+        if plan.row_readers is None:
+            return self._batch([number], memory.private).only_sample()
+        if plan.staging:
+            plan.staging.tend()
+        entry, row = plan.index.locate(number)
+        try:
+            values = [
+                torch.from_numpy(read(entry, row if by_row else 0))
+                for read, by_row in plan.row_readers
+            ]
+        except _core.Fault as fault:
+            raise explain(fault) from None
+        sample = build(plan.structure, values, as_sample)
+        sample = as_numpy(sample) if plan.numpy else sample
         try:
             return sample if self.transform is None else call_user(self.transform, sample)
         except Exception as error:
-            add_note(error, transform_note(self._contents.describe(entry, row)))
+            add_note(error, transform_note(plan.describe(entry, row)))
             raise
 
     def _collate(self, samples: list[Any]) -> Any:
-        ragged = any(field.ragged for field in self._contents.fields)
+        ragged = self._program.ragged
         return (collate_ragged if ragged else default_collate)(samples) if samples else []
 
 
@@ -276,7 +287,7 @@ class RowDataset(FileDataset):
         *,
         groups: Keys | None = None,
         stride: int = 1,
-        transform: Transform | None = None,
+        transform: SampleTransform | None = None,
         index_cache: Path | None = None,
         native: bool = True,
         axis: int | Sequence[int] | None = None,
@@ -292,7 +303,7 @@ class RowDataset(FileDataset):
             raise ValueError(f"`stride` must be from 1 to 2**60, not {stride}.")
         keys = tidy_keys(groups, "groups")
         axes, shortest = (0,) if axis is None else tidy_axes(axis, "axis"), _is_shortest(lengths)
-        options = RowOptions(axes, int(stride), bool(across_files), shortest, axis is not None)
+        options = Rows(axes, int(stride), bool(across_files), shortest, axis is not None)
         if options.across_files and options.shortest:
             raise ValueError(
                 'With `lengths="shortest"`, the fields would drift apart at the end of each file, '
@@ -345,7 +356,7 @@ class PatchDataset(FileDataset):
         axes: int | Sequence[int] | None = None,
         centers: Any = None,
         groups: Keys | None = None,
-        transform: Transform | None = None,
+        transform: SampleTransform | None = None,
         index_cache: Path | None = None,
         native: bool = True,
         lengths: Lengths = "equal",
@@ -361,7 +372,7 @@ class PatchDataset(FileDataset):
         box = _patch_lengths(size, "size", len(on) if on else None)
         steps = box if stride is None else _patch_lengths(stride, "stride", len(box))
         last = tuple(range(-len(box), 0))
-        options = PatchOptions(on or last, box, steps, centers, _is_shortest(lengths), bool(on))
+        options = Patches(on or last, box, steps, centers, _is_shortest(lengths), bool(on))
         super().__init__(
             files,
             fields,
@@ -385,7 +396,7 @@ class ItemDataset(FileDataset):
         fields: Any = None,
         *,
         keys: Keys | None = None,
-        transform: Transform | None = None,
+        transform: SampleTransform | None = None,
         index_cache: Path | None = None,
         native: bool = True,
         decode: bool | None = None,
@@ -394,5 +405,10 @@ class ItemDataset(FileDataset):
     ) -> None:
         tidy = tidy_keys(keys, "keys")
         super().__init__(
-            files, fields, tidy, None, transform, Access(index_cache, native, decode, stage, numpy)
+            files,
+            fields,
+            tidy,
+            Items(),
+            transform,
+            Access(index_cache, native, decode, stage, numpy),
         )

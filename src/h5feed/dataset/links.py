@@ -6,6 +6,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
+from ..batch.program import DatasetPlan
 from ..fields.meaning import ArrayOfField
 from ..formats.detect import Container
 from ..formats.source import parts
@@ -13,7 +14,6 @@ from ..layout.layout import Storage
 from ..layout.selection import Integers, distinct, groups
 from ..read.table import Table
 from ..storage.fileset import FileSet
-from .build import Contents
 
 
 def _file_numbers(files: FileSet) -> Integers:
@@ -51,9 +51,11 @@ class Links:
     Like a `whole` field, it describes the data, and is no part of any one sample.
     """
 
-    def __init__(self, contents: Contents) -> None:
-        self._contents, count = contents, contents.entries.total()
-        self.arrays: list[ArrayOfField] = [x for x in contents.arrays.values() if not x.field.whole]
+    def __init__(self, plan: DatasetPlan) -> None:
+        self._plan, count = plan, plan.entries.total()
+        self.arrays: list[ArrayOfField] = [
+            x.array for x in plan.readings if not x.array.field.whole
+        ]
         known: dict[Hashable, int] = {}
         tables = dict.fromkeys(each.table for each in self.arrays)
         found = {table: _addresses(table, np.arange(count), known) for table in tables}
@@ -76,7 +78,7 @@ class Links:
 
     def units(self, by_file: bool) -> Integers:
         """For each entry, the number of its file or group. Any that share an array have one."""
-        entries, files = self._contents.entries, self._contents.scan.files
+        entries, files = self._plan.entries, self._plan.files
         numbers = dict(zip(files.paths, _file_numbers(files).tolist(), strict=True))
         labels = np.array([numbers[path] for path in entries.files]).repeat(np.diff(entries.firsts))
         if not by_file and len(entries.keys):

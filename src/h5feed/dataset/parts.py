@@ -1,68 +1,85 @@
-"""Sees through `Subset` and `ConcatDataset` to the h5feed datasets underneath."""
+"""A part is some datasets end to end, and a map from its indices to their samples.
+
+Any nesting of `Subset` and `ConcatDataset` around h5feed's datasets comes down to one.
+"""
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
-import numpy as np
-from torch.utils.data import ConcatDataset, Subset
+from .. import _core
+from ..batch.batch import Transforms
+from ..batch.program import DatasetPlan, Program
+from ..layout.selection import Integers
+from ..samples.numbers import as_indices
+from ..storage.fork import Lazy, lazy
 
-from ..batch.batch import FlatDataset
-from ..layout.selection import Integers, groups
-from ..samples.index import as_indices
-from .datasets import FileDataset
-
-
-def _in_subset(inner: FlatDataset, chosen: range | Integers, indices: Any) -> Integers:
-    indices = as_indices(indices, len(chosen), "Subset")
-    if isinstance(chosen, range):
-        return inner.positions(chosen.start + indices * chosen.step)
-    return inner.positions(chosen[indices])
+_TRANSFORM = operator.attrgetter("transform")
 
 
-def _in_concat(
-    inners: list[FlatDataset], firsts: Integers, starts: Integers, indices: Any
-) -> Integers:
-    """Each inner dataset begins at a sample number in `firsts`, and at a position in `starts`."""
-    indices = as_indices(indices, int(firsts[-1]), "ConcatDataset")
-    positions: Integers = np.empty_like(indices)
-    for n, these in groups(firsts.searchsorted(indices, "right") - 1):
-        positions[these] = starts[n] + inners[n].positions(indices[these] - firsts[n])
-    return positions
+class Planned(Protocol):
+    """What a part needs of a dataset."""
+
+    transform: Callable[[Any], Any] | None
+    _plan: DatasetPlan
+
+    @property
+    def _program(self) -> Program: ...
 
 
-def flatten(dataset: Any, overridden_too: bool = False) -> FlatDataset | None:
-    """None for other datasets and, by default, for subclasses that fetch in a way of their own."""
+@dataclass(frozen=True, eq=False)
+class IndexMap(Lazy):
+    """Each index stands for one of `chosen`. That is an index into the `inners`, end to end, or
+    without any, a sample's number."""
 
-    def acts_as(kind: type) -> bool:
-        return isinstance(dataset, kind) and (
-            overridden_too
-            or all(
-                getattr(type(dataset), name, None) is getattr(kind, name, None)
-                and name not in vars(dataset)
-                for name in ("__getitem__", "__getitems__")
-            )
+    place: str
+    chosen: range | Integers
+    inners: tuple[IndexMap, ...] = ()
+    first_numbers: tuple[int, ...] = ()  # where the samples of each of the inners start
+
+    @lazy
+    def core(self) -> _core.IndexMap:
+        chosen, inners = self.chosen, [each.core for each in self.inners]
+        how: Any = (
+            {"start": chosen.start, "step": chosen.step}
+            if isinstance(chosen, range)
+            else {"chosen": chosen}
+        )
+        return _core.IndexMap(
+            self.place, len(chosen), inners=inners, first_numbers=self.first_numbers, **how
         )
 
-    if acts_as(FileDataset):
-        return FlatDataset([dataset])
-    if acts_as(Subset) and (inner := flatten(dataset.dataset, overridden_too)):
-        chosen = dataset.indices
-        if isinstance(chosen, range):
-            in_order = inner.in_order and chosen.start >= 0 and chosen.step > 0
-            return FlatDataset(inner.datasets, partial(_in_subset, inner, chosen), in_order)
-        chosen = np.asarray(chosen)
-        if chosen.ndim == 1 and (chosen.dtype.kind in "iu" or not chosen.size):
-            return FlatDataset(inner.datasets, partial(_in_subset, inner, chosen), in_order=False)
-    if acts_as(ConcatDataset):
-        inners = [flat for each in dataset.datasets if (flat := flatten(each, overridden_too))]
-        if len(inners) == len(dataset.datasets):
-            firsts = np.array([0, *dataset.cumulative_sizes], np.int64)
-            starts = np.cumsum([0, *(flat.firsts[-1] for flat in inners)])
-            return FlatDataset(
-                [each for flat in inners for each in flat.datasets],
-                partial(_in_concat, inners, firsts, starts),
-                all(flat.in_order for flat in inners),
-            )
-    return None
+    @property
+    def in_order(self) -> bool:
+        """Whether the numbers are known to rise with the indices."""
+        rises = isinstance(self.chosen, range) and self.chosen.start >= 0 and self.chosen.step > 0
+        return rises and all(each.in_order for each in self.inners)
+
+    def numbers(self, indices: Any) -> Integers:
+        """Takes a slice, a mask or a sequence of indices."""
+        numbers = self.core.numbers(indices)
+        if numbers is None:
+            numbers = self.core.numbers(as_indices(indices, len(self.chosen), self.place))
+        return numbers  # type: ignore[return-value]
+
+
+@dataclass(frozen=True, eq=False)
+class Part(Lazy):
+    datasets: Sequence[Planned]
+    map: IndexMap
+
+    @classmethod
+    def whole(cls, dataset: Planned) -> Part:
+        return cls([dataset], IndexMap(dataset._plan.place, range(dataset._plan.index.length)))
+
+    @lazy
+    def program(self) -> Program:
+        first, *others = self.datasets
+        return Program([each._plan for each in self.datasets]) if others else first._program
+
+    def transforms(self) -> Transforms:
+        found = list(map(_TRANSFORM, self.datasets))
+        return None if found.count(None) == len(found) else found

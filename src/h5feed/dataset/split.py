@@ -5,22 +5,18 @@ from __future__ import annotations
 import itertools
 import numbers
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.random import RandomState
 
+from ..batch.program import DatasetPlan
 from ..errors import amount
 from ..layout.selection import Integers
-from ..samples.index import Index, Samples, ravel
-from ..samples.patches import PatchIndex
-from ..samples.rows import RowIndex
+from ..samples.index import Index, Samples
 from ..storage import limits
 from .balance import Shares, cuts, deal
-from .build import Contents
 from .links import Links
-from .overlap import touching, why_shared
-from .sampling import steps_of
 
 _BLOCK = 1 << 18  # samples that are looked at together
 
@@ -40,38 +36,6 @@ def _shares(fractions: Any, length: int) -> Shares:
     return shares / shares.sum()  # type: ignore[no-any-return]
 
 
-def _stored_sizes(index: Index) -> Integers:
-    """The positions that each entry stores, whichever of them a window or a patch can start at."""
-    if not isinstance(index, RowIndex | PatchIndex):
-        return np.ones(index.length, np.int64)
-    sizes: Integers = np.maximum(index.extents.prod(axis=1), np.diff(index.offsets) > 0)
-    return sizes
-
-
-class _Reach(NamedTuple):
-    """For each of some samples, the entry and the row of the first or the last that it reads."""
-
-    entries: Integers
-    rows: Integers
-
-
-def _reaches(index: Index, links: Links, samples: Samples) -> list[_Reach]:
-    """The first and the last. A sample's own row counts, and padding does not."""
-    entries = samples.each_entry()
-    if not isinstance(index, RowIndex):
-        return [_Reach(entries, np.zeros_like(entries))] * 2
-    steps = [0, *(step for each in links.arrays for step in steps_of(each.field))]
-    reaches = []
-    for step in (min(steps), max(steps)):
-        rows, owners = np.atleast_2d(samples.rows)[-1] + step, entries
-        if index.starts is not None:
-            rows = np.clip(rows + index.starts[entries], 0, index.starts[-1] - 1)
-            owners = index.starts.searchsorted(rows, "right") - 1
-            rows -= index.starts[owners]
-        reaches.append(_Reach(owners, np.minimum(rows, index.lengths[owners] - 1).clip(0)))
-    return reaches
-
-
 def _collect(index: Index, parts: int, part_of: Callable[[Samples], Integers]) -> list[Integers]:
     """`part_of` gives -1 for a sample that is left out."""
     found = np.empty(index.length, np.min_scalar_type(-parts))
@@ -81,27 +45,27 @@ def _collect(index: Index, parts: int, part_of: Callable[[Samples], Integers]) -
     return [np.flatnonzero(found == part) for part in range(parts)]
 
 
-def _require_enough(contents: Contents, shares: Shares, count: int, unit: str) -> None:
+def _require_enough(plan: DatasetPlan, shares: Shares, count: int, unit: str) -> None:
     if count < np.count_nonzero(shares):
         raise ValueError(
-            f"{contents.place}: {np.count_nonzero(shares)} parts need as many {unit}s with "
+            f"{plan.place}: {np.count_nonzero(shares)} parts need as many {unit}s with "
             f"samples, and there are {count}, where any that share an array count as one. Ask for "
             'fewer parts, or split by something smaller, such as `by="order"`.'
         )
 
 
-def _by_sample(contents: Contents, shares: Shares, random: RandomState) -> list[Integers]:
-    order = random.permutation(contents.index.length)
-    _require_enough(contents, shares, len(order), "sample")
+def _by_sample(plan: DatasetPlan, shares: Shares, random: RandomState) -> list[Integers]:
+    order = random.permutation(plan.index.length)
+    _require_enough(plan, shares, len(order), "sample")
     return [np.sort(order[a:b]) for a, b in itertools.pairwise(cuts(len(order), shares))]
 
 
-def _by_unit(contents: Contents, shares: Shares, random: RandomState, by: str) -> list[Integers]:
-    index, links = contents.index, Links(contents)
-    units, stored = links.units(by == "file"), _stored_sizes(index)
+def _by_unit(plan: DatasetPlan, shares: Shares, random: RandomState, by: str) -> list[Integers]:
+    index, links = plan.index, Links(plan)
+    units, stored = links.units(by == "file"), index.stored_sizes()
     sizes = np.bincount(units, stored).astype(np.int64)
     order = random.permutation(np.flatnonzero(sizes))
-    _require_enough(contents, shares, len(order), by)
+    _require_enough(plan, shares, len(order), by)
     parts = np.full(len(sizes), -1)
     parts[order] = deal(sizes[order], shares)
     parts, filled = parts[units], np.flatnonzero(stored)
@@ -110,36 +74,22 @@ def _by_unit(contents: Contents, shares: Shares, random: RandomState, by: str) -
     runs[filled] = np.cumsum(np.diff(parts[filled], prepend=-1) != 0)
 
     def part_of(samples: Samples) -> Integers:
-        first, last = _reaches(index, links, samples)
+        first, last = index.reaches(samples, plan.uses)
         return np.where(runs[first.entries] == runs[last.entries], parts[first.entries], -1)
 
     return _collect(index, len(shares), part_of)
 
 
-def _without_shared_patches(index: PatchIndex, parts: list[Integers]) -> list[Integers]:
-    """Leaves out each patch that overlaps one of a later part."""
-    for number, later in itertools.combinations(range(len(parts)), 2):
-        own, other = parts[number], parts[later]
-        if len(own) and len(other):
-            entry = int(index.offsets.searchsorted(other[0], "right")) - 1
-            first = int(own.searchsorted(index.offsets[entry]))
-            boxes = own[first:], other[: other.searchsorted(index.offsets[entry + 1])]
-            corners, others = (index.samples(each).rows.T for each in boxes)
-            parts[number] = np.append(own[:first], boxes[0][~touching(corners, others, index.size)])
-    return parts
-
-
-def _by_order(contents: Contents, shares: Shares) -> list[Integers]:
-    """For rows, the borders lie among the stored rows, so that they are the same for any window."""
-    index, links = contents.index, Links(contents)
+def _by_order(plan: DatasetPlan, shares: Shares) -> list[Integers]:
+    index, links = plan.index, Links(plan)
     if any(each.decoding.overlaps for x in links.arrays for each in x.table.encodings):
         raise ValueError(
-            f"{contents.place}: its ragged rows overlap, so no border keeps them apart. Split with "
+            f"{plan.place}: its ragged rows overlap, so no border keeps them apart. Split with "
             '`by="group"` or `"file"`, or with `by="sample"` if the parts may share values.'
         )
-    stored = _stored_sizes(index) if isinstance(index, RowIndex) else np.diff(index.offsets)
+    stored = index.sizes_in_order()
     starts = np.concatenate([[0], np.cumsum(stored)])
-    _require_enough(contents, shares, int(starts[-1]), "sample")
+    _require_enough(plan, shares, int(starts[-1]), "sample")
     borders = np.array(cuts(int(starts[-1]), shares)[1:])
     # An array that several entries have is left to the first, unless they all lie in one part.
     users, owners = links.uses(np.flatnonzero(stored))
@@ -149,46 +99,51 @@ def _by_order(contents: Contents, shares: Shares) -> list[Integers]:
     barred_before = np.concatenate([[0], np.cumsum(barred)])
 
     def part_of(samples: Samples) -> Integers:
-        first, last = reaches = _reaches(index, links, samples)
-        places = [samples.numbers] * 2
-        if isinstance(index, RowIndex):
-            outer = np.atleast_2d(samples.rows)[:-1]
-            places = [
-                starts[entries] + ravel(np.vstack([outer, rows]), index.extents[entries])
-                for entries, rows in reaches
-            ]
+        first, last = reaches = index.reaches(samples, plan.uses)
+        places = [index.place_in_order(samples, reach, starts) for reach in reaches]
         low, high = (borders.searchsorted(each, "right") for each in places)
         is_clear = barred_before[last.entries + 1] == barred_before[first.entries]
         return np.where((low == high) & is_clear, low, -1)
 
-    parts = _collect(index, len(shares), part_of)
-    return _without_shared_patches(index, parts) if isinstance(index, PatchIndex) else parts
+    return index.kept_apart(_collect(index, len(shares), part_of))
 
 
-def split_indices(contents: Contents, fractions: Any, by: str | None, seed: int) -> list[Integers]:
+def _why_shared(plan: DatasetPlan) -> str:
+    """What makes some samples share elements, as a clause. It is empty if none do."""
+    links = Links(plan)
+    users, owners = links.uses(np.flatnonzero(np.diff(plan.index.offsets)))
+    for i in np.flatnonzero(users != owners)[:1].tolist():
+        user, owner = map(plan.entries.place, (users[i], owners[i]))
+        return f"{user} has an array of {owner}"
+    if any(each.decoding.overlaps for x in links.arrays for each in x.table.encodings):
+        return "its ragged rows overlap"
+    return plan.index.why_shared(plan.uses, links.numbers)
+
+
+def split_indices(plan: DatasetPlan, fractions: Any, by: str | None, seed: int) -> list[Integers]:
     """Each part's samples, in rising order. The same arguments give the same in every release."""
     if by not in (None, "sample", "order", "group", "file"):
         raise ValueError(f'`by` is "order", "sample", "group" or "file", not {by!r}.')
-    length = contents.index.length
+    length = plan.index.length
     shares, random = _shares(fractions, length), RandomState(divmod(seed % 2**64, 2**32))
     if length > 1 << 24 and 24 * length > limits.available_memory():
         raise MemoryError(
-            f"{contents.place}: listing {length:,} samples would take {amount(24 * length)}. Split "
+            f"{plan.place}: listing {length:,} samples would take {amount(24 * length)}. Split "
             "them with `Subset(ds, range(start, stop))`, at numbers from `ds.offsets`."
         )
-    if by is None and (cause := why_shared(contents, Links(contents))):
+    if by is None and (cause := _why_shared(plan)):
         raise ValueError(
-            f"{contents.place}: {cause}, so a random split would put the same data into several "
+            f"{plan.place}: {cause}, so a random split would put the same data into several "
             'parts. Pass `by="order"` for consecutive stretches, or `by="group"` or `by="file"` to '
             'divide none of those. `by="sample"` splits at random all the same.'
         )
     if by is None or by == "sample":
-        return _by_sample(contents, shares, random)
-    parts = _by_order(contents, shares) if by == "order" else _by_unit(contents, shares, random, by)
+        return _by_sample(plan, shares, random)
+    parts = _by_order(plan, shares) if by == "order" else _by_unit(plan, shares, random, by)
     for number in (n for n, part in enumerate(parts) if shares[n] and not len(part)):
         other = "" if by == "order" else ", or choose another `seed`"
         raise ValueError(
-            f"{contents.place}: the part with the fraction {shares[number]:.3g} would be empty, "
+            f"{plan.place}: the part with the fraction {shares[number]:.3g} would be empty, "
             "because no sample lies wholly within the data that it gets. Give it a larger "
             f"fraction, or make the samples shorter{other}."
         )

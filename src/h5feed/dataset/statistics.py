@@ -16,13 +16,13 @@ from torch import Tensor
 
 from .. import _core
 from ..batch import memory
-from ..batch.batch import Batch, FlatDataset
-from ..fields.stacks import unstack
+from ..batch.assembly import values_of
+from ..batch.batch import Batch
+from ..batch.program import DatasetPlan, Program
 from ..scan.progress import LateProgress
 from ..storage import limits
-from ..storage.waiting import on_threads
+from ..storage.threads import on_threads
 from ..transforms.draws import with_generator
-from .build import Contents
 
 # A smaller batch spends more of its time in Python, and keeps few reads in flight on slow storage.
 _BATCH_BYTES = 32 << 20
@@ -65,22 +65,11 @@ class _Summary(NamedTuple):
     most: NDArray[np.float64]
 
 
-class _Reader(NamedTuple):
-    """All that a batch needs of a dataset."""
-
-    transform: None
-    contents: Contents
-
-    @property
-    def _contents(self) -> Contents:
-        return self.contents
-
-
 class _Survey:
-    def __init__(self, forms: list[Contents], keep_axes: tuple[int, ...], place: str) -> None:
-        self._flats = [FlatDataset([_Reader(None, each)]) for each in forms]  # type: ignore[list-item]
-        if len(forms) > 1 and forms[0].fields[0].runs_transforms:
-            self._flats.append(self._flats[0])
+    def __init__(self, forms: list[DatasetPlan], keep_axes: tuple[int, ...], place: str) -> None:
+        self._programs = [Program([each]) for each in forms]
+        if len(forms) > 1 and self._programs[0].runs_transforms:
+            self._programs.append(self._programs[0])
         self._keep_axes, self._place = keep_axes, place
 
     def _numbers(self, values: Any) -> NDArray[Any]:
@@ -139,9 +128,9 @@ class _Survey:
         """Padding is whatever changes with its fill value, and becomes NaN. What the user's own
         transforms change at random is told from it by a third read, with the first fill again."""
         state, forms = generator.get_state(), list[list[NDArray[Any]]]()
-        for flat in self._flats:
+        for program in self._programs:
             forms.append(
-                with_generator(generator.set_state(state), list, self._batch(flat, indices))
+                with_generator(generator.set_state(state), list, self._batch(program, indices))
             )
         for values, *others in zip(*forms, strict=True):
             if others and all(each.shape == values.shape for each in others):
@@ -151,12 +140,12 @@ class _Survey:
                 values = np.where(padding, np.nan, values) if padding.any() else values
             yield values
 
-    def _batch(self, flat: FlatDataset, indices: NDArray[np.int64]) -> Iterator[NDArray[Any]]:
-        ((stack,),) = Batch(flat, indices, memory.private).finish()
+    def _batch(self, program: Program, indices: NDArray[np.int64]) -> Iterator[NDArray[Any]]:
+        (stack,) = Batch(program, indices, memory.private).finish()
         if isinstance(stack, Tensor):
             yield self._numbers(stack)
             return
-        samples = [self._numbers(each) for each in unstack(stack) if each is not None]
+        samples = [self._numbers(each) for each in values_of(stack) if each is not None]
         if self._keep_axes or not samples:
             yield from (each[None] for each in samples)
         else:
@@ -183,15 +172,15 @@ def _result(summary: _Summary) -> Statistics:
 
 
 @np.errstate(invalid="ignore", divide="ignore", over="ignore")
-def find_statistics(forms: list[Contents], keep_axes: tuple[int, ...]) -> Statistics:
+def find_statistics(forms: list[DatasetPlan], keep_axes: tuple[int, ...]) -> Statistics:
     """`forms` is what `with_only` gives. The result is the same for any number of threads."""
-    contents, stored = forms[0], forms[0].arrays[0].table
-    (field,), length, place = contents.fields, contents.index.length, stored.place(0)
+    plan, stored = forms[0], forms[0].readings[0].stored
+    (field,), length, place = plan.fields, plan.index.length, stored.place(0)
     survey, each = _Survey(forms, keep_axes, place), max(field.sample_bytes, 1)
     # A result with many positions takes long to merge, which a batch of more samples repays.
     least = min(128, _MOST_BATCH_BYTES // each) if len(keep_axes) > 1 else 1
     size = min(max(_BATCH_BYTES // each, least, 1), _MOST_SAMPLES)
-    threads = 1 if field.runs_transforms else limits.default_threads()
+    threads = 1 if plan.readings[0].in_python else limits.default_threads()
     step = size * max(min(_BATCHES_A_TURN, length // size // 16), 1)
     starts = range(0, length, step)
     # Helper threads would only compete with these for the cores, unless there are chunks to decode.

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ..dataset.sampling import Sampling
 from ..formats.conventions.matlab import has_two_readings
 from ..formats.source import parts
 from ..layout.layout import RAGGED_RECIPES
 from ..read.ragged import flat_table
 from ..read.table import Table
-from ..samples.patches import PatchOptions
+from ..samples.index import Sampling
 from ..scan.agreement import Needs, aligned
 from ..scan.categories import Codes, is_categorical, with_common_codes, with_common_enums
 from ..scan.query import IndexField
@@ -36,32 +35,26 @@ def category_key(key: str) -> str:
 def require_sample_axis(array: ArrayOfField, sampling: Sampling) -> None:
     """For a field that was given no `decode`. MATLAB users put samples on either end."""
     field, table = array.field, array.table
-    if sampling is None or sampling.chosen or field.whole or field.axis is not None:
+    if sampling.chosen or field.whole or field.axis is not None:
         return
     if not any(each.decoding.convention == "MATLAB" for each in table.encodings):
         return
     for entry in range(len(table)):
         if has_two_readings(table.encoding(entry), table.shape(entry)):
-            choice = (
-                "`axes`, counted as in MATLAB"
-                if isinstance(sampling, PatchOptions)
-                else "`axis=0` for samples along MATLAB's first axis, or `axis=-1` along its last"
-            )
             raise ValueError(
                 f"{table.place(entry)} has the shape {table.decoded_shape(entry)} in MATLAB, and "
                 f"is stored with the shape {table.shape(entry)}, so it has no natural axis to take "
-                f"samples along. Pass {choice}. `decode=False` gives the stored order."
+                f"samples along. Pass {sampling.axis_advice}. `decode=False` gives the stored "
+                f"order."
             )
 
 
 def _needs(field: Field, sampling: Sampling, has_genes: bool) -> Needs:
     genes = field.columns if has_genes else None
-    if sampling is None or field.whole:
+    if not sampling.axes or field.whole:
         return Needs(genes=genes)
     axes: Any = field.axis or sampling.axes
-    if isinstance(sampling, PatchOptions):
-        return Needs(axes, (), genes)
-    return Needs(axes, axes[:-1] if field.moves else axes, genes)
+    return Needs(axes, sampling.single_axes(field), genes)
 
 
 def _agreeing(array: ArrayOfField, sampling: Sampling) -> ArrayOfField:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import numbers
 import operator
 from collections import Counter
@@ -13,13 +14,16 @@ from typing import Any, Literal
 import numpy as np
 from torch.nn import ModuleList
 
+from ..arguments import tidy_axes
 from ..errors import some
+from ..layout.selection import Integers
 from ..scan.patterns import Files
 from ..storage.names import decode as decode_name
-from ..transforms.base import Transform, whole_numbers
+from ..transforms.base import Transform
 from .types import time_dtype
 
 _MOST_OFFSET = 1 << 60  # so that sums of positions and offsets cannot overflow
+_MOST_STEPS = 10_000_000
 
 
 class Required(enum.Enum):
@@ -42,28 +46,36 @@ def _ordered(values: Any, argument: str) -> tuple[Any, ...]:
     return tuple(values)
 
 
-def tidy_axes(axes: Any, argument: str) -> tuple[int, ...]:
-    tidy = whole_numbers(axes, argument)
-    if not tidy or len(set(tidy)) < len(tidy):
-        raise ValueError(f"`{argument}` must name one axis or more, each only once, not {axes!r}.")
-    return tidy
-
-
 def tidy_decode(decode: Any) -> bool | None:
     if decode is not None and not isinstance(decode, int | np.bool_):
         raise TypeError(f"`decode` is True or False, not {decode!r}.")
     return None if decode is None else bool(decode)
 
 
-def _offsets(window: Any) -> tuple[int, ...]:
+def _offsets(window: Any) -> Sequence[int]:
     if not isinstance(window, Iterable) or getattr(window, "ndim", 1) == 0:
         raise TypeError(
             f"`window` lists row offsets, such as range(10) or [-2, -1, 0], and is not {window!r}."
         )
-    offsets = tuple(_offset(offset, "window") for offset in _ordered(window, "window"))
-    if not offsets:
+    is_sliced = isinstance(window, Sequence | set | frozenset) or hasattr(window, "ndim")
+    listed: Any = window if is_sliced else list(itertools.islice(window, _MOST_STEPS + 1))
+    if len(listed[: _MOST_STEPS + 1] if isinstance(listed, range) else listed) > _MOST_STEPS:
+        raise ValueError(
+            f"`window` has more than {_MOST_STEPS:,} steps, which is past what h5feed reads as one "
+            "sample. Shorten it, or take whole arrays with `ItemDataset`."
+        )
+    if not len(listed):
         raise ValueError("`window` is empty. List at least one row offset, such as range(10).")
-    return offsets
+    if not isinstance(listed, range):
+        return tuple(_offset(offset, "window") for offset in _ordered(listed, "window"))
+    first, last = (_offset(listed[end], "window") for end in (0, -1))
+    return listed if first != last else range(first, first + 1)
+
+
+def _steps(window: Sequence[int]) -> Integers:
+    if isinstance(window, range):
+        return window.start + window.step * np.arange(len(window))
+    return np.array(window, np.int64)
 
 
 def _tidy_offsets(offsets: Any, counts: Any) -> Any:
@@ -210,6 +222,15 @@ class Field:
 
     def _without_columns(self) -> Field:
         return replace(self, columns=None) if self.columns else self
+
+    @property
+    def has_default(self) -> bool:
+        return self.default is not Required.REQUIRED
+
+    @property
+    def steps(self) -> Integers:
+        """The rows that a sample reads, counted from its own."""
+        return _steps(self.window or [0]) + self.shift
 
     @property
     def moves(self) -> bool:

@@ -4,68 +4,27 @@ from __future__ import annotations
 
 import abc
 import copy
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..batch.memory import NUMPY_DTYPES, tensor_of
-from ..dataset.bound_fields import BoundField, MemoryField
 from ..layout.selection import Integers
-from ..samples.axes import SampleAxes
-from ..samples.index import Index, ItemIndex, Samples, ravel
-from ..samples.rows import RowIndex
+from ..samples.index import Numbering, Samples
 from ..storage.names import Names
+from ..tensors import NUMPY_DTYPES, tensor_of
+from .plan import Values
 from .stacks import Ragged, Stack
 from .types import type_for
 
-# Gives each sample's place in the column.
-Numbering = Callable[[Samples], Integers]
 
-
-def _by_number(samples: Samples) -> Integers:
-    return samples.numbers
-
-
-def _by_row(extents: Integers, firsts: Integers, samples: Samples) -> Integers:
-    rows = np.atleast_2d(samples.rows)[: extents.shape[1]]
-    numbers: Integers = firsts[samples.entries] + ravel(rows, extents[samples.entries])
-    return numbers
-
-
-def numbering_for(length: int, index: Index, fields: Sequence[SampleAxes]) -> Numbering:
-    """Raises a clause unless a column of this length has a value for every sample."""
-    if not isinstance(index, RowIndex):
-        entries = index.length if isinstance(index, ItemIndex) else len(index.offsets) - 1
-        if length in (index.length, entries):
-            return _by_number if length == index.length else Samples.each_entry
-        expected = (
-            f"{index.length} patches in {entries} files or groups"
-            if entries != index.length
-            else f"{entries} items"
-        )
-        raise ValueError(f"there are {expected}")
-    # It may be as long as any field that has a row at every position.
-    used = np.flatnonzero(index.counts.all(axis=1))
-    lasts = np.atleast_2d(index.samples(index.offsets[used + 1] - 1).rows).T
-    expected = ""
-    for extents in (index.extents, *(field.extents() for field in fields)):
-        sizes = extents.prod(axis=1)
-        if (lasts[:, : extents.shape[1]] < extents[used]).all():
-            if sizes.sum() == length:
-                return partial(_by_row, extents, np.cumsum(sizes) - sizes)
-            expected = expected or f"there are {sizes.sum()} source rows"
-    raise ValueError(expected)
-
-
-class _Column(MemoryField):
+class _Column(Values):
     def __init__(self, numbering: Numbering) -> None:
         self._numbering = numbering
 
-    def _values(self, samples: Samples) -> Stack:
+    def take(self, samples: Samples) -> Stack:
         return self._take(self._numbering(samples))
 
     @abc.abstractmethod
@@ -80,7 +39,7 @@ class _ArrayColumn(_Column):
         super().__init__(numbering)
         self._column, self._view = values, view
         self._type = type_for(values.dtype)
-        self.outcome, self.shape = view or self._type.outcome, values.shape[1:]
+        self.value_type, self.shape = view or self._type.value_type, values.shape[1:]
 
     def _take(self, numbers: Integers) -> Stack:
         stack: Any = self._type.convert(self._column[numbers])
@@ -88,7 +47,7 @@ class _ArrayColumn(_Column):
 
 
 class _TextColumn(_Column):
-    outcome = "name"
+    value_type = "name"
 
     def __init__(self, values: Sequence[str], numbering: Numbering) -> None:
         super().__init__(numbering)
@@ -109,7 +68,7 @@ class _SequenceColumn(_Column):
         self._shapes = np.array([each.shape for each in values], np.int64)
         self._bounds = np.concatenate([[0], np.cumsum(self._shapes.prod(axis=1))])
         self._type = type_for(self._flat.dtype)
-        self.outcome = self._type.outcome
+        self.value_type = self._type.value_type
 
     def _take(self, numbers: Integers) -> Stack:
         pieces = (self._flat[self._bounds[i] : self._bounds[i + 1]].copy() for i in numbers)
@@ -120,7 +79,7 @@ class _SequenceColumn(_Column):
 class _ObjectColumn(_Column):
     """Anything else. Each sample gets a copy, and a batch a list of them."""
 
-    outcome = "object"
+    value_type = "object"
     shape, ragged = None, True
 
     def __init__(self, values: list[Any], numbering: Numbering) -> None:
@@ -148,7 +107,7 @@ def as_numbers(value: Any) -> NDArray[Any] | None:
     return array if array.dtype.kind in "biufc" else None
 
 
-def column_field(values: Any, numbering: Numbering) -> BoundField:
+def column_field(values: Any, numbering: Numbering) -> Values:
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu()
         if values.dtype not in NUMPY_DTYPES:

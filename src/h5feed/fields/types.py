@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import cmath
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,11 +14,10 @@ import torch
 from numpy.typing import NDArray
 
 from .. import _core
-from ..batch.memory import NUMPY_DTYPES, TORCH_DTYPES, tensor_of
 from ..errors import CastError, quoted, some
 from ..layout.dtypes import COUNTS, MISSING, mark_of
-from ..read.blocks import POOL
-from ..read.read import Cast
+from ..read.read import Cast, Output, Read
+from ..tensors import NUMPY_DTYPES, TORCH_DTYPES, holds, tensor_of
 from .stacks import Ragged, Stack, unstack
 
 
@@ -30,6 +28,12 @@ class Target(NamedTuple):
     shape: tuple[int, ...]  # the axes that each element adds
     casts: tuple[Cast, ...]
     columns: bool = False  # whether the last axis has a position for each cast
+
+    def outputs(self, buffer: NDArray[Any]) -> list[Output]:
+        """The buffer's first axis counts elements."""
+        if self.columns:
+            return [(buffer[..., i], cast) for i, cast in enumerate(self.casts)]
+        return [(buffer, self.casts[0])]
 
 
 def _member(stored: np.dtype[Any], names: tuple[str, ...]) -> tuple[Cast, tuple[int, ...]]:
@@ -63,7 +67,7 @@ class FieldType(abc.ABC):
         """The same result, from stored values that are in memory. It may keep them."""
 
     @property
-    def outcome(self) -> Hashable:
+    def value_type(self) -> Hashable:
         """Equal for types whose results can share a batch."""
         return self
 
@@ -78,10 +82,11 @@ class FieldType(abc.ABC):
 def _cast(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     """The core does it, so that the same values fit here as in any read."""
     source, result = np.ascontiguousarray(values).ravel(), np.empty(values.shape, dtype)
-    reads, outputs = _core.Reads(), ((result.reshape(-1), Cast()),)
-    reads.add(_core.Table(source, None), source.dtype, 1, 0, (), outputs, -1, 0)
-    if reads.run(POOL.get(), 0):
-        raise CastError(f"a value does not fit {dtype}")
+    read = Read(None, source.dtype, 1, 0, (), ((result.reshape(-1), Cast()),))  # type: ignore[arg-type]
+    try:
+        _core.plan_reads([read], [_core.Table(source, None)]).wait()
+    except _core.Misfit:
+        raise CastError(f"a value does not fit {dtype}") from None
     return result
 
 
@@ -92,17 +97,19 @@ class Numbers(FieldType):
     axes: tuple[int, ...] = ()  # of each column
 
     @property
-    def stage(self) -> np.dtype[Any]:
+    def numpy_dtype(self) -> np.dtype[Any]:
         """The nearest dtype in NumPy. torch converts from it to those that only torch has."""
         return NUMPY_DTYPES.get(self.dtype) or np.dtype("c8" if self.dtype.is_complex else "f4")
 
     @property
     def buffer_dtype(self) -> np.dtype[Any]:
-        return np.dtype("i2") if self.dtype == torch.bfloat16 else self.stage
+        return np.dtype("i2") if self.dtype == torch.bfloat16 else self.numpy_dtype
 
     def for_buffer(self, values: Any) -> NDArray[Any]:
         """Numbers as they are held in this type's buffer."""
-        array = np.array(values if self.dtype.is_complex else values.real, self.stage, ndmin=1)
+        array = np.array(
+            values if self.dtype.is_complex else values.real, self.numpy_dtype, ndmin=1
+        )
         if self.dtype == torch.bfloat16:
             return torch.from_numpy(array).to(self.dtype).view(torch.int16).numpy()
         return array
@@ -134,22 +141,16 @@ class Numbers(FieldType):
         return tensor.to(self.dtype)
 
     def convert(self, values: NDArray[Any]) -> torch.Tensor:
-        if values.dtype != self.stage:
-            values = _cast(values, self.stage)
+        if values.dtype != self.numpy_dtype:
+            values = _cast(values, self.numpy_dtype)
         # The view turns C's `long long` into `long`, which torch insists on.
-        tensor = torch.from_numpy(values.astype(self.stage, "C", copy=False).view(self.stage))
+        tensor = torch.from_numpy(
+            values.astype(self.numpy_dtype, "C", copy=False).view(self.numpy_dtype)
+        )
         return tensor if tensor.dtype == self.dtype else self._narrowed(tensor)
 
     def holds(self, number: Any) -> bool:
-        if number.imag and not self.dtype.is_complex:
-            return False
-        if self.dtype.is_complex or self.dtype.is_floating_point:
-            if isinstance(number, int) or cmath.isfinite(number):
-                return bool(abs(number) <= torch.finfo(self.dtype).max)
-            return not torch.tensor(abs(number)).to(self.dtype).to(torch.complex64).isfinite()
-        limits = None if self.dtype == torch.bool else np.iinfo(self.stage)
-        low, high = (limits.min, limits.max) if limits else (0, 1)
-        return bool(low <= number.real <= high and number.real == int(number.real))
+        return holds(self.dtype, number)
 
 
 def _deeply(function: Callable[[Any], Any], values: list[Any], depth: int) -> list[Any]:
@@ -181,7 +182,7 @@ class Text(_Copied):
     missing: bytes | None = None  # the stored text that stands for None
 
     @property
-    def outcome(self) -> Hashable:
+    def value_type(self) -> Hashable:
         return Text(self.decoded)
 
     @property
@@ -224,10 +225,10 @@ class Members(FieldType):
     single: bool
 
     @property
-    def outcome(self) -> Hashable:
+    def value_type(self) -> Hashable:
         if self.single and not self.shapes[0]:
-            return self.members[0][1].outcome
-        outcomes = ((name, member.outcome) for name, member in self.members)
+            return self.members[0][1].value_type
+        outcomes = ((name, member.value_type) for name, member in self.members)
         return frozenset(zip(outcomes, self.shapes, strict=True))
 
     @property
@@ -371,3 +372,12 @@ def type_for(stored: np.dtype[Any], dtype: Any = None) -> FieldType:
     if element is None:
         raise TypeError("it holds HDF5 references, which no sample can. Read it with h5feed.open")
     return Sequences(type_for(_element(element), dtype))
+
+
+def numbers_of(kind: FieldType) -> tuple[Numbers | None, bool]:
+    """The type of a field's tensors, if it gives any, and whether they have variable length."""
+    if isinstance(kind, Members) and kind.single:
+        kind = kind.members[0][1]
+    sequences = isinstance(kind, Sequences)
+    kind = kind.element if isinstance(kind, Sequences) else kind
+    return kind if isinstance(kind, Numbers) else None, sequences

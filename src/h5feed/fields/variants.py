@@ -1,47 +1,75 @@
-"""Groups a field's arrays by how they are read, and checks that they can share a batch."""
+"""Groups a field's arrays into variants by how they are read, and checks that they can share a
+batch."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from ..dataset.cuts import ArrayAxes, Cut
 from ..errors import quoted, unreadable
 from ..layout.layout import Encoding, Recipe
 from ..layout.selection import AxisSelection, Integers, Selected, Selection, distinct, select
 from ..read.table import Table
+from ..samples.index import AxisPlan, Footprint
+from ..transforms.steps import Step
 from .options import Field
 from .types import FieldType, Sequences, Target, chosen_members, stacked_columns, type_for
 
 _ANY_LENGTH = 1 << 60  # stands for the length of a ragged row
 
 
-class FieldReader(NamedTuple):
-    """How a field reads a row or an item, from those of its arrays that are alike."""
+class ArrayAxes(NamedTuple):
+    """The roles of an array's stored axes."""
+
+    along: tuple[int, ...]  # those that a sample's position is on
+    rest: tuple[int, ...]  # those of a row, item or patch, in order; `Field.select` indexes them
+
+
+class Variant(NamedTuple):
+    """How a field reads a sample from those of its arrays that are alike."""
 
     dtype: np.dtype[Any]  # as stored
-    axes: ArrayAxes
+    roles: ArrayAxes
     type: FieldType
     targets: list[Target]
     selection: Selection  # what `Field.select` picks, on the array's axes
-    shape: tuple[int, ...] | None  # None where each array's own shape applies
+    shape: tuple[int, ...] | None  # of that; None where each array's own shape applies
     row_shape: tuple[int, ...] = (-1,)  # as in `Decoding`
+    columns: Integers | None = None  # of a sparse matrix, if they are not all of them, in order
+
+    # fields/compile.py adds these, which are what the core goes by.
+    axes: Sequence[AxisPlan] = ()
+    hidden: int = 0  # so many of the first have one element, and are not among the sample's
+    steps: Sequence[Step] = ()
+    lengths: Sequence[int] = ()  # the sample's; a negative `n` stands for that of the axis `-1 - n`
 
     def geometry(self) -> Hashable:
-        """Equal for readers that take the same elements, whatever their types."""
-        axes = [(*a[:4], None if a.points is None else a.points.tobytes()) for a in self.selection]
-        return self.axes, tuple(axes), self.shape
+        """Equal for variants that take the same elements, however those are stored."""
+        axes = [
+            (
+                len(a.axes),
+                a.length,
+                a.start,
+                a.step,
+                None if a.points is None else a.points.tobytes(),
+            )
+            for a in self.selection
+        ]
+        return tuple(axes), self.shape
 
     def identity(self) -> Hashable:
         # NumPy compares dtypes without their metadata, which says what a sequence is made of.
         casts = (cast for target in self.targets for cast in target.casts)
         sources = tuple((str(cast.dtype), cast.offset, str(cast.unpacked_in)) for cast in casts)
-        return self.dtype, h5py.check_vlen_dtype(self.dtype), sources, self.type, self.geometry()
+        stored = self.dtype, h5py.check_vlen_dtype(self.dtype), sources
+        axes = self.roles, tuple(axis.axes for axis in self.selection)
+        columns = None if self.columns is None else self.columns.tobytes()
+        return stored, self.type, axes, self.geometry(), columns
 
 
 @contextlib.contextmanager
@@ -103,7 +131,7 @@ def _types(field: Field, pad: Any, table: Table, examples: list[int]) -> dict[in
                     f"{stored if field.dtype is None else field.dtype} cannot hold `pad={pad}`. "
                     'Choose another number or `dtype`, or "edge"'
                 )
-        if kind.outcome != next(iter(types.values()), kind).outcome:
+        if kind.value_type != next(iter(types.values()), kind).value_type:
             raise ValueError(
                 f"{table.place(entry)} has dtype {stored}, but {table.place(examples[0])} has "
                 f"{table.encoding(examples[0]).decoded_dtype}. Cast them to one, as in "
@@ -113,11 +141,13 @@ def _types(field: Field, pad: Any, table: Table, examples: list[int]) -> dict[in
     return types
 
 
-def _select(field: Field, cut: Cut, axes: ArrayAxes, shape: tuple[int, ...]) -> Selected:
+def _select(
+    field: Field, footprint: Footprint, axes: ArrayAxes, shape: tuple[int, ...]
+) -> Selected:
     """What `Field.select` picks from a row, item or patch of this shape, on the array's axes."""
     index = ... if field.select is None or _names_members(field.select) else field.select
     stored = axes.rest
-    if cut.window == (-1,):
+    if footprint.window == (-1,):
         whole = AxisSelection((0,), _ANY_LENGTH)
         selected = select(index, (_ANY_LENGTH, *shape))
         first = selected.selection[0]
@@ -135,11 +165,21 @@ def _select(field: Field, cut: Cut, axes: ArrayAxes, shape: tuple[int, ...]) -> 
     return selected._replace(selection=selection)
 
 
-def _gene_order(encoding: Encoding, shape: tuple[int, ...]) -> Integers | None:
-    """The positions to select on the axis of genes. Sparse rows are reordered as they are read."""
-    order = np.frombuffer(encoding.decoding.gene_order, np.int64)
-    is_done = encoding.recipe == Recipe.SPARSE and len(order) == shape[1]
-    return order if len(order) and not is_done else None
+def _gene_orders(encodings: Iterable[tuple[int, Encoding]]) -> tuple[dict[int, Integers], set[int]]:
+    """For each encoding whose genes are read in another order, their stored positions. Also those
+    encodings for which the core does that as it makes sparse rows dense."""
+    orders, by_core = {}, set()
+    for number, encoding in encodings:
+        if len(order := np.frombuffer(encoding.decoding.gene_order, np.int64)):
+            orders[number] = order
+            if encoding.recipe == Recipe.SPARSE and len(np.unique(order)) == len(order):
+                by_core.add(number)
+    return orders, by_core
+
+
+def _roles(footprint: Footprint, encoding: Encoding, entry: int) -> ArrayAxes:
+    order, along = encoding.axes, footprint.use.axes.along_in(entry) if footprint.use else ()
+    return ArrayAxes(along, order if footprint.box else tuple(n for n in order if n not in along))
 
 
 def _in_gene_order(axis: AxisSelection, gene_axis: Any, order: Integers) -> AxisSelection:
@@ -152,58 +192,55 @@ def _in_gene_order(axis: AxisSelection, gene_axis: Any, order: Integers) -> Axis
 
 
 def _sample_shapes(
-    table: Table, entries: Integers, cut: Cut, roles: dict[int, ArrayAxes]
+    table: Table, entries: Integers, footprint: Footprint, roles: dict[int, ArrayAxes]
 ) -> Integers:
     """The arrays' shapes, with the patch's size or else 0 on the axes that samples lie along."""
     fixed = np.full((len(table.encodings), table.shapes.shape[1]), -1)
     for number, axes in roles.items():
-        fixed[number, list(axes.along)] = cut.size or 0
+        fixed[number, list(axes.along)] = footprint.box or 0
     fixed = fixed[table.encoding_numbers[entries]]
     return np.where(fixed < 0, table.shapes[entries], fixed)
 
 
-def make_readers(
-    field: Field, table: Table, entries: Integers, cut: Cut
-) -> tuple[list[FieldReader], NDArray[np.int32] | None]:
-    """The readers that `entries` need and, if there are several, the number of each one's."""
+def make_variants(
+    field: Field, table: Table, entries: Integers, footprint: Footprint
+) -> tuple[list[Variant], NDArray[np.int32] | None]:
+    """The variants that `entries` need and, if there are several, the number of each one's."""
     encodings = table.encoding_numbers[entries]
     examples = np.sort(entries[np.unique(encodings, return_index=True)[1]]).tolist()
-    types = _types(field, cut.pad, table, examples)
+    types = _types(field, footprint.pad, table, examples)
     roles = {
-        n: cut.roles(table.encodings[n], entry) for n, entry in zip(types, examples, strict=True)
+        n: _roles(footprint, table.encodings[n], entry)
+        for n, entry in zip(types, examples, strict=True)
     }
-    shapes = _sample_shapes(table, entries, cut, roles)
+    shapes = _sample_shapes(table, entries, footprint, roles)
     # Otherwise the selection is left empty, which takes the other axes whole and as they are
     # stored.
-    selects = bool(cut.size) or (field.select is not None and not _names_members(field.select))
+    selects = bool(footprint.box) or (field.select is not None and not _names_members(field.select))
     selects |= any(list(axes.rest) != sorted(axes.rest) for axes in roles.values())
     selects |= len({axes.along for axes in roles.values()}) > 1
-    orders = {
-        n: order
-        for n, entry in zip(types, examples, strict=True)
-        if (order := _gene_order(table.encodings[n], table.shape(entry))) is not None
-    }
+    orders, by_core = _gene_orders((n, table.encodings[n]) for n in types)
     for number, order in orders.items():
         shapes[encodings == number, table.encodings[number].decoding.gene_axis] = len(order)
     selects |= bool(orders)
     differ = not selects and (len(set(roles.values())) > 1 or bool((shapes != shapes[0]).any()))
     firsts, kinds = distinct(encodings[:, None] if differ else np.column_stack([encodings, shapes]))
 
-    readers: dict[Hashable, tuple[int, FieldReader]] = {}
-    numbers, fill = [], None if cut.pad == "edge" else cut.pad
+    variants: dict[Hashable, tuple[int, Variant]] = {}
+    numbers, fill = [], None if footprint.pad == "edge" else footprint.pad
     targets = {n: _targets(kind, table.encodings[n], fill) for n, kind in types.items()}
     for first in firsts.tolist():
         number = int(encodings[first])
         selected = Selected((), tuple(shapes[first, list(roles[number].rest)].tolist()))
         if selects:
             with error_context(table, entries[first]):
-                selected = _select(field, cut, roles[number], selected.shape)
-        if number in orders:
+                selected = _select(field, footprint, roles[number], selected.shape)
+        if number in orders and number not in by_core:
             genes = table.encodings[number].decoding.gene_axis, orders[number]
             reordered = tuple(_in_gene_order(axis, *genes) for axis in selected.selection)
             selected = selected._replace(selection=reordered)
         dtype, shape = table.encodings[number].dtype, None if differ else selected.shape
-        reader = FieldReader(
+        variant = Variant(
             dtype,
             roles[number],
             types[number],
@@ -211,9 +248,10 @@ def make_readers(
             selected.selection,
             shape,
             table.encodings[number].decoding.row_shape,
+            orders[number] if number in by_core else None,
         )
-        numbers.append(readers.setdefault(reader.identity(), (len(readers), reader))[0])
-    different = [reader for _, reader in readers.values()]
+        numbers.append(variants.setdefault(variant.identity(), (len(variants), variant))[0])
+    different = [variant for _, variant in variants.values()]
     if len(different) == 1:
         return different, None
     of_entry = np.zeros(len(table), np.int32)

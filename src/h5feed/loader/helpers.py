@@ -1,14 +1,12 @@
-"""The Python threads of a loader, which run transforms and read through h5py."""
+"""Makes a helper thread run torch as the training loop would."""
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import ctypes
-import queue
+import functools
 import statistics
 import threading
-import weakref
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
@@ -29,41 +27,7 @@ def _current_device() -> int | None:
     return None if is_single else torch.accelerator.current_device_index()
 
 
-class Future:
-    """Work for a Python thread. It has a bare lock, because an interrupt at the wrong moment leaves
-    the conditions in `concurrent.futures` locked."""
-
-    def __init__(self, work: Callable[[], Any]) -> None:
-        self._work, self._pending = work, threading.Lock()
-        self._outcome: list[Any] = []
-        self._modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()  # the caller's
-        self._device = _current_device()
-        self._pending.acquire()
-
-    @property
-    def done(self) -> bool:
-        return bool(self._outcome)
-
-    def run(self) -> None:
-        try:
-            if self._device is not None:  # a new thread would use the first device on every rank
-                torch.accelerator.set_device_index(self._device)
-            with torch.inference_mode(self._modes[0]), torch.set_grad_enabled(self._modes[1]):
-                self._outcome = [self._work(), None]
-        except BaseException as error:
-            self._outcome = [None, error]
-        self._pending.release()
-
-    def wait(self) -> None:
-        with self._pending:
-            pass
-
-    def result(self) -> Any:
-        self.wait()
-        value, error = self._outcome
-        if error is not None:
-            raise error
-        return value
+_THIS_THREAD = threading.local()
 
 
 def _use_one_core() -> None:
@@ -77,49 +41,24 @@ def _use_one_core() -> None:
         ctypes.CDLL(torch._C.__file__).omp_set_num_threads(1)
 
 
-class _Helper(threading.Thread):
-    """As a daemon it never keeps a program alive. `_stop_helpers` ends it before Python does."""
+def as_in_the_loop(work: Callable[[], Any]) -> Callable[[], Any]:
+    """The work, for a helper to do with the calling thread's device and gradient modes."""
+    inference, gradients, device = (
+        torch.is_inference_mode_enabled(),
+        torch.is_grad_enabled(),
+        _current_device(),
+    )
 
-    def __init__(self, owner: Callable[[], Any], futures: queue.SimpleQueue[Any]) -> None:
-        super().__init__(name="h5feed", daemon=True)
-        self.owner, self.futures = owner, futures
+    def run() -> Any:
+        if not vars(_THIS_THREAD):
+            _use_one_core()
+            _THIS_THREAD.has_one_core = True
+        if device is not None:  # a new thread would use the first device on every rank
+            torch.accelerator.set_device_index(device)
+        with torch.inference_mode(inference), torch.set_grad_enabled(gradients):
+            return work()
 
-    def run(self) -> None:
-        _use_one_core()
-        while isinstance(future := self.futures.get(), Future) and self.owner() is not None:
-            future.run()
-            del future
-        self.futures.put(None)  # for the next helper
-
-
-@atexit.register
-def _stop_helpers() -> None:
-    """A thread that is inside torch or h5py when Python shuts down would abort the process."""
-    helpers = [each for each in threading.enumerate() if isinstance(each, _Helper)]
-    for helper in helpers:
-        helper.owner = lambda: None
-        helper.futures.put(None)
-    for helper in helpers:
-        if helper.is_alive():
-            helper.join()
-
-
-class Helpers:
-    """Up to `count` threads, which leave by themselves once this object is dropped."""
-
-    def __init__(self, count: int) -> None:
-        self.count = 0
-        self._futures: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        # The callback is all the finaliser that there is: it wakes the helpers, who then leave.
-        owner = weakref.ref(self, self._futures.put)
-        with contextlib.suppress(RuntimeError):  # with no thread, the caller does the work
-            for _ in range(count):
-                _Helper(owner, self._futures).start()
-                self.count += 1
-
-    def submit(self, work: Callable[[], Any]) -> Future:
-        self._futures.put(future := Future(work))
-        return future
+    return run
 
 
 class Turns:
@@ -141,7 +80,8 @@ class Turns:
         tried = len(self._together) >= _TRIALS_TOGETHER
         return tried and statistics.median(self._together) < _LEAST_GAIN * max(self._alone)
 
-    def run(self, work: Callable[[], Any]) -> None:
+    def run(self, function: Callable[[Any], Any], value: Any) -> None:
+        work = functools.partial(function, value)
         if self._take_turns():
             with self._turn:
                 start = perf_counter()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from time import perf_counter
 from typing import Any, Protocol
 
@@ -15,8 +14,9 @@ from .stats import NO_COST, Cost, Meter, count_samples, size_of
 class Executor(Protocol):
     """Runs the batches of an order ahead of time: on threads, or in a DataLoader's workers."""
 
-    @property
-    def holds_transforms_back(self) -> bool: ...
+    holds_transforms_back: (
+        bool  # whether some cannot run ahead, because they use a global generator
+    )
 
     def take(self, number: int) -> tuple[Any, Cost]:
         """After an interrupt, it is asked for the same batch again."""
@@ -44,7 +44,8 @@ class LoaderIterator:
         if self._born != generation():
             raise RuntimeError("An iterator does not survive a fork. Call `iter` in the child.")
         order, number, start = self._order, self._order.position, perf_counter()
-        order.forget_delivered()
+        if number >= order.next_count:
+            order.count()
         if isinstance(end := order[number], NoBatch):
             if end.error:
                 order.position += 1
@@ -69,25 +70,6 @@ class LoaderIterator:
         return batch
 
 
-class LateIterator:
-    """Begins its epoch at the first `next`."""
-
-    def __init__(self, begin: Callable[[], LoaderIterator], sampler: Any) -> None:
-        self._begin, self._sampler = begin, sampler
-        self._batches: LoaderIterator | None = None
-
-    def __iter__(self) -> LateIterator:
-        return self
-
-    def __len__(self) -> int:
-        return len(self._sampler)
-
-    def __next__(self) -> Any:
-        if self._batches is None:
-            self._batches = self._begin()
-        return self._batches.__next__()  # `next` would let an interrupt in as the batch is returned
-
-
 class MeteredIterator:
     """torch's own iterator over an iterable dataset, whose stages cannot be told apart."""
 
@@ -103,6 +85,6 @@ class MeteredIterator:
     def __next__(self) -> Any:
         start = perf_counter()
         batch = next(self._batches)
-        cost = NO_COST._replace(samples=count_samples(batch), bytes_delivered=size_of(batch))
-        self._meter.add(start, 0.0, cost._replace(read_seconds=perf_counter() - start))
+        cost = count_samples(batch), 0, size_of(batch), 0.0, perf_counter() - start, 0.0, 0.0, 0.0
+        self._meter.add(start, 0.0, cost)
         return batch

@@ -4,38 +4,25 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from ..dataset.concatenation import require_one_meaning
-from ..dataset.parts import flatten
-from .iterator import Executor, LateIterator, LoaderIterator, MeteredIterator
-from .order.order import NOT_BEGUN, Order, SavedOrder
-from .order.rng import GlobalState, SamplerState, draw_seed, generator_at, next_seed
+from ..dataset.wrappers import part_of
+from .frameworks import CollateAndTransform, CollateRagged, EpochNote, LateIterator, unwatched
+from .iterator import Executor, LoaderIterator, MeteredIterator
+from .order.order import Order
+from .order.rng import GlobalState, SamplerState
+from .order.saved import LoaderState, Progress
 from .order.state import batch_source, fit_state, is_iterable, make_state, rank_and_world
-from .stages import CollateAndTransform, CollateRagged, Stages
+from .seeds import draw_seed, generator_at, next_seed
+from .stages import Stages
 from .stats import LoaderStats, Meter
 from .threads import ThreadExecutor, can_pin
 from .workers import WorkerExecutor, Workers
-
-
-def _unwatched(method: Any) -> Any:
-    """While a hook runs, Lightning wraps the methods of each loader class to record the arguments.
-    If this class is first imported in the hook, it would record those given to `DataLoader`."""
-    name, own = method.__name__, vars(DataLoader)
-    watched = f"__old{name}" in own and getattr(method, "__func__", None) is own[name]
-    return own[f"__old{name}"].__get__(method.__self__) if watched else method
-
-
-class _EpochNote:
-    """Stands as `set_epoch` on a sampler that has none, to hear which epoch a trainer is in."""
-
-    epoch: int | None = None
-
-    def __call__(self, epoch: int) -> None:
-        self.epoch = int(epoch)
 
 
 class Loader(DataLoader[Any]):
@@ -78,16 +65,16 @@ class Loader(DataLoader[Any]):
         for name, value in (("num_threads", num_threads), ("prefetch_factor", prefetch_factor)):
             if value is not None and operator.index(value) < 0:
                 raise ValueError(f"`{name}` must not be negative, and is {value}.")
-        if inner := flatten(dataset, overridden_too=True):
-            require_one_meaning([(x._contents, x.transform is not None) for x in inner.datasets])
-        flat = (
-            flatten(dataset)
+        if inner := part_of(dataset, overridden_too=True):
+            require_one_meaning([(x._plan, x.transform is not None) for x in inner.datasets])
+        part = (
+            part_of(dataset)
             if collate_fn is None and (batch_size or batch_sampler is not None)
             else None
         )
-        if flat and (any(flat.varies) or any(field.ragged for field in flat.fields)):
-            collate_fn = CollateRagged(flat)
-        _unwatched(super().__init__)(
+        if part and part.program.ragged:
+            collate_fn = CollateRagged(part)
+        unwatched(super().__init__)(
             dataset,
             batch_size,
             shuffle,
@@ -114,9 +101,9 @@ class Loader(DataLoader[Any]):
         self._ahead = prefetch_factor
         self._workers: Workers | None = None  # they are kept only if they are persistent
         self._order: Order | None = None
-        self._loaded: SavedOrder | None = None  # for the next epoch, whose seed is already drawn
+        self._loaded: Progress | None = None  # for the next epoch, whose seed is already drawn
         self._loaded_epochs: list[int] = []  # what `_epochs` gave just after loading
-        self._note = _EpochNote()
+        self._note = EpochNote()
         if sampler is None and batch_sampler is None:
             vars(self.sampler)["set_epoch"] = self._note
         self._global = GlobalState()
@@ -126,7 +113,7 @@ class Loader(DataLoader[Any]):
         """Keeps `batch_transform` inside `collate_fn` too. `CollateAndTransform` says why."""
         if name == "batch_transform" and value is not None and not callable(value):
             raise TypeError(f"`batch_transform` must be a function of one batch, not {value!r}.")
-        _unwatched(super().__setattr__)(name, value)
+        unwatched(super().__setattr__)(name, value)
         if name in ("collate_fn", "batch_transform") and "batch_transform" in vars(self):
             collate, transform = self.collate_fn, self.batch_transform
             collate = collate.collate if isinstance(collate, CollateAndTransform) else collate
@@ -147,17 +134,17 @@ class Loader(DataLoader[Any]):
             batches = super().__iter__()
             self._meter = Meter(self.num_workers, fallback=False)
             return MeteredIterator(batches, self._meter)
-        if self._loaded_epochs:  # Lightning calls `set_epoch` after `iter`
+        if self._loaded_epochs:
             return LateIterator(self._begin, self._index_sampler)
         return self._begin()
 
     def _begin(self) -> LoaderIterator:
         if self._loaded and any(map(operator.gt, self._epochs(), self._loaded_epochs)):
             self._loaded = None  # the trainer has left that epoch unfinished
-        flat = None if self.batch_sampler is None else flatten(self.dataset)
-        stages = Stages(self.dataset, flat, self.collate_fn, self.batch_sampler is not None)
-        if inner := flat or flatten(self.dataset, overridden_too=True):
-            inner.tend_stages()  # here, because workers come and go
+        part = None if self.batch_sampler is None else part_of(self.dataset)
+        stages = Stages(self.dataset, part, self.collate_fn, self.batch_sampler is not None)
+        if inner := part or part_of(self.dataset, overridden_too=True):
+            inner.program.tend_stagings()  # here, because workers come and go
 
         self._global.review()
         # A DataLoader draws a seed for its workers, even if it has none. It is the epoch's seed.
@@ -169,11 +156,11 @@ class Loader(DataLoader[Any]):
             draw_seed(seeds)  # a DataLoader would not, but the draws must not depend on the workers
         elif self._workers:  # the user's own functions may still call a built-in transform
             seed += self._workers.epochs
-        start = batch_source(self, samplers, self._loaded, as_arrays=flat is not None)
+        start = batch_source(self, samplers, self._loaded, as_arrays=part is not None)
         rank = rank_and_world(samplers)[0]
         order = Order(start, samplers, self._global, self._loaded, seed, rank)
         executor: Executor
-        if flat and not self.num_workers:
+        if part and not self.num_workers:
             order.open()
             draw_seed(seeds)
             pin = self.pin_memory and can_pin()
@@ -182,7 +169,9 @@ class Loader(DataLoader[Any]):
             workers = self._workers or Workers(self, stages)
             self._workers = workers if self.persistent_workers else None
             executor = WorkerExecutor(workers, order, seeds)
-        meter = Meter(self.num_workers, any(f.falls_back for f in flat.fields) if flat else False)
+        meter = Meter(
+            self.num_workers, bool(part and any(x.falls_back for x in part.program.readings))
+        )
         iterator = LoaderIterator(order, executor, self._index_sampler, meter)
         # This comes last, so that an interrupt in this method leaves a loaded position in place.
         self._order, self._loaded, self._loaded_epochs, self._meter = order, None, [], meter
@@ -190,15 +179,17 @@ class Loader(DataLoader[Any]):
 
     def stats(self) -> LoaderStats:
         """What the latest iterator has done. Printed, it names the bottleneck and the remedy."""
-        flat = flatten(self.dataset, overridden_too=True)
-        each = [stage.progress() for stage in set(flat.stages if flat else ())]
+        part = part_of(self.dataset, overridden_too=True)
+        each = [stage.progress() for stage in (part.program.stagings if part else ())]
         staging = sum(done for done, _ in each), sum(total for _, total in each)
         return (self._meter or Meter(0, fallback=False)).stats(staging)
 
     def _draws(self) -> bool:
         """Whether the epoch's seed may be of use to any transform."""
-        flat = flatten(self.dataset, overridden_too=True)
-        return self.batch_transform is not None or (flat is not None and flat.draws is not None)
+        part = part_of(self.dataset, overridden_too=True)
+        return self.batch_transform is not None or bool(
+            part and any(x.transforms for x in part.program.readings)
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches that the latest iterator delivered, on this rank."""
@@ -207,27 +198,30 @@ class Loader(DataLoader[Any]):
         if order and not order.finished():
             progress = order.saved_by_sampler() or order.saved()
         elif self._workers and not self._workers.stages.is_random:  # they draw no second seed
-            progress = NOT_BEGUN
+            progress = Progress()
         now = samplers.snapshot(self._global)
-        if progress and progress["drawing"]:
-            now["epochs"] = progress["drawing"]["epochs"]
+        if progress and progress.drawing:
+            now["epochs"] = progress.drawing["epochs"]
             # A private copy of the global generator is no use if the training loop draws from it.
             left = order.left_global if order else None
             shared = left is not None and not torch.equal(left, now["global"])
-            steps = (progress["opening"], progress["drawing"])
+            steps = (progress.opening, progress.drawing)
             unused = all(step is None or step["global"] is None for step in steps)
             if shared or (unused and not self._draws()):
                 now["global"] = None
-        return {**make_state(self, samplers, now, progress), "heard epoch": self._note.epoch}
+        return replace(
+            make_state(self, samplers, now, progress), heard_epoch=self._note.epoch
+        ).to_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Makes the next iterator continue from a state, without reading what came before."""
         samplers = SamplerState(self)
-        now, progress = fit_state(state, self, samplers)
+        loaded = LoaderState.from_dict(state)
+        now, progress = fit_state(loaded, self, samplers)
         if now:
             samplers.restore(now)
         self._order, self._workers, self._loaded = None, None, progress
-        self._note.epoch = state.get("heard epoch") if now else None
+        self._note.epoch = loaded.heard_epoch if now else None
         self._loaded_epochs = self._epochs()
         self._global = GlobalState(now["global"] if now else None)
         self._global.review()

@@ -1,160 +1,132 @@
-"""What happens to one batch between its indices and its delivery, on a thread or in a worker."""
+"""What happens to one batch between its indices and its delivery, as a list of stages."""
 
 from __future__ import annotations
 
-import contextvars
+import enum
 import functools
-import hashlib
-import inspect
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import default_collate, default_convert
+from torch.utils.data import default_collate
+from torch.utils.data._utils.pin_memory import pin_memory
 
-from ..batch.batch import Batch, Collate, FlatDataset
-from ..batch.collate import collate_ragged
-from ..batch.collector import Collector
+from ..batch.batch import Batch, Collate
 from ..batch.memory import Allocate, private
-from ..batch.structure import batch_of, columns_of
+from ..dataset.parts import Part
 from ..errors import add_note, call_user
-from ..fields.stacks import Ragged
 from ..read.buffers import keep_temporaries
+from ..storage.threads import Future
 from ..transforms.draws import with_generator
-from .order.rng import draw_seed
+from .frameworks import CollateAndTransform, CollateRagged
+from .seeds import Job
 from .stats import Cost, size_of
 
-# The `batch_transform` that will be applied to what the running `collate_fn` returns.
-_WILL_FOLLOW = contextvars.ContextVar[object]("batch_transform", default=None)
+
+class Work(Batch):
+    """A batch on its way through the stages."""
+
+    result: Any = None
+    generator: torch.Generator | None = None  # of the fields' transforms
+    collate_seconds = last_seconds = 0.0
+    passed = 0  # the stages that a helper thread takes it through
+    future: Future | None = None  # for that
+
+    def __init__(self, part: Part, job: Job, allocate: Allocate) -> None:
+        start, program = perf_counter(), part.program
+        self.job = job
+        if program.draws or program.runs_transforms:  # the user's may call a random one
+            self.generator = job.generator("fields")
+        transforms = None if allocate is private else part.transforms()
+        Batch.__init__(
+            self, program, part.map.numbers(job.indices), allocate, transforms, self.generator
+        )
+        self.planning_seconds = perf_counter() - start
+
+    def cost(self) -> Cost:
+        transforming = self.field_seconds + self.sample_seconds
+        seconds = (
+            self.planning_seconds,
+            self.seconds,
+            transforming,
+            self.collate_seconds,
+            self.last_seconds,
+        )
+        return self.count, self.bytes_read, size_of(self.result), *seconds
 
 
-class Job(NamedTuple):
-    """One batch of an epoch. Its random numbers depend on nothing but the first three fields."""
+class Threads(enum.Enum):
+    """How many helper threads a stage deserves, if it can run ahead of the training loop."""
 
-    seed: int  # the epoch's
-    rank: int
-    number: int
-    indices: Any
-
-    def generator(self, purpose: str) -> torch.Generator:
-        digest = hashlib.sha256(f"{self.seed} {self.rank} {self.number} {purpose}".encode())
-        return torch.Generator().manual_seed(int.from_bytes(digest.digest()[:8], "little"))
+    NONE = "it runs hardly any Python"
+    ONE = "it runs Python of h5feed's own"
+    ALL = "it runs the user's code"
 
 
-def _takes_generator(function: Any) -> bool:
-    if isinstance(function, functools.partial) and "generator" in function.keywords:
-        return False
-    try:
-        target = function.forward if isinstance(function, torch.nn.Module) else function
-        return "generator" in inspect.signature(target).parameters
-    except (TypeError, ValueError):  # many of torch's own functions have no signature
-        return False
+class Stage(NamedTuple):
+    run: Callable[[Work], None]
+    threads: Threads = Threads.NONE
+    # Whether it has to run in the thread that iterates, as it would in a `DataLoader`.
+    is_tied: Callable[[], object] = bool
 
 
-class CollateAndTransform:
-    """A loader's `collate_fn`, if it has a `batch_transform`.
-
-    `Loader` takes the two apart again. But Accelerate and others copy `collate_fn` into a loader of
-    their own, and know nothing of `batch_transform`, which would otherwise be lost.
-    """
-
-    def __init__(self, collate: Collate, transform: Callable[..., Any]) -> None:
-        self.collate, self.transform = collate, transform
-        self.takes_generator = _takes_generator(transform)
-
-    def collate_only(self, samples: Any) -> Any:
-        """The user's `collate_fn` may be a wrapper around an earlier value of that attribute."""
-        context = contextvars.copy_context()
-        context.run(_WILL_FOLLOW.set, self.transform)
-        return context.run(self.collate, samples)
-
-    def __call__(self, samples: Any) -> Any:
-        batch, options = self.collate_only(samples), {}
-        if _WILL_FOLLOW.get() is self.transform:
-            return batch
-        if self.takes_generator:
-            options["generator"] = torch.Generator().manual_seed(draw_seed(None))
-        return call_user(self.transform, batch, **options)
+def _transform_fields(work: Work) -> None:
+    with_generator(work.generator, work.finish)
 
 
-class CollateRagged:
-    """A loader's default `collate_fn`, if a field varies in shape. Only the loaders that copy it
-    call it, such as Accelerate's, which `default_collate` would fail in."""
-
-    def __init__(self, flat: FlatDataset) -> None:
-        self._flat = flat
-
-    def __call__(self, samples: Any) -> Any:
-        flat, contents = self._flat, self._flat.contents[0]
-        if not flat.untouched or not flat.varies:
-            return collate_ragged(samples)
-        columns = zip(columns_of(contents.structure, samples), flat.varies, strict=True)
-        convert: Any = default_convert  # for the samples of `numpy=True`
-        stacks: list[Any] = [
-            Ragged(convert(values)) if varies else Collector(values, len(values), private)
-            for values, varies in columns
-        ]
-        return batch_of(contents.structure, stacks)
-
-
-class Planned(NamedTuple):
-    job: Job
-    batch: Batch
-    generator: torch.Generator | None
-    seconds: float
+def _pin(work: Work) -> None:
+    work.result = pin_memory(work.result)  # type: ignore[no-untyped-call]
 
 
 class Stages:
-    def __init__(self, dataset: Any, flat: FlatDataset | None, collate: Any, batched: bool) -> None:
-        """Without `flat`, the dataset is not h5feed's, and is fetched as a DataLoader would."""
-        self.dataset, self.flat, self._batched = dataset, flat, batched
+    def __init__(self, dataset: Any, part: Part | None, collate: Any, batched: bool) -> None:
+        """Without `part`, the dataset is not h5feed's, and is fetched as a DataLoader would."""
+        self.dataset, self.part, self._batched = dataset, part, batched
         self.last = collate if isinstance(collate, CollateAndTransform) else None
         self.collate: Collate = self.last.collate if self.last else collate
-        if isinstance(self.collate, CollateRagged) and flat:
+        if isinstance(self.collate, CollateRagged) and part:
             self.collate = default_collate
         if self.last and self.collate is not default_collate:
             self.collate = self.last.collate_only
 
     @property
-    def run_anywhere(self) -> bool:
-        """False if a dataset's `transform` or a `collate_fn` ties the last stages to one thread."""
-        return self.collate is default_collate and self.flat is not None and self.flat.untouched
-
-    @property
     def is_random(self) -> bool:
         """Whether a field has a random transform, or the `batch_transform` takes a generator."""
-        return bool((self.flat and self.flat.draws) or (self.last and self.last.takes_generator))
+        return bool(
+            (self.part and self.part.program.draws) or (self.last and self.last.takes_generator)
+        )
 
-    def plan(self, job: Job, allocate: Allocate) -> Planned:
-        assert self.flat is not None
-        start = perf_counter()
-        if not self.flat.may_draw:
-            generator, batch = None, Batch(self.flat, job.indices, allocate)
-        else:
-            generator = job.generator("fields")
-            batch = with_generator(generator, Batch, self.flat, job.indices, allocate)
-        return Planned(job, batch, generator, perf_counter() - start)
-
-    def read(self, planned: Planned) -> None:
-        """Waits for the reads, and runs the fields' transforms."""
-        finish = planned.batch.finish
-        finish() if planned.generator is None else with_generator(planned.generator, finish)
-
-    def finish(self, planned: Planned) -> tuple[Any, Cost]:
-        self.read(planned)
-        batch, start = planned.batch, perf_counter()
-        result = batch.collated(self.collate)
-        collating = perf_counter() - start - batch.sample_seconds
-        last = 0.0
+    def listed(self, pin: bool) -> list[Stage]:
+        """The first stage only waits, while the core's threads plan and read."""
+        assert self.part is not None
+        program = self.part.program
+        stages = [Stage(Work.wait, Threads.ONE if program.needs_python else Threads.NONE)]
+        if program.runs_transforms:
+            stages.append(Stage(_transform_fields, Threads.ALL))
+        stages.append(Stage(self._collate, is_tied=self._collates_users_way))
         if self.last:
-            result, last = self._transform(planned.job, result, batch.call)
-        bytes_read, reading = batch.reads.cost()
-        transforming = batch.field_seconds + batch.sample_seconds
-        seconds = (planned.seconds, reading, transforming, collating, last)
-        return result, Cost(batch.size, bytes_read, size_of(result), *seconds)
+            stages.append(Stage(self._transform_batch, Threads.ALL))
+        if pin:
+            copies = not all(field.buffers or not field.readings for field in program.fields)
+            stages.append(Stage(_pin, Threads.ONE if copies else Threads.NONE))
+        return stages
 
-    def _transform(self, job: Job, batch: Any, call: Callable[..., Any]) -> tuple[Any, float]:
+    def _collates_users_way(self) -> object:
+        return self.collate is not default_collate or (self.part and self.part.transforms())
+
+    def _collate(self, work: Work) -> None:
+        assert self.part is not None
+        start, before = perf_counter(), work.field_seconds
+        work.transforms = self.part.transforms()  # which the user may change at any time
+        work.result = work.collated(self.collate)
+        transforming = work.field_seconds - before + work.sample_seconds
+        work.collate_seconds = perf_counter() - start - transforming
+
+    def _transform_batch(self, work: Work) -> None:
+        work.result, work.last_seconds = self._transformed(work.job, work.result, work.call)
+
+    def _transformed(self, job: Job, batch: Any, call: Callable[..., Any]) -> tuple[Any, float]:
         if self.last is None:
             return batch, 0.0
         keep_temporaries()
@@ -172,8 +144,11 @@ class Stages:
 
     def run(self, job: Job, allocate: Allocate) -> tuple[Any, Cost]:
         """Runs every stage on the calling thread."""
-        if self.flat:
-            return self.finish(self.plan(job, allocate))
+        if self.part:
+            work = Work(self.part, job, allocate)
+            for stage in self.listed(pin=False):
+                stage.run(work)
+            return work.result, work.cost()
         start = perf_counter()
         samples = with_generator(job.generator("fields"), self._fetch, job.indices)
         reading = perf_counter() - start
@@ -187,6 +162,6 @@ class Stages:
                 add_note(error, f"It happened in {name}, on batch {job.number} of the epoch.")
                 raise
 
-        result, last = self._transform(job, result, call)
+        result, last = self._transformed(job, result, call)
         count = len(job.indices) if self._batched and hasattr(job.indices, "__len__") else 1
-        return result, Cost(count, 0, size_of(result), 0.0, reading, 0.0, collating, last)
+        return result, (count, 0, size_of(result), 0.0, reading, 0.0, collating, last)

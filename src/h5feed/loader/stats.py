@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Mapping
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, strided
 
@@ -17,20 +17,11 @@ _WASTEFUL = 4  # bytes read for each byte delivered
 _SLOW_READING = 300e6  # bytes a second on one thread, which cached plain data far exceeds
 
 
-class Cost(NamedTuple):
-    """Of one batch."""
-
-    samples: int
-    bytes_read: int
-    bytes_delivered: int
-    select_seconds: float
-    read_seconds: float
-    transform_seconds: float
-    collate_seconds: float
-    batch_transform_seconds: float
+# Of one batch: the first eight figures of `LoaderStats`. A named tuple would take longer to make.
+Cost = tuple[int, int, int, float, float, float, float, float]
 
 
-NO_COST = Cost(0, 0, 0, 0.0, 0.0, 0.0, 0.0, 0.0)
+NO_COST: Cost = (0, 0, 0, 0.0, 0.0, 0.0, 0.0, 0.0)
 
 
 def count_samples(batch: Any) -> int:
@@ -40,17 +31,21 @@ def count_samples(batch: Any) -> int:
     return len(batch) if isinstance(batch, Tensor) and batch.ndim else 1
 
 
-def size_of(value: Any) -> int:
+def size_of(batch: Any) -> int:
     """The bytes in the tensors, arrays and text of a batch."""
-    if isinstance(value, (list, tuple)):
-        return sum(map(size_of, value))
-    if isinstance(value, Tensor):
-        return value.nbytes if value.layout is strided and not value.is_nested else 0
-    if isinstance(value, Mapping):
-        return sum(map(size_of, value.values()))
-    if isinstance(value, str | bytes):
-        return len(value)
-    return size if isinstance(size := getattr(value, "nbytes", 0), int) else 0
+    total, values = 0, [batch]
+    for value in values:
+        if isinstance(value, Tensor):
+            total += value.nbytes if value.layout is strided and not value.is_nested else 0
+        elif isinstance(value, (list, tuple)):
+            values += value
+        elif isinstance(value, (str, bytes)):
+            total += len(value)
+        elif isinstance(value, (dict, Mapping)):
+            values += value.values()
+        elif isinstance(size := getattr(value, "nbytes", 0), int):
+            total += size
+    return total
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)

@@ -10,6 +10,7 @@ goes through a socket, just before the first batch that uses it.
 
 from __future__ import annotations
 
+import array
 import errno
 import io
 import itertools
@@ -21,7 +22,7 @@ import uuid
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from multiprocessing.reduction import ForkingPickler
+from multiprocessing.reduction import DupFd, ForkingPickler
 from typing import Any
 
 import numpy as np
@@ -30,9 +31,9 @@ from numpy.typing import NDArray
 
 from .. import _core
 from ..batch import memory
-from ..batch.collate import FirstView
 from ..read.buffers import nameless_file
 from ..storage import fork
+from ..tensors import is_plain
 
 _HEADER_BYTES = 4096
 _ALIGNMENT = 64
@@ -104,6 +105,22 @@ class Sender:
             return memory.private(shape, dtype)
         return np.ndarray(shape, dtype, self._take(size)[1])
 
+    def _send(self, blocks: list[_Block]) -> list[tuple[int, int, Any]]:
+        """It never waits, because the main process may have stopped reading. What the socket has no
+        room for is returned, and the main process fetches it as it does torch's own tensors."""
+        labels = pickle.dumps((os.getpid(), [(each.number, each.size) for each in blocks]))
+        descriptors = array.array("i", [each.descriptor or 0 for each in blocks])
+        try:
+            if blocks:
+                self._outlet.sendmsg(
+                    [labels],
+                    [(socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors)],
+                    socket.MSG_DONTWAIT,
+                )
+        except OSError:
+            return [(each.number, each.size, DupFd(each.descriptor or 0)) for each in blocks]
+        return []
+
     def pack(self, batch: Any) -> _Parcel:
         packer = _Packer([each for each in self._blocks if each.lease() is not None])
         packer.dump(batch)
@@ -119,14 +136,12 @@ class Sender:
         idle = self._batches - _MOST_IDLE_BATCHES
         forgotten = [each for each in self._blocks if each.last_batch < idle and each not in used]
         self._blocks = [each for each in self._blocks if each not in forgotten]
-        if new := [each for each in used if each.descriptor is not None]:
-            labels = pickle.dumps((os.getpid(), [(each.number, each.size) for each in new]))
-            socket.send_fds(self._outlet, [labels], [each.descriptor or 0 for each in new])
+        late = self._send([each for each in used if each.descriptor is not None])
         for block in used:
             block.sent()
             block.bytes[0] = 1
         numbers = [each.number for each in used], [each.number for each in forgotten]
-        return _Parcel(self._channel, os.getpid(), *numbers, spills, packer.stream.getvalue())
+        return _Parcel(self._channel, os.getpid(), *numbers, spills, late, packer.stream.getvalue())
 
 
 def _tensor(data: _Bytes, offset: int, dtype: torch.dtype, shape: Any, strides: Any) -> Any:
@@ -164,9 +179,7 @@ class _Packer(ForkingPickler):
         self.spilled_bytes: Counter[int] = Counter()
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is FirstView:
-            value = value.as_subclass(torch.Tensor)
-        if not memory.is_plain(value) or vars(value) or value.is_shared():
+        if not is_plain(value) or vars(value) or value.is_shared():
             return NotImplemented
         tensor, shape = value.resolve_conj().resolve_neg(), tuple(value.shape)
         for block in self._blocks if tensor.numel() else ():
@@ -242,9 +255,13 @@ class Receiver:
         used: list[int],
         forgotten: list[int],
         spills: dict[int, int],
+        late: list[tuple[int, int, Any]],
         data: bytes,
     ) -> Any:
         blocks = self._blocks.setdefault(worker, {})
+        for number, size, handle in late:
+            with open(handle.detach(), "rb", 0) as file:
+                blocks[number] = _core.map_shared(file.fileno(), _HEADER_BYTES + size)
         while not all(number in blocks for number in used):
             self._receive()
         unpacker = _Unpacker(io.BytesIO(data))

@@ -10,12 +10,12 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from ..batch import memory
-from ..dataset.parts import flatten
+from ..dataset.wrappers import part_of
 from ..errors import is_interrupt
 from ..storage import limits
 from .order.order import Order
-from .order.rng import generator_at
-from .stages import Job, Stages
+from .seeds import Job, generator_at
+from .stages import Stages
 from .stats import Cost
 from .transport import Receiver, Sender
 
@@ -54,7 +54,7 @@ def _start_worker(number: int) -> None:
     object.__setattr__(info, "dataset", stages.dataset)
     if init is not None:
         init(number)  # which may change the dataset
-        stages.flat = stages.flat and (flatten(stages.dataset) or stages.flat)
+        stages.part = stages.part and (part_of(stages.dataset) or stages.part)
 
 
 def _unchanged(batch: Any) -> Any:
@@ -74,8 +74,8 @@ class Workers:
         self._receiver: Receiver | None = None
         self.in_order: bool = loader.in_order
         samples = getattr(loader.batch_sampler, "batch_size", None)
-        if stages.flat and loader.prefetch_factor and samples:
-            size = max(samples * stages.flat.sample_bytes * loader.num_workers, 1)
+        if stages.part and loader.prefetch_factor and samples:
+            size = max(samples * stages.part.program.sample_bytes * loader.num_workers, 1)
             fitting = max(limits.prefetch_budget() // size, 1)
             self._options["prefetch_factor"] = min(loader.prefetch_factor, fitting)
 
@@ -134,7 +134,7 @@ class WorkerExecutor:
                 self._next = number + 1
             raise
         self._next = number + 1
-        return batch, Cost(*cost)
+        return batch, tuple(cost)
 
     def failed(self, error: BaseException) -> bool:
         # These are torch's own complaints, about a timeout or a dead worker.

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
-from ..errors import CastError
+from ..errors import CastError, some
 from ..layout.selection import Selection, of_samples
 from ..storage import limits
 from ..storage.fork import PerProcess
@@ -21,19 +21,28 @@ POOL = PerProcess(lambda _: _core.Pool())
 
 
 def misfit(tables: Iterable[Table]) -> CastError:
-    places = ", ".join(dict.fromkeys(table.place(0) for table in tables))
+    places = some(list(dict.fromkeys(table.place(0) for table in tables)))
     return CastError(f"{places}: a value does not fit the type that it is read as.")
 
 
-def _copy(block: NDArray[Any], read: Read) -> bool:
-    copy, packing = _core.Reads(), read.table.encoding(of_samples(read.arrays, 0)).decoding.packing
-    copy.add(_core.Table(block, packing), block.dtype, read.size, 0, *read[4:])
-    return copy.run(POOL.get(), limits.helper_threads())
+def started(ticket: _core.Ticket) -> _core.Ticket:
+    """Readies a ticket for the calling thread to wait on."""
+    ticket.start(POOL.get(), limits.helper_threads(), False)
+    return ticket
 
 
-def deliver(block: NDArray[Any], read: Read, selection: Selection) -> bool:
+def _copy(block: NDArray[Any], read: Read) -> None:
+    packing = read.table.encoding(of_samples(read.arrays, 0)).decoding.packing
+    from_block = read._replace(dtype=block.dtype, arrays=0)
+    try:
+        started(_core.plan_reads([from_block], [_core.Table(block, packing)])).wait()
+    except _core.Misfit:
+        raise misfit([read.table]) from None
+
+
+def deliver(block: NDArray[Any], read: Read, selection: Selection) -> None:
     """`selection` picks from the block what the read's own would from its arrays, which share
-    an encoding. Returns whether a value did not fit the type that it was cast to."""
+    an encoding."""
     moved = read._replace(selection=selection)
     if not block.dtype.hasobject:
         return _copy(block, moved)
@@ -48,9 +57,6 @@ def deliver(block: NDArray[Any], read: Read, selection: Selection) -> bool:
                 values = values[name]
             buffer[places] = values
     others = tuple(output for output in read.outputs if not output[0].dtype.hasobject)
-    if not others:
-        return False
-    return _copy(
-        np.ndarray(block.shape, f"V{block.itemsize}", block.tobytes()),
-        moved._replace(outputs=others),
-    )
+    if others:
+        plain = np.ndarray(block.shape, f"V{block.itemsize}", block.tobytes())
+        _copy(plain, moved._replace(outputs=others))

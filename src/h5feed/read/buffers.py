@@ -36,7 +36,7 @@ def cache_budget() -> int:
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     """Like `np.empty`, but large arrays reuse memory that nothing refers to any more."""
     size = math.prod(shape) * dtype.itemsize
-    if not _POOLED_BYTES <= size <= 1 << 30 or dtype.hasobject:
+    if size < _POOLED_BYTES or dtype.hasobject:
         return np.empty(shape, dtype)
     return np.ndarray(shape, dtype, _core.take_buffer(size))
 

@@ -1,7 +1,7 @@
 """Reads variable-length values.
 
 The array holds an element for each value, with its length and its object in HDF5's global heap. So
-the first round reads the elements and finds their objects, and the second reads those.
+the elements are read first, and then the objects that they name.
 """
 
 from __future__ import annotations
@@ -13,28 +13,19 @@ import h5py
 import numpy as np
 
 from ..layout import dtypes
-from ..layout.selection import AxisSelection, Integers, PerSample, of_samples
+from ..layout.selection import AxisSelection, of_samples
 from . import buffers
-from .read import Cast, Read
-from .rounds import Lookup, Round, Rounds
+from .read import Cast, Read, Reader
 
 
-def locate(read: Read, arrays: PerSample, unit: np.dtype[Any]) -> tuple[Round, Integers]:
-    """`read` fetches heap elements, and `arrays` has the array of each. Returns a round, and the
-    two rows that it fills: each value's address in the table's `heap`, and its length."""
-    elements = read.outputs[0][0]
-    runs = np.empty((2, len(elements)), np.int64)
-    return [read, Lookup(read.table, arrays, elements, unit.itemsize, runs)], runs
-
-
-def rounds(read: Read) -> Rounds[None]:
+def read_values(reader: Reader, read: Read) -> None:
     """Fills the read's buffers with what h5py would give: bytes for text, and otherwise arrays."""
     counts, places = read.elements()
     unit = np.dtype(dtypes.sequence_dtype(read.dtype))
     arrays = read.arrays if isinstance(read.arrays, int) else read.arrays.repeat(counts)
-    elements = read.into(np.empty(len(places), dtypes.HEAP_ELEMENT), counts)
-    first, (addresses, lengths) = locate(elements, arrays, unit)
-    yield first
+    elements = np.empty(len(places), dtypes.HEAP_ELEMENT)
+    reader.run([read.into(elements, counts)])
+    addresses, lengths = reader.find_values(read.table, arrays, elements, unit.itemsize)
 
     # Nothing is allocated until now, when the heap has confirmed every size.
     sizes, stops, some = lengths * unit.itemsize, np.cumsum(lengths), np.flatnonzero(lengths)
@@ -42,7 +33,7 @@ def rounds(read: Read) -> Rounds[None]:
     selection = (AxisSelection((0,), sizes[some], addresses[some]),)
     starts = stops[some] * unit.itemsize - sizes[some]
     which = len(some), of_samples(arrays, some)
-    yield [Read(read.table.heap, data.dtype, *which, selection, ((data, Cast()),), starts)]
+    reader.run([Read(read.table.heap, data.dtype, *which, selection, ((data, Cast()),), starts)])
 
     spans = map(slice, [0, *stops.tolist()], stops.tolist())
     values: Iterable[Any]

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-import threading
 import zlib
-from collections import OrderedDict
 from typing import Any
 
 import numpy as np
@@ -13,36 +11,8 @@ from numpy.typing import NDArray
 
 from ..errors import damaged
 from ..formats.members import DecodeError, decode
-from ..storage.fork import PerProcess
 from . import buffers
 from .table import Table
-
-_OVERHEAD_BYTES = 1024  # for each member in the cache
-
-
-class _Recent:
-    """Whole members, of which the least recently used go first. It has the chunk cache's budget."""
-
-    def __init__(self) -> None:
-        self._members: OrderedDict[Any, NDArray[np.uint8]] = OrderedDict()
-        self._size, self._lock = 0, threading.Lock()
-
-    def take(self, name: Any) -> NDArray[np.uint8] | None:
-        with self._lock:
-            data = self._members.pop(name, None)
-            self._size -= 0 if data is None else len(data) + _OVERHEAD_BYTES
-        return data
-
-    def put(self, name: Any, data: NDArray[np.uint8]) -> None:
-        budget = buffers.cache_budget()
-        with self._lock:
-            if len(data) < budget and self._members.setdefault(name, data) is data:
-                self._size += len(data) + _OVERHEAD_BYTES
-            while self._size > budget and self._members:
-                self._size -= len(self._members.popitem(last=False)[1]) + _OVERHEAD_BYTES
-
-
-_RECENT = PerProcess(lambda _: _Recent())
 
 
 class Member:
@@ -54,7 +24,7 @@ class Member:
         self._descriptor = descriptor
         _, self._address, self._stored, self._crc = table.chunk_rows(number)[0].tolist()
         self.shape = table.shape(number)
-        self._name = table.files[int(table.file_numbers[number])], self._address
+        self._files, self._file = table.files, int(table.file_numbers[number])
 
     def read_into(self, out: NDArray[np.uint8], start: int = 0) -> None:
         """Reads the array's bytes as they are stored. A compressed one can only be read whole."""
@@ -88,12 +58,13 @@ class Member:
         return np.ndarray((stop - start, *self.shape[1:]), self._encoding.dtype, out)
 
     def whole(self) -> NDArray[Any]:
-        """It stays in a cache for the next rows, so the caller must not change it."""
-        encoding, recent = self._encoding, _RECENT.get()
-        data = recent.take(self._name)
+        """It stays in the chunk cache for the next rows, so the caller must not change it."""
+        encoding, cache = self._encoding, self._files.core
+        size = math.prod(self.shape) * encoding.dtype.itemsize
+        data = cache.find_decoded(self._file, ~self._address, size)  # no chunk has such an address
         if data is None:
-            data = np.empty(math.prod(self.shape) * encoding.dtype.itemsize, np.uint8)
-            self.read_into(data)
-            self._name[0].check(self._descriptor)
-        recent.put(self._name, data)
+            self.read_into(data := np.empty(size, np.uint8))
+            self._files[self._file].check(self._descriptor)
+            if size < buffers.cache_budget():
+                cache.keep_decoded(self._file, ~self._address, data)
         return np.ndarray(self.shape, encoding.dtype, data, order="F" if encoding.fortran else "C")

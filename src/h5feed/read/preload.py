@@ -5,6 +5,7 @@ The memory is a file with no name, so nothing is left behind however the process
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import weakref
@@ -32,6 +33,7 @@ _MOST_INFLATED = 128 << 20
 _BLOCK_BYTES = 32 << 20
 _HEADER_BYTES = 128 << 10  # more than any npy header, which the chunk cache holds too
 
+_MOST_HANDED = 64  # a fork server passes at most 256 descriptors to a worker
 _LIVE: weakref.WeakSet[Decoded] = weakref.WeakSet()
 
 
@@ -53,7 +55,7 @@ def _member_sizes(table: Table) -> Integers:
     if table.sources and len(derived):
         owners = derived.repeat(table.counts[derived])
         np.add.at(sizes, owners, _member_sizes(table.sources)[table.sources_of(derived)])
-    return sizes
+    return sizes if table.absent is None else sizes * ~table.absent
 
 
 def members_to_keep(tables: list[Table]) -> list[Integers]:
@@ -126,6 +128,19 @@ def _append_values(table: Table, number: int, start: int, descriptor: int) -> No
         count = max(min(4 * count, count * _BLOCK_BYTES // (len(values) + 8 * len(elements))), 1)
 
 
+class _Reopened:
+    """Stands for a descriptor of this process in another, which opens the same file anew."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._path, self._status = f"/proc/{os.getpid()}/fd/{descriptor}", os.fstat(descriptor)
+
+    def detach(self) -> int | None:
+        with contextlib.suppress(OSError), open(self._path, "r+b") as file:
+            if os.path.samestat(os.fstat(file.fileno()), self._status):
+                return os.dup(file.fileno())
+        return None
+
+
 class Decoded:
     """`source`, with the arrays of these numbers moved to shared memory, as `table`.
 
@@ -140,19 +155,21 @@ class Decoded:
         # Compact arrays that are not chosen keep their offsets, at the start.
         offsets = len(source.memory) + np.cumsum([0, *sizes[:-1]])
         total = max(len(source.memory) + sum(sizes), 1)
-        if handed is None:
+        descriptor = handed and handed.detach()
+        if descriptor is None:
             for number in np.unique(source.encoding_numbers[numbers]).tolist():
                 if problem := source.encodings[number].problem:
                     raise unreadable(source.place(source.first_with(number)), problem)
             require_memory(total, source.place(self._numbers[0]))
-        self._descriptor = nameless_file(total) if handed is None else handed.detach()
+        self._descriptor = nameless_file(total) if descriptor is None else descriptor
         self._close = weakref.finalize(self, os.close, self._descriptor)
-        if handed is None:
+        if descriptor is None:
             self._fill(total, offsets.tolist(), sizes)
         self.size = os.fstat(self._descriptor).st_size
         memory = _core.map_shared(self._descriptor, self.size)
         if len(_LIVE) >= limits.most_descriptors() // 8:
             self._close()
+        self._is_handed = len(_LIVE) < _MOST_HANDED
         _LIVE.add(self)
 
         moved = [
@@ -182,7 +199,8 @@ class Decoded:
 
     def __reduce__(self) -> tuple[Any, ...]:
         spawning = context.get_spawning_popen() is not None and self._close.alive
-        handed = reduction.DupFd(self._descriptor) if spawning else None
+        hand = reduction.DupFd if self._is_handed else _Reopened
+        handed = hand(self._descriptor) if spawning else None
         return Decoded, (self._source, self._numbers, handed)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Decoded:
@@ -193,6 +211,7 @@ class KeptTable(Lazy):
     """A table with some arrays decoded into shared memory. For a derived array, its sources are."""
 
     def __init__(self, stored: Table, numbers: Integers) -> None:
+        numbers = numbers if stored.absent is None else numbers[~stored.absent[numbers]]
         # References and nested sequences cannot be kept.
         kinds = [each.dtype for each in stored.encodings]
         plain = [not each.hasobject or dtypes.sequence_dtype(each) is not None for each in kinds]
@@ -206,4 +225,5 @@ class KeptTable(Lazy):
     @lazy
     def table(self) -> Table:
         table = self._own.table if self._own else self._stored
+        table = table if table.absent is None else table.standing_in_for(table.absent)
         return dataclasses.replace(table, sources=self._sources.table) if self._sources else table

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -79,3 +79,15 @@ class Read(NamedTuple):
         return self._replace(
             dtype=buffer.dtype, outputs=((buffer, Cast()),), places=np.cumsum(sizes) - sizes
         )
+
+
+class Reader(Protocol):
+    """What a read in Python needs in order to read further arrays. See reads.py."""
+
+    def run(self, reads: list[Read]) -> None: ...
+
+    def find_runs(self, table: Table, arrays: PerSample, rows: Integers) -> Integers: ...
+
+    def find_values(
+        self, table: Table, arrays: PerSample, elements: NDArray[Any], unit: int
+    ) -> Integers: ...

@@ -18,7 +18,6 @@ from ..layout import dtypes
 from ..layout.layout import RAGGED_RECIPES, Recipe
 from ..layout.selection import Integers, of_samples
 from .conversions import convert
-from .rounds import Rounds
 from .sources import DerivedRows, decoding_reads
 
 
@@ -29,24 +28,24 @@ def _alike(rows: DerivedRows, nth: int) -> Iterator[tuple[Integers, DerivedRows,
         yield these, rows.take(these), rows.sources.encoding(first).decoded_dtype
 
 
-def _ragged(rows: DerivedRows, block: NDArray[Any]) -> Rounds[None]:
+def _ragged(rows: DerivedRows, block: NDArray[Any]) -> None:
     for these, some, dtype in _alike(rows, 0):
-        starts, lengths = yield from some.spans()
-        values = yield from some.fetch(0, starts, lengths, dtype)
+        starts, lengths = rows.reader.find_runs(some.table, some.arrays, some.rows)
+        values = some.fetch(0, starts, lengths, dtype)
         block[these] = np.fromiter(np.split(values, np.cumsum(lengths)[:-1]), object, len(these))
 
 
-def _converted(rows: DerivedRows, block: NDArray[Any]) -> Rounds[None]:
+def _converted(rows: DerivedRows, block: NDArray[Any]) -> None:
     target = rows.table.encoding(of_samples(rows.arrays, 0)).dtype  # with its metadata
     for these, some, dtype in _alike(rows, 0):
-        values = yield from some.fetch(0, some.rows, 1, dtype)
+        values = some.fetch(0, some.rows, 1, dtype)
         source = of_samples(some.source(0), 0)
         encoding, place = rows.sources.encoding(source), rows.sources.place(source)
         own = encoding.dtype if dtypes.enum_codes(encoding.dtype) else dtype
         block[these] = convert(values, own, encoding.decoding, target, place)
 
 
-def _resized(rows: DerivedRows, block: NDArray[Any]) -> Rounds[None]:
+def _resized(rows: DerivedRows, block: NDArray[Any]) -> None:
     encoding = rows.table.encoding(of_samples(rows.arrays, 0))
     if not block.dtype.hasobject:
         block[...] = np.frombuffer(encoding.fill or bytes(block.itemsize), block.dtype)[0]
@@ -57,13 +56,13 @@ def _resized(rows: DerivedRows, block: NDArray[Any]) -> Rounds[None]:
     part: Any = tuple(map(slice, map(min, encoding.written[1:], block.shape[1:])))
     written = np.flatnonzero(rows.rows < encoding.written[0])
     for these, some, dtype in _alike(rows.take(written), 0) if len(written) else ():
-        values = yield from some.fetch(0, some.rows, 1, dtype)
+        values = some.fetch(0, some.rows, 1, dtype)
         place: Any = (written[these], *part)
         block[place] = values[(slice(None), *part)]
 
 
-def _categorical(rows: DerivedRows, block: NDArray[Any]) -> Rounds[None]:
-    codes = yield from rows.fetch(0, rows.rows, 1, block.dtype)
+def _categorical(rows: DerivedRows, block: NDArray[Any]) -> None:
+    codes = rows.fetch(0, rows.rows, 1, block.dtype)
     memory, maps = rows.sources.memory, rows.source(1)
     counts = rows.sources.shapes[maps, 0] - 1  # each map starts with the entry for a missing value
     for i in np.flatnonzero((codes < -1) | (codes >= counts))[:1].tolist():
@@ -75,28 +74,28 @@ def _categorical(rows: DerivedRows, block: NDArray[Any]) -> Rounds[None]:
     block[:] = at_every_byte[rows.sources.offsets[maps] + 8 * (codes + 1)]
 
 
-def _nullable(rows: DerivedRows, block: NDArray[Any]) -> Rounds[None]:
+def _nullable(rows: DerivedRows, block: NDArray[Any]) -> None:
     values, first = rows.plan(0, rows.rows, 1, block.dtype)
     missing, second = rows.plan(1, rows.rows, 1, np.dtype(bool))
-    yield first + second
+    rows.reader.run(first + second)
     block[:] = np.where(missing, np.nan, values)
 
 
-def _side_by_side(rows: DerivedRows, block: NDArray[Any]) -> Rounds[None]:
+def _side_by_side(rows: DerivedRows, block: NDArray[Any]) -> None:
     names = block.dtype.names or ()
     parts = [rows.plan(n, rows.rows, 1, block.dtype[name].base) for n, name in enumerate(names)]
-    yield [read for _, reads in parts for read in reads]
+    rows.reader.run([read for _, reads in parts for read in reads])
     for name, (values, _) in zip(names, parts, strict=True):
         block[name] = values
 
 
-def _cells(rows: DerivedRows, block: NDArray[Any]) -> Rounds[None]:
+def _cells(rows: DerivedRows, block: NDArray[Any]) -> None:
     sources, numbers = rows.sources, rows.source(0) + rows.rows
     shapes = list(map(sources.shape, numbers.tolist()))
     sizes = np.fromiter(map(math.prod, shapes), np.int64, len(shapes))
     starts = np.cumsum(sizes) - sizes
     values = np.empty(sizes.sum(), h5py.check_vlen_dtype(block.dtype))
-    yield decoding_reads(sources, len(numbers), numbers, (), values, starts)
+    rows.reader.run(decoding_reads(sources, len(numbers), numbers, (), values, starts))
     empty = np.maximum(rows.table.encoding(of_samples(rows.arrays, 0)).decoding.row_shape, 0)
     for i, (number, each) in enumerate(zip(numbers, np.split(values, starts[1:]), strict=True)):
         axes = sources.encoding(number).axes
@@ -106,7 +105,7 @@ def _cells(rows: DerivedRows, block: NDArray[Any]) -> Rounds[None]:
 
 
 # Each function fills a block that has a row for each of the rows.
-RECIPES: dict[Recipe, Callable[[DerivedRows, NDArray[Any]], Rounds[None]]] = {
+RECIPES: dict[Recipe, Callable[[DerivedRows, NDArray[Any]], None]] = {
     **dict.fromkeys(RAGGED_RECIPES, _ragged),
     Recipe.RESIZED: _resized,
     Recipe.CONVERTED: _converted,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +17,7 @@ from ..errors import unreadable, where
 from ..formats.codecs import load_codec
 from ..layout import advice
 from ..layout.file import File
-from ..layout.layout import ZIP_DEFLATE, Encoding, Layout, Recipe, Storage
+from ..layout.layout import RAGGED_RECIPES, ZIP_DEFLATE, Encoding, Layout, Recipe, Storage
 from ..layout.selection import Integers, PerSample, counting, distinct, groups
 from ..storage.fileset import FileSet
 from ..storage.fork import Lazy, lazy
@@ -37,6 +38,15 @@ _NO_NUMBERS, _NO_CHUNKS, _NO_BYTES = (
     np.zeros(0, np.uint8),
 )
 _BYTES = tuple(Encoding(each, np.dtype("u1"), 1) for each in (Storage.CONTIGUOUS, Storage.MEMORY))
+
+
+_READ_BY_THE_CORE = (Recipe.SPARSE, *RAGGED_RECIPES)
+_BOUND: weakref.WeakValueDictionary[int, Table] = weakref.WeakValueDictionary()
+
+
+def bound_table(number: int) -> Table:
+    """The table that the core knows by this number."""
+    return _BOUND[number]
 
 
 @dataclass(frozen=True, eq=False)
@@ -215,6 +225,9 @@ class Table(Lazy):
         absent = np.array([each.absent for each in self.encodings])[self._arrays[:, _ENCODING]]
         if absent.all() or not absent.any():
             return None if absent.any() else self
+        return self.standing_in_for(absent)
+
+    def standing_in_for(self, absent: NDArray[np.bool_]) -> Table:
         numbers = np.where(absent, absent.argmin(), np.arange(len(self)))
         return replace(self.take(numbers, self.keys), absent=absent)
 
@@ -244,6 +257,16 @@ class Table(Lazy):
             yield from self.sources.stored_encodings()
 
     @lazy
+    def needs_python(self) -> bool:
+        """Whether the core leaves any read of it to Python."""
+        if any(each.recipe == Recipe.SPARSE for each in self.encodings):
+            assert self.sources is not None
+            if self.sources.needs_python:
+                return True
+        by_core = (each.native or each.recipe == Recipe.SPARSE for each in self.encodings)
+        return self.has_objects or not all(by_core)
+
+    @lazy
     def has_objects(self) -> bool:
         return any(encoding.dtype.hasobject for encoding in self.encodings)
 
@@ -270,31 +293,17 @@ class Table(Lazy):
                 if problem := load_codec(codec):
                     place = self.place(self.first_with(number))
                     raise unreadable(place, problem)
-        encodings = [
-            (
-                min(encoding.storage, Storage.H5PY),
-                encoding.itemsize,
-                encoding.ndim,
-                encoding.fortran,
-                encoding.chunks,
-                encoding.filters,
-                encoding.fill,
-                encoding.skip,
-                encoding.bytewise,
-                encoding.heap_base,
-                encoding.decoding.packing,
-                encoding.has_crc and encoding.native,
-            )
-            for encoding in self.encodings
-        ]
+        has_rows = any(each.recipe in _READ_BY_THE_CORE for each in self.encodings)
+        _BOUND[id(self)] = self
         return _core.Table(
+            id(self),
             self.files.core,
-            encodings,
+            self.encodings,
             self._arrays,
             self.chunks,
             self.memory,
             self.virtuals,
-            self.sources.core if self.sources and len(self.virtuals) else None,
+            self.sources.core if self.sources and (len(self.virtuals) or has_rows) else None,
             resident,
         )
 

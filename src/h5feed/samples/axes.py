@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from ..errors import quoted
 from ..layout.layout import Recipe
 from ..layout.selection import Integers
 from ..read.table import Table
+from ..scan.query import IndexEntries
 
 
 class SampleAxes:
@@ -100,3 +103,25 @@ def common_extents(fields: Sequence[SampleAxes], shortest: bool) -> Integers:
                 "`groups=`, and one array of a group in `fields`."
             )
     return extents
+
+
+def _warn_of_entries_without_arrays(entries: IndexEntries, fields: list[SampleAxes]) -> None:
+    absent: list[Any] = [each.table.absent for each in fields]
+    if absent and all(each is not None for each in absent) and (empty := np.all(absent, 0)).any():
+        warnings.warn(
+            f"{empty.sum():,} of {entries.total():,} files or groups give no sample, because they "
+            f"have none of the fields' arrays. The first is {entries.place(int(empty.argmax()))}. "
+            "To give them samples, add a field that they have.",
+            stacklevel=7,
+        )
+
+
+def prepare_axes(entries: IndexEntries, fields: list[SampleAxes], unit: str) -> None:
+    """Call it before an index is made of these fields, whose samples are `unit`, such as rows."""
+    lend_extents(fields)
+    _warn_of_entries_without_arrays(entries, fields)
+    if not fields:
+        raise ValueError(
+            f"{entries.place(0)}: no field has {unit}. Name an array that is not `whole`, or use "
+            "`ItemDataset`. (A list is a column of your own: put keys in a tuple.)"
+        )

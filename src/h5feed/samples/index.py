@@ -1,43 +1,120 @@
-"""Which entry and position each sample number means. rows.py and patches.py build on this."""
+"""What every kind of sample offers. items.py, rows.py and patches.py are the kinds.
+
+A `Sampling` holds a dataset's arguments, and makes an `Index` of them once the files are scanned.
+The index says which entry and position each sample's number means, and which part of a field's
+array belongs to a position.
+"""
 
 from __future__ import annotations
 
 import abc
 import operator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ..layout.selection import Integers, PerSample, of_samples
+from .. import _core
+from ..layout.selection import AxisSelection, Integers, Selection
+from ..read.table import Table
 from ..scan.query import IndexEntries
 from ..storage.fork import Lazy, lazy
-
-_INT64, _UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
+from .axes import SampleAxes
+from .blocks import Blocks, StoredArrays, even_blocks
 
 # A row, a position on each of several axes, or None for an item.
 Position = int | tuple[int, ...] | None
 
 
+class Placement(Protocol):
+    """The options of a field that say where its samples lie. `Field` describes them."""
+
+    @property
+    def window(self) -> Sequence[int] | None: ...
+    @property
+    def shift(self) -> int: ...
+    @property
+    def pad(self) -> Any: ...
+    @property
+    def whole(self) -> bool: ...
+    @property
+    def axis(self) -> Any: ...
+    @property
+    def default(self) -> Any: ...
+    @property
+    def has_default(self) -> bool: ...
+    @property
+    def moves(self) -> bool: ...
+    @property
+    def steps(self) -> Integers: ...
+
+
+class Use(NamedTuple):
+    """A field that is cut into samples, with the axes of its arrays that those lie along."""
+
+    field: Placement
+    axes: SampleAxes
+
+
 class Samples(NamedTuple):
-    """Where the samples of a batch come from."""
+    """Where some samples come from."""
 
-    size: int
-    entries: PerSample
-    # None for items. Patches, and rows on several axes, have a line of these for each axis.
-    rows: Any
-    numbers: Integers  # in the dataset
+    numbers: Integers  # in their dataset
+    entries: Integers
+    positions: Integers  # a row for each sample axis
 
-    def each_entry(self) -> Integers:
-        return np.full(self.size, self.entries) if isinstance(self.entries, int) else self.entries
+    @property
+    def size(self) -> int:
+        return len(self.numbers)
 
-    def take(self, slots: Integers) -> Samples:
-        rows = None if self.rows is None else self.rows.take(slots, -1)
-        return Samples(len(slots), of_samples(self.entries, slots), rows, self.numbers[slots])
+    def take(self, some: Any) -> Samples:
+        return Samples(self.numbers[some], self.entries[some], self.positions[:, some])
 
-    def positions(self) -> list[Position]:
-        if self.rows is None:
-            return [None] * self.size
-        return [*(self.rows.tolist() if self.rows.ndim == 1 else map(tuple, self.rows.T.tolist()))]
+
+class Grid(NamedTuple):
+    """An index as the core takes it. In each entry, the samples count through a grid in C order."""
+
+    length: int
+    entries: int
+    strides: tuple[int, ...] = ()  # for each sample axis; without any, each entry is one sample
+    offsets: Integers | None = None  # each entry's first sample, and then the length
+    # These three have a row for each entry, with a number for each sample axis.
+    counts: Integers | None = None
+    firsts: Integers | None = None  # the first position, if it is not 0
+    lasts: Integers | None = None  # the furthest position, to which any beyond it move back
+    listed: Integers | None = None  # in place of a grid, a row of all positions for each axis
+
+
+class Footprint(NamedTuple):
+    """How a field's samples lie in its arrays. By default each is a whole array."""
+
+    use: Use | None = None
+    window: tuple[int, ...] = ()  # the length of the axis that it puts first; -1 where that varies
+    box: tuple[int, ...] = ()  # the lengths of a sample on the sample axes, if it keeps those
+    pad: Any = None  # as in `Field`
+    # If a sample can reach into the next entry: where each entry's rows start among those of all,
+    # and then their end.
+    starts: Integers | None = None
+    is_one_row: bool = False  # whether a sample is just the row at its position, on a single axis
+
+
+class AxisPlan(NamedTuple):
+    """One axis of the selection of a sample at the origin."""
+
+    selection: AxisSelection
+    follows: int = -1  # the sample axis whose position is added to its start
+
+
+class Reach(NamedTuple):
+    """For each of some samples, the entry and the row of the first or the last that it reads."""
+
+    entries: Integers
+    rows: Integers
+
+
+# Gives each sample's place in a column of the user's own values.
+Numbering = Callable[[Samples], Integers]
+by_number, by_entry = operator.attrgetter("numbers"), operator.attrgetter("entries")
 
 
 def describe_position(entry: int, position: Position) -> str:
@@ -46,12 +123,45 @@ def describe_position(entry: int, position: Position) -> str:
     return f"row {position}" if isinstance(position, int) else f"position {position}"
 
 
+class Sampling(abc.ABC):
+    axes: tuple[int, ...] = ()
+    shortest = False
+    chosen = True  # false where `axes` is only the default
+    axis_advice = ""  # how to choose them in a MATLAB file
+
+    @abc.abstractmethod
+    def misplaced(self, field: Placement, origin: str | None) -> str:
+        """What is wrong with a field, or with this kind of `Origin`, in such a dataset."""
+
+    @abc.abstractmethod
+    def index(self, entries: IndexEntries, uses: Sequence[Use]) -> Index: ...
+
+    def axes_of(self, field: Placement, table: Table) -> SampleAxes | None:
+        """None if each sample takes a whole array."""
+        return None
+
+    def single_axes(self, field: Placement) -> tuple[int, ...]:
+        """Those of the field's sample axes on which a sample has only one position."""
+        return ()
+
+    def without_unwritten(self, arrays: Sequence[tuple[Placement, Table]]) -> list[Table]:
+        """Each field's table, once any last rows that were never written are left out or
+        accepted."""
+        return [table for _, table in arrays]
+
+    def without_positions(self) -> Sampling:
+        """What is worth keeping once the index has been made."""
+        return self
+
+
 class Index(Lazy, abc.ABC):
     length: int
-    _offsets: Integers  # each entry's first sample, and then the length
+    position_shape: tuple[int, ...] = ()
+    _offsets: Integers
 
     @property
     def offsets(self) -> Integers:
+        """Each entry's first sample, and then the length."""
         view = self._offsets.view()
         view.flags.writeable = False
         return view
@@ -63,98 +173,98 @@ class Index(Lazy, abc.ABC):
         self._offsets = np.concatenate([[0], np.cumsum(counts.prod(axis=1))])
         self.length = int(self._offsets[-1])
 
-    def _within_entries(self, indices: Integers) -> tuple[PerSample, Integers]:
-        """Each sample's entry, and its number within that."""
-        if len(self._offsets) == 2:
-            return 0, indices
-        entries = self._offsets.searchsorted(indices, "right") - 1
-        return entries, indices - self._offsets[entries]
-
-    def used_entries(self) -> Integers:
-        """The others are empty and are never read, so their dtypes and shapes do not matter."""
-        return np.arange(len(self._offsets) - 1)
-
     @abc.abstractmethod
-    def samples(self, indices: Integers) -> Samples: ...
-
-    def locate(self, index: int) -> tuple[int, Position]:
-        samples = self.samples(np.array([index]))
-        return int(samples.each_entry()[0]), samples.positions()[0]
-
-
-class ItemIndex(Index):
-    """Each entry is a sample."""
-
-    def __init__(self, entries: IndexEntries) -> None:
-        self.length = entries.total()
+    def grid(self) -> Grid: ...
 
     @lazy
-    def _offsets(self) -> Integers:
-        return np.arange(self.length + 1)
+    def _grid(self) -> Grid:
+        return self.grid()
 
+    def samples(self, numbers: Integers) -> Samples:
+        return Samples(numbers, *_core.find_samples(self._grid, np.ascontiguousarray(numbers)))
+
+    def positions(self, samples: Samples) -> list[Position]:
+        """As a user sees them."""
+        if self.position_shape:
+            return list(map(tuple, samples.positions.T.tolist()))
+        return samples.positions[0].tolist() if len(samples.positions) else [None] * samples.size
+
+    def locate(self, number: int) -> tuple[int, Position]:
+        samples = self.samples(np.array([number]))
+        return int(samples.entries[0]), self.positions(samples)[0]
+
+    @abc.abstractmethod
     def used_entries(self) -> Integers:
-        return np.arange(self.length)
+        """The others are empty and are never read, so their dtypes and shapes do not matter."""
 
-    def samples(self, indices: Integers) -> Samples:
-        return Samples(len(indices), indices, None, indices)
+    # For compiling a field
 
-    def locate(self, index: int) -> tuple[int, Position]:
-        return index, None
+    def footprint(self, use: Use) -> Footprint:
+        return Footprint()
 
+    def base_selection(
+        self, footprint: Footprint, along: tuple[int, ...], rest: Selection
+    ) -> tuple[list[AxisPlan], list[AxisPlan]]:
+        """The axes that come before `rest`, of which any window is the last, and those of `rest`.
 
-def unravel(numbers: Integers, counts: Integers) -> Integers:
-    """Like `np.unravel_index`, but `counts` may have a row for each number."""
-    cells = np.empty((counts.shape[-1], len(numbers)), np.int64)
-    for axis in range(len(cells) - 1, 0, -1):
-        numbers, cells[axis] = np.divmod(numbers, counts[..., axis])
-    cells[0] = numbers
-    return cells
+        `along` has the sample axes of an array, and `rest` is what `Field.select` picks from it.
+        """
+        return [], list(map(AxisPlan, rest))
 
+    def require_fit(self, use: Use) -> None:
+        """Raises unless a field that was not there when the index was made has every sample."""
 
-def ravel(cells: Integers, counts: Integers) -> Integers:
-    """The inverse of `unravel`."""
-    numbers: Integers = cells[0]
-    for axis in range(1, len(cells)):
-        numbers = numbers * counts[..., axis] + cells[axis]
-    return numbers
+    @abc.abstractmethod
+    def numbering(self, length: int, uses: Sequence[Use]) -> Numbering:
+        """Raises a clause unless a column of this length has a value for every sample."""
 
+    def unpadded_rows(
+        self, window: Sequence[int], uses: Sequence[Use]
+    ) -> tuple[Integers, Integers]:
+        """For each entry, the first row that is not padding, and the first after it that is."""
+        raise NotImplementedError
 
-def out_of_range(index: int, length: int, place: str) -> IndexError:
-    return IndexError(f"{place}: index {index} is out of range for {length} samples.")
+    def stored_position(
+        self, footprint: Footprint, entry: int, position: Position, step: int
+    ) -> tuple[int, Position]:
+        """Where a sample reads at one of its window's steps."""
+        return entry, position
 
+    # For splitting
 
-def as_indices(indices: Any, length: int, place: str) -> Integers:
-    """Checks a slice, mask or sequence of indices, and counts negative ones from the end."""
-    if isinstance(indices, slice):
-        return np.arange(*indices.indices(length))
-    array = None
-    packed = type(indices) is np.ndarray and indices.dtype == _INT64 and indices.ndim == 1
-    # The loader's usual case takes one pass, because a negative number is huge when unsigned.
-    if packed and len(indices) and 0 <= indices.item(indices.view(_UINT64).argmax()) < length:
-        return np.ascontiguousarray(indices)
-    first = indices[0] if isinstance(indices, list) and indices else True
-    if type(first) is int or "bool" not in str(getattr(first, "dtype", type(first))):
-        try:
-            array = np.fromiter(map(operator.index, indices), np.int64, len(indices))
-        except OverflowError:
-            raise out_of_range(max(indices, key=abs), length, place) from None
-        except TypeError:  # perhaps a mask
-            pass
-    if array is None:
-        array = np.asarray(indices)
-    if array.dtype.kind == "b" and array.ndim == 1:
-        if len(array) != length:
-            raise IndexError(f"{place}: a mask of {len(array)} does not fit {length} samples.")
-        return np.flatnonzero(array)
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        raise TypeError(
-            f"{place}: samples are chosen by an integer, a slice, or a flat sequence of integers, "
-            f"not by {array.dtype} of shape {array.shape}."
-        )
-    if not array.size:
-        return np.empty(0, np.int64)
-    low, high = int(array.min()), int(array.max())
-    if low < -length or high >= length:
-        raise out_of_range(high if high >= length else low, length, place)
-    array = np.ascontiguousarray(array, np.int64)
-    return array % length if low < 0 else array
+    @abc.abstractmethod
+    def stored_sizes(self) -> Integers:
+        """The positions that each entry stores, whichever of them a sample can start at."""
+
+    def why_shared(self, uses: Sequence[Use], arrays: Integers) -> str:
+        """What makes samples of one array share elements, as a clause. It is empty if none do.
+
+        `arrays` has a row for each use, with a number for each entry's array, or -1 for none.
+        """
+        return ""
+
+    def reaches(self, samples: Samples, uses: Sequence[Use]) -> list[Reach]:
+        """The first and the last. A sample's own position counts, and padding does not."""
+        return [Reach(samples.entries, np.zeros_like(samples.entries))] * 2
+
+    def sizes_in_order(self) -> Integers:
+        """For a split into consecutive stretches: the places that each entry has."""
+        return np.diff(self.offsets)
+
+    def place_in_order(self, samples: Samples, reach: Reach, starts: Integers) -> Integers:
+        """`starts` has the first of each entry's places."""
+        return samples.numbers
+
+    def kept_apart(self, parts: list[Integers]) -> list[Integers]:
+        """Such stretches, without any samples that still share elements with another's."""
+        return parts
+
+    # For the loader
+
+    def blocks(self, arrays: Sequence[StoredArrays], size: int | None) -> Blocks:
+        """`size` is the samples in a block, if the user has chosen it."""
+        return even_blocks(self.length, size)
+
+    def identity(self) -> list[bytes]:
+        """What tells it from another index with the same offsets. Saved states depend on it."""
+        return []

@@ -1,29 +1,118 @@
-"""The index of a `RowDataset`."""
+"""The samples of a `RowDataset`: rows, with the windows and shifts around them."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from ..layout.selection import Integers, PerSample, counting, of_samples
-from .axes import SampleAxes, common_extents
-from .index import Index, Position, Samples, unravel
+from ..layout.selection import AxisSelection, Integers, PerSample, Selection, counting, of_samples
+from ..read.table import Table
+from ..scan.query import IndexEntries
+from .axes import SampleAxes, common_extents, prepare_axes
+from .blocks import Blocks, Chunking, StoredArrays, of_size
+from .index import (
+    AxisPlan,
+    Footprint,
+    Grid,
+    Index,
+    Numbering,
+    Placement,
+    Position,
+    Reach,
+    Samples,
+    Sampling,
+    Use,
+)
+from .numbers import ravel
+from .tiles import Tiles
+from .unwritten import find_tails, with_fill, without_tails
+from .windows import windows_overlap
 
 
-class RowOptions(NamedTuple):
+def _warn_of_short_entries(entries: IndexEntries, index: RowIndex) -> None:
+    if len(short := index.too_short()):
+        kind = "groups" if len(entries.keys) else "files"
+        verb = "is" if len(short) == 1 else "are"
+        warnings.warn(
+            f"{len(short):,} of {entries.total():,} {kind} {verb} too short for a sample, which "
+            f"spans {index.span:,} rows. The first is {entries.place(short[0])}, with "
+            f"{index.lengths[short[0]]:,}. To use such rows too, give the fields a `pad`, or "
+            "shorten `window` or `shift`.",
+            stacklevel=6,
+        )
+
+
+@dataclass(frozen=True)
+class Rows(Sampling):
     axes: tuple[int, ...]
-    stride: int
-    across_files: bool
-    shortest: bool
-    chosen: bool = True  # false where `axes` is only the default
+    stride: int = 1
+    across_files: bool = False
+    shortest: bool = False
+    chosen: bool = True
+    axis_advice = "`axis=0` for samples along MATLAB's first axis, or `axis=-1` along its last"
+
+    def misplaced(self, field: Placement, origin: str | None) -> str:
+        return "concerns patches. Use `PatchDataset`." if origin == "corner" else ""
+
+    def axes_of(self, field: Placement, table: Table) -> SampleAxes | None:
+        return (
+            None if field.whole else SampleAxes(table, field.axis or self.axes, field.axis is None)
+        )
+
+    def single_axes(self, field: Placement) -> tuple[int, ...]:
+        axes: tuple[int, ...] = field.axis or self.axes
+        return axes[:-1] if field.moves else axes
+
+    def without_unwritten(self, arrays: Sequence[tuple[Placement, Table]]) -> list[Table]:
+        tables = [table for _, table in arrays]
+        if not any(each.written for table in tables for each in table.encodings):
+            return tables
+        axes = {n: own for n, each in enumerate(arrays) if (own := self.axes_of(*each))}
+        tails = find_tails(list(axes.values()))
+        accepting = {axes[n] for n in axes if arrays[n][0].has_default}
+        refused = [tail for tail in tails if accepting.isdisjoint(tail.written)]
+        if refused and not self.shortest:
+            raise refused[0].error()
+        for number, field in axes.items():
+            if refused:
+                tables[number] = without_tails(field, refused)
+            if field in accepting and any(field in tail.written for tail in tails):
+                tables[number] = with_fill(tables[number], arrays[number][0].default)
+        return tables
+
+    def index(self, entries: IndexEntries, uses: Sequence[Use]) -> Index:
+        prepare_axes(entries, [use.axes for use in uses], "rows")
+        if max(use.axes.count for use in uses) < len(self.axes):
+            for field, axes in uses:
+                if (
+                    field.axis is None
+                ):  # no field has all the axes, so none can be constant along some
+                    SampleAxes(axes.table, self.axes)
+        index = RowIndex(uses, self)
+        _warn_of_short_entries(entries, index)
+        return index
 
 
-class RowField(NamedTuple):
-    axes: SampleAxes
-    # The least and the greatest row offset that it reads, or None if it is padded.
-    reach: tuple[int, int] | None
+def _row_axis(field: Placement, axis: int) -> AxisSelection:
+    """The rows of a sample, counted from its own. Evenly spaced rows make a single box."""
+    steps, edge = field.steps, field.pad == "edge"
+    gaps = np.diff(steps)
+    if len(gaps) and (gaps != gaps[0]).any():
+        return AxisSelection((axis,), len(steps), points=steps[:, None].copy(), edge=edge)
+    return AxisSelection(
+        (axis,), len(steps), int(steps[0]), int(gaps[0]) if len(gaps) else 1, edge=edge
+    )
+
+
+def _by_row(extents: Integers, firsts: Integers, samples: Samples) -> Integers:
+    rows = samples.positions[: extents.shape[1]]
+    numbers: Integers = firsts[samples.entries] + ravel(rows, extents[samples.entries])
+    return numbers
 
 
 class RowIndex(Index):
@@ -32,15 +121,20 @@ class RowIndex(Index):
     With several sample axes, that holds along the last, at every position on the others.
     """
 
-    def __init__(self, fields: Sequence[RowField], options: RowOptions) -> None:
-        self.extents = common_extents([field.axes for field in fields], options.shortest)
+    def __init__(self, uses: Sequence[Use], options: Rows) -> None:
+        self.extents = common_extents([use.axes for use in uses], options.shortest)
         self.rank, self.stride = self.extents.shape[1], options.stride
+        self.position_shape = (self.rank,) if self.rank > 1 else ()
         self.lengths = self.extents[:, -1]  # source rows in each entry
-        moving = [field for field in fields if field.axes.count == self.rank]
+        moving = [use for use in uses if use.axes.count == self.rank]
         leader = moving[0].axes.table
         if self.lengths.sum(dtype=float) >= 2**62:
             raise ValueError(f"{leader.place(0)}: the files claim more rows than can be counted.")
-        bounded = [(axes.extents()[:, -1], *reach) for axes, reach in moving if reach]
+        bounded = [
+            (axes.extents()[:, -1], int(field.steps.min()), int(field.steps.max()))
+            for field, axes in moving
+            if field.pad is None
+        ]
         first = -min([0, *(low for _, low, _ in bounded)])
         self.span = first + max([0, *(high for _, _, high in bounded)]) + 1
         self._firsts: PerSample = first
@@ -49,7 +143,7 @@ class RowIndex(Index):
         if options.across_files:
             counts = self._join(first, moving[0].axes)
         else:
-            longest = np.max([axes.extents()[:, -1] for axes, _ in moving], axis=0)
+            longest = np.max([axes.extents()[:, -1] for _, axes in moving], axis=0)
             limits = [lengths - high for lengths, _, high in bounded] or [self.lengths]
             counts = self._steps(np.min([longest, *limits], axis=0) - first)
         self.counts = np.column_stack([self.extents[:, :-1], counts])
@@ -93,27 +187,148 @@ class RowIndex(Index):
 
     def used_entries(self) -> Integers:
         used = np.flatnonzero(self.extents.all(axis=1) | self.counts.all(axis=1))
-        return used if len(used) else super().used_entries()
+        return used if len(used) else np.arange(len(self.counts))
 
-    def samples(self, indices: Integers) -> Samples:
-        entries, rows = self._within_entries(indices)
-        if self.rank > 1:
-            rows = unravel(rows, self.counts[entries])
-            rows[-1] = rows[-1] * self.stride + of_samples(self._firsts, entries)
-        elif self.stride != 1 or type(self._firsts) is not int or self._firsts:
-            rows = rows * self.stride + of_samples(self._firsts, entries)
-        return Samples(len(indices), entries, rows, indices)
+    def grid(self) -> Grid:
+        firsts = np.zeros_like(self.counts)
+        firsts[:, -1] = self._firsts
+        strides, counts = (*[1] * (self.rank - 1), self.stride), np.ascontiguousarray(self.counts)
+        return Grid(
+            self.length, len(counts), strides, self._offsets, counts, np.ascontiguousarray(firsts)
+        )
 
-    def locate(self, index: int) -> tuple[int, Position]:
+    def locate(self, number: int) -> tuple[int, Position]:
         if self.rank > 1:
-            return super().locate(index)
+            return super().locate(number)
         entry = 0
         if len(self.lengths) > 1:
-            entry = int(self._offsets.searchsorted(index, "right")) - 1
-            index -= int(self._offsets[entry])
-        return entry, index * self.stride + of_samples(self._firsts, entry)
+            entry = int(self._offsets.searchsorted(number, "right")) - 1
+            number -= int(self._offsets[entry])
+        return entry, number * self.stride + of_samples(self._firsts, entry)
+
+    def footprint(self, use: Use) -> Footprint:
+        field, is_constant = use.field, use.axes.count < self.rank
+        return Footprint(
+            use,
+            window=() if field.window is None else (len(field.window),),
+            pad=field.pad,
+            starts=self.starts if field.moves and not is_constant else None,
+            is_one_row=self.rank == 1 and not field.moves,
+        )
+
+    def base_selection(
+        self, footprint: Footprint, along: tuple[int, ...], rest: Selection
+    ) -> tuple[list[AxisPlan], list[AxisPlan]]:
+        assert footprint.use is not None
+        first = [AxisPlan(AxisSelection((axis,), 1), n) for n, axis in enumerate(along)]
+        if len(along) < self.rank:  # it is constant along the last sample axis
+            first += [AxisPlan(AxisSelection((), length, 0, 0)) for length in footprint.window]
+        else:
+            first[-1] = AxisPlan(_row_axis(footprint.use.field, along[-1]), self.rank - 1)
+        return first, list(map(AxisPlan, rest))
+
+    def _ends(self) -> tuple[Integers, Samples, Samples]:
+        """The entries that have samples, and the first and the last of each."""
+        used = np.flatnonzero(np.diff(self._offsets))
+        return used, self.samples(self._offsets[used]), self.samples(self._offsets[used + 1] - 1)
+
+    def require_fit(self, use: Use) -> None:
+        (field, axes), (used, *ends) = use, self._ends()
+        if field.pad is not None or axes.count < self.rank or not len(used):
+            return
+        firsts, lasts = (each.positions[-1] for each in ends)
+        lengths = axes.extents()[used, -1]
+        if self.starts is not None:
+            firsts, lengths = firsts + self.starts[used], self.starts[-1] - self.starts[used]
+        if (firsts + field.steps.min() < 0).any() or (lasts + field.steps.max() >= lengths).any():
+            raise ValueError(
+                f"{axes.table.place(used[0])}: the field reaches outside its array at some of the "
+                "dataset's samples. Give it a `pad`, or make it one of the dataset's `fields`."
+            )
+
+    def numbering(self, length: int, uses: Sequence[Use]) -> Numbering:
+        """A column may be as long as any field that has a row at every position."""
+        used, _, lasts = self._ends()
+        expected = ""
+        for extents in (self.extents, *(use.axes.extents() for use in uses)):
+            sizes = extents.prod(axis=1)
+            if (lasts.positions.T[:, : extents.shape[1]] < extents[used]).all():
+                if sizes.sum() == length:
+                    return partial(_by_row, extents, np.cumsum(sizes) - sizes)
+                expected = expected or f"there are {sizes.sum()} source rows"
+        raise ValueError(expected)
+
+    def unpadded_rows(
+        self, window: Sequence[int], uses: Sequence[Use]
+    ) -> tuple[Integers, Integers]:
+        """Where fields differ in length, it goes by the padded ones that have this window."""
+        if self.starts is not None:
+            return -self.starts[:-1], self.starts[-1] - self.starts[:-1]
+        lengths = [
+            axes.extents()[:, -1]
+            for field, axes in uses
+            if field.pad is not None
+            and axes.count == self.rank
+            and np.array_equal(field.steps, window)
+        ]
+        return np.zeros_like(self.lengths), np.min(lengths or [self.lengths], axis=0)
+
+    def _reach(self, entries: Any, rows: Any, crosses: bool) -> Reach:
+        if crosses and self.starts is not None:
+            rows = np.clip(rows + self.starts[entries], 0, self.starts[-1] - 1)
+            entries = self.starts.searchsorted(rows, "right") - 1
+            rows -= self.starts[entries]
+        return Reach(entries, np.minimum(rows, self.lengths[entries] - 1).clip(0))
+
+    def stored_position(
+        self, footprint: Footprint, entry: int, position: Position, step: int
+    ) -> tuple[int, Position]:
+        *outer, row = np.atleast_1d(position).tolist()  # type: ignore[arg-type]
+        entry, row = map(int, self._reach(entry, row + step, footprint.starts is not None))
+        return entry, (*outer, row) if outer else row
+
+    def stored_sizes(self) -> Integers:
+        sizes: Integers = np.maximum(self.extents.prod(axis=1), np.diff(self._offsets) > 0)
+        return sizes
+
+    def _lines(self, lengths: Integers) -> Integers:
+        """As `windows_overlap` takes them, for an array with these lengths."""
+        used, firsts, _ = self._ends()
+        rows, counts = firsts.positions[-1], self.counts[used, -1]
+        if self.starts is not None and len(used):
+            return np.array([[rows[0] + self.starts[used[0]], counts.sum(), self.starts[-1]]])
+        return np.column_stack([rows, counts, lengths[used]])
+
+    def why_shared(self, uses: Sequence[Use], arrays: Integers) -> str:
+        # A field that has only the first sample axes describes a whole trajectory, and is left out.
+        moving = [n for n, use in enumerate(uses) if use.axes.count == self.rank]
+        for n in (n for n in moving if uses[n].field.moves or uses[n].field.axis):
+            same = [uses[m] for m in moving if ((arrays[m] == arrays[n]) & (arrays[n] >= 0)).any()]
+            if self.length > 1 and len({use.axes.along_in(0) for use in same}) > 1:
+                return "its fields take one array along different axes"
+            lines = self._lines(uses[n].axes.extents()[:, -1])
+            if windows_overlap([use.field for use in same], lines, self.stride):
+                return "its windows or shifts overlap"
+        return ""
+
+    def reaches(self, samples: Samples, uses: Sequence[Use]) -> list[Reach]:
+        steps = np.concatenate([[0], *(use.field.steps for use in uses)])
+        rows = samples.positions[-1]
+        return [
+            self._reach(samples.entries, rows + step, True) for step in (steps.min(), steps.max())
+        ]
+
+    def sizes_in_order(self) -> Integers:
+        """The borders lie among the stored rows, so that they are the same for any window."""
+        return self.stored_sizes()
+
+    def place_in_order(self, samples: Samples, reach: Reach, starts: Integers) -> Integers:
+        cells = np.vstack([samples.positions[:-1], reach.rows])
+        places: Integers = starts[reach.entries] + ravel(cells, self.extents[reach.entries])
+        return places
 
     def _bounds(self, rows: Any, firsts: PerSample) -> Integers:
+        """Cuts the samples at each entry, and wherever their row passes a multiple of `rows`."""
         counts = -(-self.lengths // rows)
         entries = np.arange(len(counts)).repeat(counts)
         starts = counting(counts) * np.broadcast_to(rows, counts.shape)[entries]
@@ -121,10 +336,16 @@ class RowIndex(Index):
         samples = np.minimum(steps, self.counts[entries, 0])
         return np.union1d(self._offsets[entries] + samples, self._offsets)
 
-    def bounds_by_rows(self, rows: Integers) -> Integers:
-        """Cuts the samples at each entry, and wherever their row passes a multiple of `rows`."""
-        return self._bounds(rows, self._firsts)
-
-    def bounds_by_samples(self, samples: int) -> Integers:
-        """Cuts the samples at each entry, and then after every so many."""
-        return self._bounds(samples * self.stride, 0)
+    def blocks(self, arrays: Sequence[StoredArrays], size: int | None) -> Blocks:
+        """A block is the samples that start within one chunk."""
+        chunking, others = Chunking.of(arrays, self.extents), [1] * (self.rank - 1)
+        spans = np.where(chunking.chunks, chunking.chunks, [*others, chunking.plain_rows])
+        if self.rank > 1:
+            tiles = Tiles(self.offsets, self.counts, -(-spans // [*others, self.stride]))
+            decoded = chunking.decoded_bytes(spans, np.array([*others, self.span]), self.extents)
+            return of_size(Blocks(tiles, tiles.bounds(), decoded), self.offsets, size)
+        rows = int(min(max(spans.max(), (size or 0) * self.stride), self.lengths.max()))
+        bounds = (
+            self._bounds(size * self.stride, 0) if size else self._bounds(spans[:, 0], self._firsts)
+        )
+        return Blocks(None, bounds, rows * chunking.position_bytes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..layout.selection import Integers, counting
-from .index import ravel, unravel
+from .numbers import ravel, unravel
 
 
 class Tiles:

@@ -36,7 +36,7 @@ from ..read.table import Table
 from ..storage.fileset import FileSet
 from ..storage.handles import OPEN_FOR_WRITING
 from ..storage.names import Names
-from ..storage.staging import Stage
+from ..storage.staging import Staging
 from ..storage.waiting import map_requests
 from .patterns import Path
 from .query import FileIndex, IndexEntries, IndexQuery, Paths
@@ -275,7 +275,7 @@ def load_or_scan(query: IndexQuery, cache: Path | None) -> FileIndex:
 
 def load_staged(
     query: IndexQuery, cache: Path | None, folder: str
-) -> tuple[FileIndex, Stage | None]:
+) -> tuple[FileIndex, Staging | None]:
     """Unless the user has a cache, one is kept beside the copies to spare later runs the scan."""
     fingerprint, save = _fingerprint(query), None
     path, index = os.path.join(folder, f"{os.getuid()}-{fingerprint[:32]}.index"), None
@@ -289,4 +289,4 @@ def load_staged(
         save = functools.partial(_write, path, pieces)
     if any(encoding.reason == OPEN_FOR_WRITING for encoding in _encodings(index)):
         return index, None  # what is on disk may not be what h5py reads
-    return index, Stage(index.files, folder, save)
+    return index, Staging(index.files, folder, save)

@@ -20,7 +20,7 @@ from ..layout.layout import Recipe
 from ..read.reads import read_into
 from ..read.table import Table
 from ..storage.names import decode
-from .times import Members, read_leaves
+from .times import MemberNames, read_leaves
 
 _FIX_THEM = "List the classes in their order, as in `Field(key, categories=names)`."
 # The code of each class.
@@ -155,7 +155,7 @@ def _merged(enums: list[Codes]) -> Codes | None:
 
 
 def with_common_enums(
-    table: Table, members: Members, names: Sequence[Any] | None
+    table: Table, members: MemberNames, names: Sequence[Any] | None
 ) -> tuple[Table, dict[tuple[str, ...], Codes]]:
     """Enums keep their stored codes if all files agree. Also gives the codes of each member."""
     leaves = [read_leaves(encoding, members) for encoding in table.encodings]

@@ -11,6 +11,7 @@ from ..formats.conventions.common import Named, ragged, require_integers
 from ..formats.source import Source
 from ..layout.layout import Layout, Recipe, in_memory
 from ..layout.selection import AxisSelection, Integers
+from ..read.read import Read
 from ..read.reads import Reads
 from ..read.sources import decoding_reads
 from ..read.table import Table
@@ -72,12 +73,11 @@ def require_whole_cover(table: Table) -> None:
     """Starts alone would lose the last row, and ends alone would move every row by one."""
     assert table.sources is not None
     sources, numbers = table.sources, table.offsets + 1
-    firsts, lasts, reads = *np.empty((2, len(table)), np.int64), Reads()
+    firsts, lasts, reads = *np.empty((2, len(table)), np.int64), list[Read]()
     for out, rows in ((firsts, 0), (lasts, sources.shapes[numbers, 0] - 1)):
         selection = (AxisSelection((0,), 1, rows),)
-        for read in decoding_reads(sources, len(table), numbers, selection, out, -1):
-            reads.add(read)
-    reads.finish()
+        reads += decoding_reads(sources, len(table), numbers, selection, out, -1)
+    Reads().run(reads)
     lengths = sources.shapes[numbers - 1, 0]
     for entry in np.flatnonzero((firsts != 0) | (lasts != lengths))[:1].tolist():
         raise ValueError(

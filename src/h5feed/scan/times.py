@@ -15,10 +15,10 @@ from ..layout.times import clock_of, is_time
 from ..read.table import Table
 
 # The names of the members that a field reads, or None if it reads them all.
-Members = Collection[str] | None
+MemberNames = Collection[str] | None
 
 
-def read_leaves(encoding: Encoding, members: Members) -> dict[tuple[str, ...], np.dtype[Any]]:
+def read_leaves(encoding: Encoding, members: MemberNames) -> dict[tuple[str, ...], np.dtype[Any]]:
     """The dtypes of what a field reads of an array, as `dtypes.leaves` gives them."""
     members = members or (encoding.decoding.member and [encoding.decoding.member])
     found = dtypes.leaves(encoding.decoded_dtype)
@@ -34,7 +34,7 @@ def _described(dtype: np.dtype[Any], decoding: Decoding) -> str:
     return quoted(decoding.units) + calendar
 
 
-def clocks_of(encoding: Encoding, members: Members) -> dict[str, tuple[Hashable, str]]:
+def clocks_of(encoding: Encoding, members: MemberNames) -> dict[str, tuple[Hashable, str]]:
     """For each time that a field reads: what is equal if two count alike, and that in words."""
     decoding, found = encoding.decoding, dict[str, tuple[Hashable, str]]()
     for path, dtype in read_leaves(encoding, members).items():
@@ -45,7 +45,7 @@ def clocks_of(encoding: Encoding, members: Members) -> dict[str, tuple[Hashable,
     return found
 
 
-def require_one_clock(table: Table, members: Members) -> None:
+def require_one_clock(table: Table, members: MemberNames) -> None:
     first: dict[str, tuple[Hashable, str, int]] = {}
     for entry in table.examples() if len(table.encodings) > 1 else ():
         for name, (clock, words) in clocks_of(table.encoding(entry), members).items():
@@ -60,7 +60,7 @@ def require_one_clock(table: Table, members: Members) -> None:
                 )
 
 
-def _in_unit(encoding: Encoding, members: Members, target: np.dtype[Any]) -> np.dtype[Any]:
+def _in_unit(encoding: Encoding, members: MemberNames, target: np.dtype[Any]) -> np.dtype[Any]:
     """Raises a clause if the array has no such times."""
     decoding, leaves, times = encoding.decoding, read_leaves(encoding, members), {}
     for path, dtype in leaves.items():
@@ -81,7 +81,7 @@ def _in_unit(encoding: Encoding, members: Members, target: np.dtype[Any]) -> np.
     return dtypes.with_leaves(encoding.decoded_dtype, times)
 
 
-def with_time_unit(table: Table, members: Members, target: np.dtype[Any]) -> Table:
+def with_time_unit(table: Table, members: MemberNames, target: np.dtype[Any]) -> Table:
     wanted = []
     for number, encoding in enumerate(table.encodings):
         try:

@@ -23,7 +23,7 @@ from typing import NamedTuple
 from ..errors import damaged, where
 from ..layout.file import File
 from .fileset import open_for_reading
-from .waiting import on_threads
+from .threads import on_threads
 
 SUBFOLDER = "h5feed-stage-1"  # the number is that of the format
 # A source, a version of it, and what kind of file this is.

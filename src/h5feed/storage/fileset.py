@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
-from ..errors import changed, damaged, where
+from ..errors import FormatError, changed, damaged, where
 from ..layout.file import File
 from . import limits
 from .fork import Lazy, lazy
@@ -27,6 +27,8 @@ def explain_fault(fault: _core.Fault, place: str) -> OSError:
             f"{place} cannot be read: {detail} failed with {os.strerror(code)!r}. "
             "Check the disk or mount, the file's permissions, and `ulimit -n`.",
         )
+    if kind == 4:
+        return FormatError(f"{place} {detail}")
     if kind == 1:
         return changed(place, detail)
     return damaged(place, f"it is truncated, with {detail}" if kind == 2 else detail)

@@ -24,7 +24,8 @@ from ..layout.file import File, absolute, keeps_inodes
 from .copies import SUBFOLDER, Copy, own_files, size_of
 from .fileset import FileSet
 from .fork import PerProcess, generation
-from .waiting import map_requests, on_threads
+from .threads import on_threads
+from .waiting import map_requests
 
 _FILES_AT_A_TIME = 4
 _PAUSE = 0.1  # seconds between looks at what other processes are copying
@@ -62,7 +63,7 @@ def _last_change(path: str) -> int:
         return 0
 
 
-class Stage:
+class Staging:
     def __init__(self, files: FileSet, folder: str, first_job: Callable[[], Any] | None) -> None:
         """Takes up the copies that exist, and chooses which others to make. It writes nothing.
         `first_job` is done in the folder before any copying, if it can be."""

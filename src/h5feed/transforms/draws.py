@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..layout.selection import Integers, PerSample
+from ..layout.selection import Integers
 
 T = TypeVar("T")
 
@@ -32,9 +32,11 @@ def with_generator(generator: torch.Generator | None, function: Callable[..., T]
     return context.run(function, *args)
 
 
-def uniform(count: int, width: int) -> NDArray[np.float64]:
+def uniform(
+    count: int, width: int, generator: torch.Generator | None = None
+) -> NDArray[np.float64]:
     """Numbers from 0 to 1. They are drawn row by row, so a batch gets what its samples would."""
-    generator = _GENERATOR.get()
+    generator = generator or _GENERATOR.get()
     return torch.rand(count, width, dtype=torch.float64, device="cpu", generator=generator).numpy()
 
 
@@ -47,25 +49,24 @@ def disagreement(transform: object, ours: Any, theirs: Any, other: str) -> Value
 
 
 class DrawColumns:
-    """Gives the random transforms of a dataset their columns, as its fields are bound."""
+    """Gives the random transforms of a dataset their columns, in the order of its fields."""
 
     def __init__(self) -> None:
         self.width = 0
-        self.unchecked: set[int] = set()  # the first columns whose lengths only the samples show
-        self.uses: Counter[int] = Counter()
+        self._uses: Counter[int] = Counter()
         self._columns: dict[tuple[object, int], int] = {}
         self._lengths: dict[int, tuple[Integers, str]] = {}
-
-    def forget_lengths(self) -> None:
-        """Frees what is needed only until the last field is bound."""
-        self._lengths = {}
 
     def add(self, transform: object, nth: int, width: int) -> int:
         """The first column for the nth use of a transform within one field."""
         column = self._columns.setdefault((transform, nth), self.width)
         self.width = max(self.width, column + width)
-        self.uses[column] += 1
+        self._uses[column] += 1
         return column
+
+    def is_shared(self, column: int) -> bool:
+        """It is known once every field has been added."""
+        return self._uses[column] > 1
 
     def mismatch(self, column: int, lengths: Integers, field: str) -> tuple[int, Any, str] | None:
         """Compares a field's lengths, which have a row for each entry, with those of the first
@@ -79,25 +80,14 @@ class Draws(NamedTuple):
     """The numbers of one batch."""
 
     values: NDArray[np.float64]
-    lengths: Integers  # of the axis that each number was used on, or -1
+    # The length of the axis that each number was used on, or -1. It is None unless fields share
+    # any.
+    lengths: Integers | None
 
-    @classmethod
-    def make(cls, count: int, width: int) -> Draws:
-        values = uniform(count, width)
-        return cls(values, np.full(values.shape, -1))
-
-    def take(self, slots: Integers | None) -> Draws:
-        unchanged = slots is None or self is NO_DRAWS
-        return self if unchanged else Draws(self.values[slots], self.lengths[slots])
-
-    def agree(self, transform: object, rows: Any, column: int, lengths: list[PerSample]) -> None:
-        """Raises if another field has used these numbers on axes of other lengths."""
-        columns = slice(column, column + len(lengths))
-        theirs = np.atleast_2d(self.lengths[rows, columns])
-        ours = np.broadcast_to(np.column_stack(np.broadcast_arrays(*lengths)), theirs.shape)
-        for row in np.flatnonzero(((theirs >= 0) & (theirs != ours)).any(axis=1)):
-            raise disagreement(transform, ours[row], theirs[row], "another")
-        self.lengths[rows, columns] = ours
-
-
-NO_DRAWS = Draws(np.empty((0, 0)), np.empty((0, 0), np.int64))
+    def agree(self, transform: object, slot: int, column: int, ours: list[int]) -> None:
+        """Raises if another field has used a sample's numbers on axes of other lengths."""
+        assert self.lengths is not None
+        theirs = self.lengths[slot, column : column + len(ours)]
+        if ((theirs >= 0) & (theirs != ours)).any():
+            raise disagreement(transform, ours, theirs, "another")
+        theirs[:] = ours

@@ -93,4 +93,5 @@ def sparse_rows(
             f"its parts do not agree: it has {shape[0]} rows, {rows + 1} offsets, {count} columns, "
             f"and {dtype} values of shape {values[1].shape}. Write the file again",
         )
+    dtype = dtype.newbyteorder("=")
     return derived(Recipe.SPARSE, dtype, tuple(shape.tolist()), [values, offsets, columns])

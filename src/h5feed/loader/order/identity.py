@@ -30,10 +30,9 @@ def _indices(indices: Any) -> bytes:
 def _parts(dataset: Any, files: list[str]) -> Iterator[bytes]:
     if isinstance(dataset, FileDataset):
         files += dataset.files
-        entries = dataset._contents.entries
+        entries = dataset._plan.entries
         yield from (entries.keys.text.tobytes(), dataset.offsets.astype("<i8").tobytes())
-        if (corners := getattr(dataset._contents.index, "corners", None)) is not None:
-            yield corners.astype("<i8").tobytes()
+        yield from dataset._plan.index.identity()
     elif isinstance(dataset, Subset):
         yield _indices(dataset.indices)
         yield from _parts(dataset.dataset, files)

@@ -12,7 +12,8 @@ from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
 from ...layout.selection import Integers
 from ...read import buffers
-from .rng import DrawingFrom, draw_seed
+from ..seeds import draw_seed
+from .rng import DrawingFrom
 from .sampler import BlockShuffleSampler
 
 _RUN = 1 << 16

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import itertools
 import operator
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import deflate
@@ -16,18 +18,14 @@ import numpy as np
 import torch
 
 from ...errors import is_interrupt
-from ..stages import Job
-from .rng import DrawingFrom, GlobalState, SamplerState, Snapshot, generator_at
+from ..seeds import Job, generator_at
+from .rng import DrawingFrom, GlobalState, SamplerState, Snapshot
+from .saved import Progress
 
-# What a loader's state holds of an epoch. "delivered" counts batches. "opening" and "drawing" are
-# snapshots from just before the sampler's `iter` and its first `next`, or None. "first" is a
-# checksum of the first batch, or None. Release 0.1.0 saved none of the following. "seed" is for the
-# transforms. "samples" and "checksum" are as in `Delivered`. If there is a "history" or an "own",
-# which rest.py describes, the batches are counted from there on, and "earlier" counts those before.
-# But a "replayable" one counts them from the start, so that other ranks can ignore its "own".
-SavedOrder = dict[str, Any]
+# Delivered batches are counted in runs, of at most so many batches and about so many samples.
+_MOST_UNCOUNTED, _RUN_SAMPLES = 64, 1 << 16
 
-NOT_BEGUN: SavedOrder = {"delivered": 0, "opening": None, "drawing": None, "first": None}
+_AS_INDICES = functools.partial(np.ascontiguousarray, dtype="<i8")
 
 
 class Delivered(NamedTuple):
@@ -37,13 +35,18 @@ class Delivered(NamedTuple):
     samples: int = 0
     checksum: int | None = 0  # None if they are not integers: a sampler may yield keys of any kind
 
-    def after(self, batch: Any) -> Delivered:
+    def after(self, *batches: Any) -> Delivered:
+        count = self.batches + len(batches)
         try:
-            indices = np.ascontiguousarray(batch, "<i8")
-            checksum = None if self.checksum is None else deflate.crc32(indices, self.checksum)
+            indices: list[Any] = list(map(_AS_INDICES, batches))
         except (TypeError, ValueError, OverflowError):
-            return Delivered(self.batches + 1, self.samples + operator.length_hint(batch, 1), None)
-        return Delivered(self.batches + 1, self.samples + len(indices), checksum)
+            return Delivered(
+                count, self.samples + sum(operator.length_hint(x, 1) for x in batches), None
+            )
+        checksum = (
+            None if self.checksum is None else deflate.crc32(b"".join(indices), self.checksum)
+        )
+        return Delivered(count, self.samples + sum(map(len, indices)), checksum)
 
 
 def not_repeated() -> ValueError:
@@ -58,6 +61,9 @@ class NoBatch(NamedTuple):
     """Stands where the sampler gave no batch, because it failed or, with no error, had ended."""
 
     error: BaseException | None = None
+
+
+_END = NoBatch()
 
 
 def _same(a: Snapshot, b: Snapshot) -> bool:
@@ -88,24 +94,21 @@ class Order:
         start: Callable[[], Iterator[Any]],
         samplers: SamplerState,
         global_state: GlobalState,
-        saved: SavedOrder | None,
+        saved: Progress | None,
         seed: int,
         rank: int,
     ) -> None:
         """`seed` is the epoch's seed for transforms, unless `saved` has one."""
         self._start, self._samplers, self._global = start, samplers, global_state
-        self._saved, self._resumed = dict(saved or NOT_BEGUN), bool(saved)
-        self._seed, self._rank = self._saved.setdefault("seed", seed), rank
+        self._resumed, saved = saved is not None, saved or Progress()
+        self._seed, self._rank = seed if saved.seed is None else saved.seed, rank
+        self._saved = replace(saved, seed=self._seed)
         self.seconds = 0.0  # spent in the sampler
-        self.delivered: int = self._saved["delivered"]
+        self.delivered: int = saved.delivered
         # The next batch. One that failed counts as delivered once the loop has gone on past it.
         self.position = self.delivered
-        self._counted = Delivered(
-            self.delivered,
-            self._saved.get("samples") or 0,
-            self._saved.get("checksum", None if self.delivered else 0),
-        )
-        self._earlier: int = self._saved.get("earlier", 0)
+        self._counted = Delivered(self.delivered, saved.samples or 0, saved.checksum)
+        self.next_count = self.delivered + 1  # the position at which to call `count` again
         self._replaying: torch.Generator | None = None  # it stands in for the global generator
         self._own_after_first: bytes | None = None
         self._source: Iterator[Any] | None = None
@@ -115,23 +118,26 @@ class Order:
         # The global generator as this epoch left it, to tell whether anything else draws from it.
         self.left_global: torch.Tensor | None = None
 
-    def saved(self) -> SavedOrder:
-        counted = self._count()
-        known = self._begun or "samples" in self._saved
-        summary = {"samples": counted.samples, "checksum": counted.checksum} if known else {}
-        return {**self._saved, "delivered": self.delivered, **summary}
+    def saved(self) -> Progress:
+        counted, saved = self.count(), replace(self._saved, delivered=self.delivered)
+        is_known = self._begun or saved.samples is not None
+        return (
+            replace(saved, samples=counted.samples, checksum=counted.checksum)
+            if is_known
+            else saved
+        )
 
-    def saved_by_sampler(self) -> SavedOrder | None:
+    def saved_by_sampler(self) -> Progress | None:
         """The same position, with the sampler's own state, if that has changed since the first
         batch and so may hold the position. It serves where the sampler cannot be replayed."""
-        origin = self._saved.get("own")
+        origin = self._saved.own
         if not self.delivered or not self._begun or self._own_after_first is None:
             return None
         if origin is None and self._samplers.own_bytes() == self._own_after_first:
             return None
         # The sampler does not know of the batches that came with its state, so those are drawn too.
         waiting, number = sum(map(len, origin["ahead"])) if origin else 0, self.delivered
-        waiting -= self._count().samples
+        waiting -= self.count().samples
         while waiting > 0 and not isinstance(batch := self[number], NoBatch):
             waiting, number = waiting - len(batch), number + 1
         # A short batch has used the sampler up, and so its state may be that of the next epoch.
@@ -150,21 +156,26 @@ class Order:
             "ahead": [each.tolist() if hasattr(each, "tolist") else each for each in batches],
             "ended": len(batches) < len(ahead),
         }
-        return {**self.saved(), "own": own, "replayable": origin is None}
+        return replace(self.saved(), own=own, replayable=origin is None)
 
-    def _count(self) -> Delivered:
-        """Brings the summary of the delivered batches up to date."""
-        while self._counted.batches < self.delivered:
-            number = self._counted.batches
-            batch = self._drawn[number]
-            self._counted = self._counted.after(() if isinstance(batch, NoBatch) else batch)
+    def count(self) -> Delivered:
+        """Brings the summary of the delivered batches up to date, and forgets all but the last."""
+        numbers = range(self._counted.batches, self.delivered)
+        batches = [() if type(self._drawn[n]) is NoBatch else self._drawn[n] for n in numbers]
+        counted = self._counted = self._counted.after(*batches)
+        for number in numbers:
             self._drawn.pop(number - 1, None)
-        return self._counted
+        fitting = _RUN_SAMPLES * counted.batches // max(counted.samples, 1)
+        self.next_count = self.delivered + max(min(fitting, _MOST_UNCOUNTED), 1)
+        return counted
+
+    def _note(self, **changes: Any) -> None:
+        self._saved = replace(self._saved, **changes)
 
     @contextlib.contextmanager
     def _step(self, name: str) -> Iterator[None]:
         """Runs a step of the sampler as it ran before, or else records its starting state."""
-        if (saved := self._saved[name]) is not None:
+        if (saved := getattr(self._saved, name)) is not None:
             now = self._samplers.snapshot(self._global)
             self._samplers.restore(saved)
             state = self._global.state() if saved["global"] is None else saved["global"]
@@ -172,16 +183,17 @@ class Order:
             self._replaying = None if saved["global"] is None else generator
             with DrawingFrom(generator):
                 yield
-            if self._saved["drawing"] is None:  # the state was saved between the two steps
+            if self._saved.drawing is None:  # the state was saved between the two steps
                 self._samplers.restore(now)
             return
-        before = self._saved[name] = self._samplers.snapshot(self._global)
+        before = self._samplers.snapshot(self._global)
+        self._note(**{name: before})
         private = self._global.generator
         with DrawingFrom(private) if private else contextlib.nullcontext():
             yield
         after = self._samplers.snapshot(self._global)
         if name == "opening" and _same(before, after) and inspect.isgenerator(self._source):
-            self._saved[name] = None
+            self._note(opening=None)
         elif torch.equal(before["global"], after["global"]):
             before["global"] = None
 
@@ -190,19 +202,20 @@ class Order:
         if self._begun or (self._resumed and self._source is not None):
             return
         if not self._resumed:
-            self._saved["opening"] = None
+            self._note(opening=None)
         with self._step("opening"):
             self._source = self._start()
 
     def _begin(self, number: int) -> Iterator[Any]:
         """The sampler's batches from `number` on."""
+        self.count()
         if self._begun or self._source is None:
             with self._step("opening"):
                 self._source = self._start()
         self._begun, source = True, self._source
         with self._step("drawing"):
             first = list(itertools.islice(source, 1))
-            if not first and self._samplers.own_bytes() and not self._saved.get("own"):
+            if not first and self._samplers.own_bytes() and not self._saved.own:
                 # A sampler whose state was that of an epoch's end has now finished that epoch.
                 first = list(itertools.islice(source := self._start(), 1))
             checksum = Delivered().after(first[0]).checksum if first else None
@@ -210,14 +223,15 @@ class Order:
             source, skipped = itertools.chain(first, source), Delivered()
             for batch in itertools.islice(source, self._counted.batches):
                 skipped = skipped.after(batch)
-            repeated = self._saved["first"] in (None, checksum)
+            repeated = self._saved.first in (None, checksum)
             if not repeated or self._counted.checksum not in (None, skipped.checksum):
                 self._source = iter(())
                 raise not_repeated()
             deque(itertools.islice(source, number - self._counted.batches), maxlen=0)
         if self._counted.checksum is None:  # the state was from another rank, or from 0.1.0
             self._counted = skipped._replace(batches=self._counted.batches)
-        self._saved["first"], self.left_global = checksum, self._global.state()
+        self._note(first=checksum)
+        self.left_global = self._global.state()
         if self._replaying and not self._samplers.draw_at_start:
             return _drawing_from(self._replaying, source)
         return source
@@ -240,20 +254,21 @@ class Order:
                 raise
             self._drawn[number] = NoBatch(error)
         self.seconds += time.perf_counter() - start
-        return self._drawn.setdefault(number, NoBatch())
+        return self._drawn.setdefault(number, _END)
 
-    def job(self, number: int) -> Job:
-        return Job(self._seed, self._rank, self._earlier + number, self[number])
-
-    def forget_delivered(self) -> None:
-        self._count()
-        self._drawn.pop(self.delivered - 1, None)
+    def job(self, number: int) -> Job | None:
+        batch = self[number]
+        return (
+            None
+            if type(batch) is NoBatch
+            else Job(self._seed, self._rank, self._saved.earlier + number, batch)
+        )
 
     def remaining(self) -> Iterator[Job]:
         for number in itertools.count(self.position):
-            if not isinstance(batch := self[number], NoBatch):
-                yield self.job(number)
-            elif batch.error is None:
+            if job := self.job(number):
+                yield job
+            elif self[number].error is None:
                 return
 
     def finished(self) -> bool:

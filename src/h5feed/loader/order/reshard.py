@@ -1,14 +1,14 @@
 """The batches that are left of an epoch, when a run goes on with another batch size or other ranks.
 
-Each such change adds a leg to the epoch's history. A leg says how many ranks there were, and how
-many samples each was given. The sampler's own order and that history decide the rest.
+Each such change adds a stretch to the epoch's history. The sampler's own order and that history
+decide the rest.
 """
 
 from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 from ...layout.selection import Integers
 from .order import Delivered, not_repeated
 from .sampler import BlockShuffleSampler
-
-# "world", "rank" and "samples" are as above. "checksum" is of that rank's samples, or None.
-Leg = dict[str, Any]
+from .saved import Stretch
 
 _BLOCK = 1 << 16
 
@@ -32,14 +30,10 @@ def can_reshard(batch_sampler: Any) -> bool:
     return type(batch_sampler.sampler).__iter__ in known
 
 
-def _on_rank(sampler: Any, world: int, rank: int) -> Integers:
+def _on_one_rank(sampler: Any) -> Integers:
     clone = copy.copy(sampler)
-    clone.num_replicas, clone.rank, clone.drop_last = world, rank, False
-    clone._follows_group = False
-    clone.num_samples = -(-len(sampler.dataset) // world)
-    clone.total_size = clone.num_samples * world
-    if isinstance(clone, BlockShuffleSampler):
-        return np.concatenate([np.zeros(0, np.int64), *clone.buffers()])
+    clone.num_replicas, clone.rank, clone.drop_last = 1, 0, False
+    clone.num_samples = clone.total_size = len(sampler.dataset)
     return np.fromiter(clone, np.int64, clone.num_samples)
 
 
@@ -49,38 +43,34 @@ def _shares(samples: Integers, world: int, in_blocks: bool) -> Integers:
     return padded.reshape(world, -1) if in_blocks else padded.reshape(-1, world).T
 
 
-def _resharded(sampler: Any, history: list[Leg]) -> Integers:
-    in_blocks, world = isinstance(sampler, BlockShuffleSampler), history[0]["world"]
-    if in_blocks:
-        rest = np.concatenate([_on_rank(sampler, world, rank) for rank in range(world)])
-        sampler.epoch += sampler._advances
-    else:
-        rest = _on_rank(sampler, 1, 0)
+def _resharded(sampler: Any, history: Sequence[Stretch]) -> Integers:
+    in_blocks, world = isinstance(sampler, BlockShuffleSampler), history[0].world
+    rest = sampler._on_all_ranks(world) if in_blocks else _on_one_rank(sampler)
     seen = np.zeros(len(sampler.dataset), bool)
     # While the number of ranks stays the same, each rank goes on with the share that it has.
     shares, start = _shares(rest, world, in_blocks), 0
-    for leg in [*history, {"world": sampler.num_replicas, "samples": 0, "checksum": None}]:
-        if leg["world"] != len(shares):
+    for stretch in [*history, Stretch(sampler.num_replicas, 0, 0, None)]:
+        if stretch.world != len(shares):
             seen[shares[:, :start]] = True
             rest = rest[~seen[rest]]
             rest = rest[np.sort(np.unique(rest, return_index=True)[1])]  # without the padding
-            shares, start = _shares(rest, leg["world"], in_blocks), 0
-        given, start = shares[:, start : start + leg["samples"]], start + leg["samples"]
+            shares, start = _shares(rest, stretch.world, in_blocks), 0
+        given, start = shares[:, start : start + stretch.samples], start + stretch.samples
         if (
-            leg["checksum"] is not None
-            and leg["checksum"] != Delivered().after(given[leg["rank"]]).checksum
+            stretch.checksum is not None
+            and stretch.checksum != Delivered().after(given[stretch.rank]).checksum
         ):
             raise not_repeated()
     stop = len(rest) // len(shares) if sampler.drop_last else None
     return shares[sampler.rank, start:stop]
 
 
-def _skip(indices: Iterator[Any], history: list[Leg], rank: int) -> None:
-    for leg in history:
-        skipped, these = Delivered(), itertools.islice(indices, leg["samples"])
+def _skip(indices: Iterator[Any], history: Sequence[Stretch], rank: int) -> None:
+    for stretch in history:
+        skipped, these = Delivered(), itertools.islice(indices, stretch.samples)
         while block := list(itertools.islice(these, _BLOCK)):
             skipped = skipped.after(block)
-        if leg["rank"] == rank and leg["checksum"] not in (None, skipped.checksum):
+        if stretch.rank == rank and stretch.checksum not in (None, skipped.checksum):
             raise not_repeated()
 
 
@@ -88,7 +78,7 @@ def _in_batches(batch_sampler: BatchSampler, indices: Iterable[Any]) -> Iterator
     return iter(BatchSampler(indices, batch_sampler.batch_size, batch_sampler.drop_last))
 
 
-def _in_own_batches(batches: Iterator[Any], history: list[Leg], rank: int) -> Iterator[Any]:
+def _in_own_batches(batches: Iterator[Any], history: Sequence[Stretch], rank: int) -> Iterator[Any]:
     """A batch sampler's batches are kept, apart from the one in which the delivered samples end."""
     current: Iterator[Any] = iter(())
 
@@ -102,15 +92,19 @@ def _in_own_batches(batches: Iterator[Any], history: list[Leg], rank: int) -> It
     yield from map(list, batches)
 
 
-def _in_new_batches(batch_sampler: Any, history: list[Leg], rank: int, world: int) -> Iterator[Any]:
-    if any(leg["world"] != world for leg in history):
+def _in_new_batches(
+    batch_sampler: Any, history: Sequence[Stretch], rank: int, world: int
+) -> Iterator[Any]:
+    if any(stretch.world != world for stretch in history):
         indices = map(int, _resharded(batch_sampler.sampler, history))
     else:
         _skip(indices := iter(batch_sampler.sampler), history, rank)
     yield from _in_batches(batch_sampler, indices)
 
 
-def rest_of_epoch(batch_sampler: Any, history: list[Leg], rank: int, world: int) -> Iterator[Any]:
+def rest_of_epoch(
+    batch_sampler: Any, history: Sequence[Stretch], rank: int, world: int
+) -> Iterator[Any]:
     """It uses the sampler at the same moments as `iter(batch_sampler)` would."""
     if type(batch_sampler) is BatchSampler:
         return _in_new_batches(batch_sampler, history, rank, world)

@@ -20,6 +20,7 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
+from ..seeds import draw_seed, generator_at
 from .sampler import BlockShuffleSampler
 
 # "generators", "epochs" and "advancing" are lists, and "global" is a generator's state or None.
@@ -46,22 +47,6 @@ _LIKE = {"rand_like": "uniform_", "randn_like": "normal_", "randint_like": "rand
 def _plain(states: Any) -> Any:
     """A long tensor or array would be printed only in part."""
     return tree_map_only((torch.Tensor, np.ndarray), lambda values: values.tolist(), states)
-
-
-def generator_at(state: torch.Tensor) -> torch.Generator:
-    generator = torch.Generator()
-    generator.set_state(state.cpu())
-    return generator
-
-
-def draw_seed(generator: torch.Generator | None) -> int:
-    """Draws a seed as `DataLoader` and `RandomSampler` do."""
-    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
-
-
-def next_seed(generator: torch.Generator | None) -> int:
-    """What `draw_seed` would give. The generator is left as it is."""
-    return draw_seed(generator_at((generator or torch.default_generator).get_state()))
 
 
 class DrawingFrom(TorchFunctionMode):

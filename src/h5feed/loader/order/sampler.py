@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,9 @@ from torch.utils.data import DistributedSampler
 
 from ...layout.selection import Integers, counting
 from ...read import buffers
-from .blocks import FEW_SAMPLES, find_blocks
+from ...samples.blocks import FEW_SAMPLES
+from ..frameworks import in_accelerate
+from .blocks import find_blocks
 
 _FEW_BLOCKS = 16
 
@@ -28,13 +29,6 @@ def _positive(value: int | None, argument: str) -> int | None:
 
 def _has_group() -> bool:
     return distributed.is_available() and distributed.is_initialized()
-
-
-def _in_accelerate() -> bool:
-    """Whether a loader that Accelerate has prepared is asking, which shards the batches itself.
-    Nothing tells a sampler that it was wrapped, and a loader beside it may not have been."""
-    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-    return "accelerate.data_loader" in callers
 
 
 class _Indices(Iterator[int]):
@@ -120,7 +114,7 @@ class BlockShuffleSampler(DistributedSampler[int]):
         if not _has_group():
             return
         if not self._follows_group:
-            if self.num_replicas > 1 and distributed.get_world_size() > 1 and _in_accelerate():
+            if self.num_replicas > 1 and distributed.get_world_size() > 1 and in_accelerate():
                 raise ValueError(
                     "Accelerate divides the batches among the ranks itself, so this sampler's "
                     f"`num_replicas={self.num_replicas}` would leave most of the data out. Leave "
@@ -128,7 +122,7 @@ class BlockShuffleSampler(DistributedSampler[int]):
                 )
             return
         ranks = distributed.get_world_size(), distributed.get_rank()
-        self.num_replicas, self.rank = (1, 0) if _in_accelerate() else ranks
+        self.num_replicas, self.rank = (1, 0) if in_accelerate() else ranks
         self.num_samples = -(-int(self._bounds[-1]) // self.num_replicas)
         self.total_size = self.num_samples * self.num_replicas
 
@@ -178,20 +172,32 @@ class BlockShuffleSampler(DistributedSampler[int]):
 
     def _buffers(self, epoch: int) -> Iterator[Integers]:
         self._follow_group()
-        seed = [*divmod(self.seed % 2**64, 2**32), epoch % 2**32]
-        if not self.num_samples:
-            return
+        return self._buffers_of_ranks(epoch, self.num_replicas, [self.rank])
+
+    def _on_all_ranks(self, world: int) -> Integers:
+        """The next epoch's indices for each of so many ranks in turn."""
+        buffers = self._buffers_of_ranks(self._begin_epoch()[0], world, range(world))
+        return np.concatenate([np.zeros(0, np.int64), *buffers])
+
+    def _buffers_of_ranks(self, epoch: int, world: int, ranks: Iterable[int]) -> Iterator[Integers]:
+        seed, length = [*divmod(self.seed % 2**64, 2**32), epoch % 2**32], int(self._bounds[-1])
         # NumPy keeps this generator's stream fixed, so a saved position means the same later.
         blocks = RandomState(seed).permutation(len(self._bounds) - 1)
-        starts, sizes = self._bounds[blocks], np.diff(self._bounds)[blocks]
         # Each rank takes one stretch of the shuffled blocks. Padding wraps round to their start.
-        first = self.rank * self.num_samples % int(self._bounds[-1])
-        starts, sizes = np.tile(starts, 2), np.tile(sizes, 2)
-        begins = np.cumsum(sizes) - sizes
-        low, high = (np.clip(edge - begins, 0, sizes) for edge in (first, first + self.num_samples))
-        starts, sizes = (starts + low)[high > low], (high - low)[high > low]
-        random = RandomState([*seed, self.rank])
-        for i in range(0, len(starts), self.buffer_blocks):
-            these = slice(i, i + self.buffer_blocks)
-            buffer = random.permutation(starts[these].repeat(sizes[these]) + counting(sizes[these]))
-            yield buffer if self._order is None else self._order(buffer)
+        all_starts, all_sizes = (
+            np.tile(x[blocks], 2) for x in (self._bounds, np.diff(self._bounds))
+        )
+        ends, share = np.cumsum(all_sizes), -(-length // world)
+        for rank in ranks if length else ():
+            first = rank * share % length
+            own = slice(ends.searchsorted(first), ends.searchsorted(first + share) + 1)
+            starts, sizes, begins = all_starts[own], all_sizes[own], ends[own] - all_sizes[own]
+            low, high = (np.clip(edge - begins, 0, sizes) for edge in (first, first + share))
+            starts, sizes = (starts + low)[high > low], (high - low)[high > low]
+            random = RandomState([*seed, rank])
+            for i in range(0, len(starts), self.buffer_blocks):
+                these = slice(i, i + self.buffer_blocks)
+                buffer = random.permutation(
+                    starts[these].repeat(sizes[these]) + counting(sizes[these])
+                )
+                yield buffer if self._order is None else self._order(buffer)
