@@ -20,10 +20,11 @@ from torch.utils.data import DataLoader, RandomSampler
 import files
 import h5feed
 import workloads
-from contest import in_child, kilobytes, load_pages
+from comparison import in_child, kilobytes, load_pages
 from conventions import attributes
 from h5feed.cli.bench import timing
 from pipelines import pipelines
+from training_thread import concatenation, training_thread
 
 _MILLION = 1_000_000
 
@@ -243,6 +244,6 @@ COSTS = {
     for each in (
         *(single_row, short_slice, small_array, mesh, new_key),
         *(indexing, attributes, memory, training, overlap, mixing),
-        *(statistics_pass, pipelines),
+        *(statistics_pass, pipelines, training_thread, concatenation),
     )
 }

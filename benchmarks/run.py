@@ -17,7 +17,7 @@ import h5feed
 import workloads
 from augment import JOBS
 from cluster import SLOW, SLOW_COSTS, restart_with_latency
-from contest import contest, in_child, kilobytes
+from comparison import compare, in_child, kilobytes
 from conventions import PACKED
 from costs import COSTS
 from layouts import LAYOUTS
@@ -48,7 +48,7 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
         result = ALL_COSTS[name](options.folder)
         print(f"{name}: {json.dumps(result)}", flush=True)
         return result
-    result = contest(
+    result = compare(
         WORKLOADS[name](options.folder), options.rounds, options.seconds, options.reader
     )
     rates = {reader: each["samples_per_second"] for reader, each in result["readers"].items()}

@@ -1,3 +1,6 @@
+import tracemalloc
+
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -86,3 +89,15 @@ def test_items_and_contiguous_rows_get_blocks_too(tmp_path):
 def test_bad_arguments_are_refused(options):
     with pytest.raises(ValueError):
         BlockShuffleSampler(range(10), **options)
+
+
+def test_blocks_of_a_large_split_take_a_few_numbers_for_each_sample(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", (2000, 1000), "u1", chunks=(10, 100), fillvalue=1)
+    part = RowDataset(tmp_path / "a.h5", axis=(0, 1)).split([0.9, 0.1])[0]
+    tracemalloc.start()
+    sampler = BlockShuffleSampler(part)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(sampler) == len(part)
+    assert peak < 40 * len(part)

@@ -2,10 +2,12 @@
 
 import gc
 import io
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -224,3 +226,23 @@ def test_a_large_result_arrives_whatever_its_memory_holds(tmp_path, transform):
     (batch,) = Loader(ds, 5)
     for got, row in zip(batch, torch.from_numpy(x), strict=True):
         assert got.equal(torch.as_tensor(transform(row)).clone())
+
+
+def test_workers_never_wait_for_the_loop_to_take_their_blocks(tmp_path):
+    """One that did could not be stopped, and torch would end it with a signal after five
+    seconds."""
+    np.save(tmp_path / "x.npy", x := np.arange(700 * 4096, dtype="f4").reshape(700, -1))
+    count = multiprocessing.Value("i", 0)
+
+    def counted(batch):
+        count.value += 1
+        return batch
+
+    loader = Loader(
+        RowDataset(tmp_path / "x.npy"), num_workers=1, prefetch_factor=700, batch_transform=counted
+    )
+    batches, deadline = iter(loader), time.monotonic() + 60
+    while count.value < 700 and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert count.value == 700
+    assert np.array_equal(torch.cat(list(batches)), x)

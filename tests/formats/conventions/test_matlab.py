@@ -187,3 +187,12 @@ def test_public_files_read_as_hdf5storage_does_or_are_refused_by_name(path, nati
                 assert got == ["" if "MATLAB_empty" in x.attrs else as_text(x[:])[0] for x in texts]
             else:
                 assert_values(got, hdf5storage.loadmat(str(path), variable_names=[key])[key])
+
+
+def test_a_window_continues_into_a_file_of_one_row(tmp_path):
+    for number, values in enumerate([[0.0, 1, 2], [3.0], [4.0, 5]]):
+        with h5py.File(tmp_path / f"{number}.mat", "w") as file:
+            file["x"] = np.array([values])  # MATLAB stores an n by 1 matrix as 1 by n
+            file["x"].attrs["MATLAB_class"] = np.bytes_("double")
+    ds = RowDataset(tmp_path, Field("x", window=[0, 1, 2]), across_files=True)
+    assert ds[:].flatten(1).tolist() == [[n, n + 1, n + 2] for n in range(4)]

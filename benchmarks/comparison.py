@@ -82,7 +82,7 @@ def load_pages(path: Path) -> None:
                 continue
 
 
-def contest(work: Workload, rounds: int, seconds: float, only: str | None) -> dict[str, Any]:
+def compare(work: Workload, rounds: int, seconds: float, only: str | None) -> dict[str, Any]:
     makers = {name: make for name, make in work.makers().items() if re.search(only or "", name)}
     load_pages(work.path)
     oracle = work.plain()
