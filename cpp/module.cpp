@@ -17,7 +17,6 @@
 #include "store/gather.h"
 #include "store/header.h"
 #include "store/heap.h"
-#include "store/ranges.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -172,9 +171,10 @@ Encoding make_encoding(py::handle given) {
 }
 
 struct BoundTable : Table {
-  BoundTable(int64_t its_id, std::shared_ptr<Files> all_files, const py::tuple& all_encodings,
+  BoundTable(int64_t its_id, std::shared_ptr<Store> all_files, const py::tuple& all_encodings,
              const py::array& array_rows, const py::array& chunk_rows, const py::array& bytes,
-             const py::array& virtual_numbers, const py::object& source_table, bool keep_resident)
+             const py::array& virtual_numbers, const py::object& source_table, bool keep_resident,
+             bool is_direct)
       : owners{plain_array(bytes), source_table} {
     require(all_files && array_rows.ndim() == 2, "expected files, and a row for each array");
     id = its_id, files = std::move(all_files);
@@ -184,7 +184,7 @@ struct BoundTable : Table {
     memory = {bytes_of(bytes), bytes.nbytes()};
     virtuals = borrow(virtual_numbers, owners);
     sources = source_table.cast<const BoundTable*>();
-    resident = keep_resident;
+    resident = keep_resident, always_direct = is_direct;
     validate();
     const auto has_crc = [](const Encoding& each) { return each.has_crc; };
     if (std::any_of(encodings.begin(), encodings.end(), has_crc)) {
@@ -380,7 +380,7 @@ std::unique_ptr<Ticket> plan_runs(const py::object& given, py::handle arrays, py
   return plan_search(out, owners,
                      [=, table = &table_of(given, *owners), each = per_sample(arrays, count),
                       at = per_sample(rows, count)](Plan& plan, WithRuns then) {
-                       find_runs(plan, *table, each, at, count, 0, std::move(then));
+                       find_runs(plan, *table, each, at, count, 0, false, std::move(then));
                      });
 }
 
@@ -393,7 +393,7 @@ std::unique_ptr<Ticket> plan_values(const py::object& given, py::handle arrays,
   return plan_search(out, owners,
                      [=, table = &table_of(given, *owners), each = per_sample(arrays, count),
                       bytes = bytes_of(elements)](Plan& plan, WithRuns then) {
-                       find_values(plan, *table, each, bytes, count, unit, std::move(then));
+                       find_values(plan, *table, each, bytes, count, unit, false, std::move(then));
                      });
 }
 
@@ -554,6 +554,7 @@ struct BoundProgram : Program {
     if (const py::object ragged = given.attr("ragged"); !ragged.is_none())
       plan.ragged = &table_of(ragged, owners);
     plan.variant_of = borrow<int32_t>(given.attr("variant_of"), owners);
+    plan.direct = FLAG(given, "direct");
     plan.starts = borrow(given.attr("starts"), owners);
     const Numbers outputs = NUMBERS(given, "outputs");
     for (const py::handle each : given.attr("variants")) {
@@ -702,24 +703,32 @@ py::array moments(const py::array& values) {
   return out;
 }
 
-std::shared_ptr<Files> make_files(std::vector<std::string> paths, const py::array& identities) {
+std::shared_ptr<Store> make_files(std::vector<std::string> paths, const py::array& identities) {
   const View<int64_t> numbers = view_of(identities);
   std::vector<Identity> list;
   for (int64_t i = 0; i + 3 <= numbers.size; i += 3) {
     list.push_back({uint64_t(numbers[i]), numbers[i + 1], numbers[i + 2]});
   }
-  return {new Files(std::move(paths), std::move(list)), [](Files* files) {
+  return {new Store(std::move(paths), std::move(list)), [](Store* files) {
             ChunkCache::instance().forget(files->id());
             delete files;
           }};
 }
 
-py::object find_decoded(const Files& files, int64_t file, int64_t address, int64_t size) {
+py::bytes read_bytes(Store& store, int64_t file, int64_t offset, int64_t size) {
+  require(offset >= 0 && size >= 0, "a range is negative");
+  const py::bytes out(nullptr, size_t(size));
+  const Bytes bytes{reinterpret_cast<std::byte*>(PyBytes_AS_STRING(out.ptr())), size};
+  without_gil([&] { read_one(store, {file}, offset, bytes); });
+  return out;
+}
+
+py::object find_decoded(const Store& files, int64_t file, int64_t address, int64_t size) {
   const ChunkCache::Chunk chunk = ChunkCache::instance().find({files.id(), file, address, size});
   return chunk ? py::object(bytes_on(Buffer(chunk, chunk->data()), size)) : py::none();
 }
 
-void keep_decoded(const Files& files, int64_t file, int64_t address, const py::array& values) {
+void keep_decoded(const Store& files, int64_t file, int64_t address, const py::array& values) {
   const std::byte* const bytes = bytes_of(plain_array(values));
   const int64_t size = values.nbytes();
   without_gil([&] {
@@ -742,26 +751,26 @@ PYBIND11_MODULE(_core, module) {
   shape_error_type = exception("ShapeError");
   py::register_local_exception_translator(translate);
 
-  py::class_<Files, std::shared_ptr<Files>>(module, "Files")
+  py::class_<Store, std::shared_ptr<Store>>(module, "Store")
       .def(py::init(&make_files))
       .def("check",
-           [](Files& files, int32_t file) { without_gil([&] { read_one(files, {file}); }); })
+           [](Store& files, int32_t file) { without_gil([&] { read_one(files, {file}); }); })
       .def("redirect",
-           [](Files& files, int64_t file, std::string path, int64_t inode, int64_t size,
+           [](Store& files, int64_t file, std::string path, int64_t inode, int64_t size,
               int64_t mtime_ns) {
              without_gil(
                  [&] { files.redirect(file, std::move(path), {uint64_t(inode), size, mtime_ns}); });
            })
-      .def("gathers", [](Files& files,
+      .def("gathers", [](Store& files,
                          int64_t file) { return can_gather() && files.acquire(file)->mappable(); })
-      .def("duplicate", [](Files& files, int64_t file) { return files.acquire(file)->duplicate(); })
-      .def("forget_chunks", [](Files& files) { ChunkCache::instance().forget(files.id()); })
+      .def("read", &read_bytes)
+      .def("forget_chunks", [](Store& files) { ChunkCache::instance().forget(files.id()); })
       .def("find_decoded", &find_decoded)
       .def("keep_decoded", &keep_decoded)
-      .def("close", &Files::close);
+      .def("close", &Store::close);
   py::class_<BoundTable>(module, "Table")
-      .def(py::init<int64_t, std::shared_ptr<Files>, py::tuple, py::array, py::array, py::array,
-                    py::array, py::object, bool>())
+      .def(py::init<int64_t, std::shared_ptr<Store>, py::tuple, py::array, py::array, py::array,
+                    py::array, py::object, bool, bool>())
       .def(py::init<py::array, py::object>());
   py::class_<Pool, std::shared_ptr<Pool>>(module, "Pool").def(py::init<>());
   py::class_<Ticket>(module, "Ticket")
@@ -770,7 +779,8 @@ PYBIND11_MODULE(_core, module) {
       .def("resume", &Ticket::resume)
       .def("cost", [](const Ticket& ticket) {
         const Cost cost = ticket.cost();
-        return std::tuple(cost.bytes, cost.seconds, cost.planning_seconds);
+        return std::tuple(cost.traffic.bytes, cost.traffic.direct_bytes, cost.seconds,
+                          cost.planning_seconds);
       });
   py::class_<BatchTicket, Ticket>(module, "BatchTicket")
       .def("arrays", &BatchTicket::arrays)
@@ -812,9 +822,11 @@ PYBIND11_MODULE(_core, module) {
     without_gil([&] { keeps = keeps_inodes(path); });
     return keeps;
   });
+  module.def("is_on_local_disk", &is_on_local_disk);
+  module.def("use_cached_pages", &use_cached_pages);
   module.def("allow_mapping", &allow_mapping);
   module.def("load_codec", &load_codec);
   module.def("set_cache_budget", &ChunkCache::set_budget);
-  module.def("shrink_descriptors", &Files::shrink);
+  module.def("shrink_descriptors", &Store::shrink);
   module.def("use_vector_loops", &use_vector_loops);
 }

@@ -40,3 +40,12 @@ def loops(request):
     _core.use_vector_loops(request.param)
     yield
     _core.use_vector_loops(True)
+
+
+@pytest.fixture(params=["cached", "direct"])
+def back_end(request, monkeypatch):
+    """A function that gives the name by which to read a file in one of the ways that there are."""
+    monkeypatch.setenv("H5FEED_DIRECT", str(int(request.param == "direct")))
+    _core.use_cached_pages(request.param != "direct")
+    yield str
+    _core.use_cached_pages(True)

@@ -67,7 +67,7 @@ def test_any_index_into_a_mapped_file(data, row, dtype, guarded):
             array[::33]
         assume(can_be_mapped(path))
         assert str(path) in Path("/proc/self/maps").read_text()
-        # A thread that blocks the signal has the kernel copy for it.
+        # A thread that blocks the signal falls back on pread.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [] if guarded else [signal.SIGBUS])
         try:
             for index in data.draw(st.lists(indices(shape), min_size=4, max_size=4)):

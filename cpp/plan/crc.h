@@ -8,7 +8,9 @@
 
 namespace h5feed {
 
-// Throws unless the site's array is intact. It reads the array, unless `whole` holds its bytes.
-void check_crc(const Table& table, Site site, Bytes whole = {});
+// Both throw `damaged` for a member that does not match, and note those that do. The first takes
+// its bytes, and the second reads them.
+void check_crc(const Table& table, Site site, Bytes whole);
+void check_crcs(const Table& table, View<int32_t> arrays, bool direct);
 
 }  // namespace h5feed

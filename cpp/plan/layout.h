@@ -8,8 +8,7 @@
 
 #include "codecs/registry.h"
 #include "convert/cast.h"
-#include "store/files.h"
-#include "store/warmth.h"
+#include "store/reader.h"
 
 namespace h5feed {
 
@@ -74,7 +73,7 @@ struct VirtualArray {
 
 struct Table {
   int64_t id = -1;  // for errors
-  std::shared_ptr<Files> files;
+  std::shared_ptr<Store> files;
   std::vector<Encoding> encodings;
   // A row of `width` for each array. Its offset is into the file, `memory`, `chunks` or
   // `virtuals`.
@@ -87,6 +86,7 @@ struct Table {
   const Table* sources = nullptr;  // of the virtual, sparse and ragged arrays
   // Whether contiguous arrays are small enough to keep whole in the chunk cache.
   bool resident = false;
+  bool always_direct = false;  // whatever each read says
   mutable Warmth warmth;
   // For each array, if any has a CRC. A file does not change, so one check serves all later reads.
   mutable std::vector<std::atomic<bool>> crc_checked;
@@ -96,6 +96,7 @@ struct Table {
     const auto is_fallback = [](const Encoding& each) { return each.storage == Storage::fallback; };
     return std::none_of(encodings.begin(), encodings.end(), is_fallback);
   }
+  Access access(bool direct) const { return {*files, warmth, direct || always_direct}; }
   int64_t count() const { return arrays.size / width; }
   const int64_t* array(int64_t index) const { return arrays.data + index * width; }
   const Encoding& encoding(const int64_t* array) const {

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "plan/crc.h"
-#include "runtime/overlap.h"
 #include "store/ranges.h"
 
 namespace h5feed {
@@ -89,29 +88,19 @@ void Plan::add(Read read) {
   for (const auto& group : groups(needs_python, read.count)) add(read.take(group.second));
 }
 
-void Plan::add_crc_tasks(const PlannedRead& read, bool slow) {
+void Plan::add_crc_tasks(const PlannedRead& read) {
   const Table& table = *read.table;
   const std::vector<int32_t>& arrays = read.unchecked;
-  const auto check = [&](size_t i) {
-    if (!table.awaits_crc(arrays[i])) return;  // another batch has read it in the meantime
-    check_crc(table, {table.array(arrays[i])[kFile], arrays[i], table.id});
-  };
+  note(table.access(read.direct));
   int64_t sum = 0;
   for (size_t begin = 0, end = 1; end <= arrays.size(); ++end) {
     const int64_t* array = table.array(arrays[end - 1]);
     sum += kFileCost + block_size(table.encoding(array), array + kShape);
-    if (sum < (slow ? kColdTaskCost : kTaskCost) && end < arrays.size()) continue;
-    const auto task = [&table, check, begin, end] {
-      if (table.files->slow(table.warmth)) {
-        overlap(end - begin, table.files->depth(table.warmth), [&](size_t i) { check(begin + i); });
-      } else {
-        for (size_t i = begin; i < end; ++i) check(i);
-      }
-    };
-    add(task, std::exchange(sum, 0));
+    if (sum < (slow_ ? kColdTaskCost : kTaskCost) && end < arrays.size()) continue;
+    const View<int32_t> some{&arrays[begin], int64_t(end - begin)};
+    add([&table, &read, some] { check_crcs(table, some, read.direct); }, std::exchange(sum, 0));
     begin = end;
   }
-  slow_ |= slow;
 }
 
 std::vector<Task> Plan::tasks() {
@@ -136,21 +125,29 @@ std::vector<Task> Plan::tasks() {
   // virtual arrays go back and forth between files.
   const auto by_file = [](const auto& a, const auto& b) { return a.file < b.file; };
   std::vector<Task> tasks = std::move(tasks_);
-  slow_ |= std::any_of(reads_.begin(), reads_.end(), [](const PlannedRead& read) {
-    return read.table->files && read.table->files->slow(read.table->warmth);
+  bool any_slow = false;
+  for (const PlannedRead& read : reads_) {
+    if (!read.table->files) continue;
+    note(read.table->access(read.direct));
+    any_slow |= read.table->access(read.direct).slow();
+  }
+  sort(chunks_, [](const ChunkRead& a, const ChunkRead& b) {
+    return std::tie(a.key.files, a.file) < std::tie(b.key.files, b.file);
   });
-  sort(chunks_, by_file);
-  cost_ += add_tasks(chunks_, slow_ ? kSlowChunkTaskCost : 4 * kTaskCost, tasks, read_chunks);
+  cost_ += add_tasks(chunks_,
+                     any_slow ? kSlowChunkTaskCost
+                     : slow_  ? 16 * kTaskCost
+                              : 4 * kTaskCost,
+                     tasks, read_chunks);
   for (PlannedRead& read : reads_) {
     const Table& table = *read.table;
     if (!read.unchecked.empty()) {  // afterwards, so that it finds the bytes in the page cache
-      then([&read, slow = slow_](Plan& next) { next.add_crc_tasks(read, slow); });
+      then([&read](Plan& next) { next.add_crc_tasks(read); });
     }
-    cold_ |= table.warmth.cold();
     const int64_t limit = slow_ || table.warmth.cold() ? kColdTaskCost : kTaskCost;
     if (table.files && table.files->count() > 1) sort(read.from_file, by_file);
     cost_ += add_tasks(read.from_file, limit, tasks, [&](Range* begin, Range* end) {
-      read_ranges(*table.files, begin, end, table.warmth, table.id);
+      read_ranges(table.access(read.direct), begin, end, table.id);
     });
     if (const size_t count = read.rows.starts.size()) {
       const int64_t each = read.rows.first.cost();
@@ -159,7 +156,7 @@ std::vector<Task> Plan::tasks() {
       for (size_t begin = 0; begin < count; begin += step) {
         tasks.push_back([&, begin, end = std::min(begin + step, count)] {
           std::vector<Range> ranges = read.rows.ranges(begin, end);
-          read_ranges(*table.files, ranges.data(), ranges.data() + ranges.size(), table.warmth,
+          read_ranges(table.access(read.direct), ranges.data(), ranges.data() + ranges.size(),
                       table.id);
         });
       }
@@ -169,17 +166,12 @@ std::vector<Task> Plan::tasks() {
     });
     if (read.unread.empty()) continue;
     tasks.push_back([&] {
-      std::vector<Site> late;
-      int32_t checked = -1;
+      std::vector<Site> sites;
       for (const int32_t array : read.unread) {
-        const auto file = int32_t(table.array(array)[kFile]);
-        if (std::exchange(checked, file) == file) continue;
-        const Site site{file, array, table.id};
-        table.files->slow(table.warmth) ? late.push_back(site) : read_one(*table.files, site);
+        const int64_t file = table.array(array)[kFile];
+        if (sites.empty() || sites.back().file != file) sites.push_back({file, array, table.id});
       }
-      if (late.empty()) return;
-      overlap(late.size(), table.files->depth(table.warmth),
-              [&](size_t i) { read_one(*table.files, late[i]); });
+      check_all(table.access(false), sites);
     });
   }
   return tasks;

@@ -17,6 +17,7 @@ constexpr int64_t kTaskCost = 1 << 20;
 struct SparseRead {
   const Table* table = nullptr;
   const ColumnChoice* columns = nullptr;
+  bool direct = false;
   Numbers arrays{}, rows{};
   std::vector<Range> ranges{};  // the `array` of each is the number of its row among those above
 };
@@ -35,6 +36,9 @@ class Plan {
   // it has captured, until the last round has ended.
   void then(Then then) { following_.push_back(std::move(then)); }
 
+  // Notes how some of its tasks will read.
+  void note(const Access& access) { slow_ |= access.waits(), cold_ |= access.warmth.cold(); }
+
   // Call once, after the last `add`. The plan must outlive the tasks.
   std::vector<Task> tasks();
   // The reads that Python has to do before the next round.
@@ -42,7 +46,7 @@ class Plan {
   const std::vector<Then>& following() const { return following_; }
   // Roughly the time that the tasks take.
   int64_t cost() const { return cost_; }
-  // Whether the tasks will mostly wait, because the storage has been slow.
+  // Whether the tasks will mostly wait, because the storage has been slow or the reads are direct.
   bool slow() const { return slow_; }
   // Whether they may wait at all, because some bytes have not been in the page cache.
   bool may_wait() const { return slow_ || cold_; }
@@ -59,6 +63,7 @@ class Plan {
   };
   struct PlannedRead {
     const Table* table;
+    bool direct;
     std::vector<Cast> casts;
     std::list<Box> boxes{};
     Lists lists{};
@@ -72,7 +77,7 @@ class Plan {
   class Planner;
 
   void add_native(Read& read);
-  void add_crc_tasks(const PlannedRead& read, bool slow);
+  void add_crc_tasks(const PlannedRead& read);
 
   std::atomic<bool>& misfit_;
   std::list<PlannedRead> reads_;

@@ -448,6 +448,7 @@ class Plan::Planner {
     return chunks.emplace_back(ChunkRead{key,
                                          table_.files.get(),
                                          &table_.warmth,
+                                         table_.access(read_.direct).direct,
                                          &encoding_->filters,
                                          chunk ? chunk[kStoredSize] : key.size,
                                          chunk ? uint32_t(chunk[kWord]) : 0,
@@ -499,14 +500,17 @@ void Plan::add_native(Read& read) {
   require(read.casts.size() == 1 || !read.casts[0].scales, "bad casts");
   for (Cast& cast : read.casts) cast.misfit = &misfit_;
   const Table& table = *read.table;
-  PlannedRead& planned = reads_.emplace_back(PlannedRead{&table, std::move(read.casts)});
+  PlannedRead& planned =
+      reads_.emplace_back(PlannedRead{&table, read.direct, std::move(read.casts)});
   std::optional<Planner> sources;
   if (table.virtuals.size && table.sources) {
-    sources.emplace(*this, reads_.emplace_back(PlannedRead{table.sources, planned.casts}), read);
+    sources.emplace(
+        *this, reads_.emplace_back(PlannedRead{table.sources, read.direct, planned.casts}), read);
   }
   Planner(*this, planned, read, sources ? &*sources : nullptr).run();
   if (planned.sparse.rows.empty()) return;
-  planned.sparse.table = &table, planned.sparse.columns = read.columns;
+  planned.sparse.table = &table, planned.sparse.columns = read.columns,
+  planned.sparse.direct = read.direct;
   add_sparse(*this, planned.sparse);
 }
 

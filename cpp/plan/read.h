@@ -34,6 +34,7 @@ struct Read {
   int64_t label = kOwn;
   Buffer own;
   int64_t output = 0;
+  bool direct = false;  // as in `Access`
 
   // The same read for some of the samples, which keep their places.
   Read take(const Numbers& samples) const {
@@ -48,7 +49,8 @@ struct Read {
               columns,
               label,
               own,
-              output};
+              output,
+              direct};
     for (const AxisSelection& axis : selection) some.selection.push_back(axis.take(samples));
     if (places.is(-1)) {
       const int64_t size = casts.at(0).length / count;

@@ -1,7 +1,6 @@
 #include "plan/rows.h"
 
 #include "plan/crc.h"
-#include "store/ranges.h"
 
 namespace h5feed {
 

@@ -4,7 +4,6 @@
 
 #include "convert/numbers.h"
 #include "runtime/error.h"
-#include "runtime/overlap.h"
 #include "store/heap.h"
 
 namespace h5feed {
@@ -15,45 +14,29 @@ constexpr Type kInteger{'i', 8}, kHeapElement{'V', HeapObject::kStoredSize};
 
 struct HeapLookup {
   const Table& table;
+  bool direct;
   PerSample arrays;
   const std::byte* elements;
   int64_t unit;
   Runs runs;
 
-  // Calls `visit` on a value, if it lies in a file. One in memory has its address already.
-  template <class Visit>
-  void with_value(int64_t i, Visit visit) {
-    const int64_t* array = table.array(arrays[i]);
-    const Encoding& encoding = table.encoding(array);
-    HeapObject object = HeapObject::parse(elements + i * HeapObject::kStoredSize);
-    object.address += encoding.heap_base;
-    try {
-      if (object.length && encoding.storage != Storage::memory) visit(array[kFile], object);
-    } catch (ReadError& error) {
-      error.site = {array[kFile], arrays[i], table.id};
-      throw;
-    }
-    runs.starts[size_t(i)] = object.address, runs.lengths[size_t(i)] = object.length;
-  }
-
   void run(int64_t begin, int64_t end) {
-    Files& files = *table.files;
-    Warmth& warmth = table.warmth;
-    const auto find = [&](int64_t file, HeapObject& object) {
-      locate(files, file, object, times(object.length, unit), warmth);
-    };
-    for (int64_t i = begin; i < end && warmth.cold() && !files.slow(warmth); ++i) {
-      with_value(i, [&](int64_t file, HeapObject& object) { prefetch(files, file, object); });
-    }
-    Numbers late;
+    std::vector<HeapObject> objects(size_t(end - begin));
+    std::vector<std::pair<HeapObject*, Site>> in_files;  // one in memory has its address already
     for (int64_t i = begin; i < end; ++i) {
-      with_value(i, [&](int64_t file, HeapObject& object) {
-        files.slow(warmth) && !is_known(files, file, object) ? late.push_back(i)
-                                                             : find(file, object);
-      });
+      const int64_t* array = table.array(arrays[i]);
+      HeapObject& object = objects[size_t(i - begin)] =
+          HeapObject::parse(elements + i * HeapObject::kStoredSize);
+      object.address += table.encoding(array).heap_base;
+      if (object.length && table.encoding(array).storage != Storage::memory) {
+        in_files.emplace_back(&object, Site{array[kFile], arrays[i], table.id});
+      }
     }
-    if (late.empty()) return;
-    overlap(late.size(), files.depth(warmth), [&](size_t i) { with_value(late[i], find); });
+    locate_all(table.access(direct), std::move(in_files), unit);
+    for (int64_t i = begin; i < end; ++i) {
+      runs.starts[size_t(i)] = objects[size_t(i - begin)].address,
+      runs.lengths[size_t(i)] = objects[size_t(i - begin)].length;
+    }
   }
 };
 
@@ -79,8 +62,9 @@ void require_arrays(const Table& table, const PerSample& arrays, int64_t count) 
 }  // namespace
 
 Buffer read_runs(Plan& plan, const Table& table, const PerSample& arrays, const PerSample& starts,
-                 const PerSample& lengths, int64_t count, Type type) {
+                 const PerSample& lengths, int64_t count, Type type, bool direct) {
   Read read{&table, count, arrays, 0, {}, {Cast{}}, -1, 0, nullptr, Read::kOwn, nullptr};
+  read.direct = direct;
   AxisSelection& axis = read.selection.emplace_back();
   axis.axes = {0}, axis.length = lengths, axis.start = starts;
   int64_t total = times(count, lengths[0]);
@@ -116,21 +100,22 @@ Buffer read_runs(Plan& plan, const Table& table, const PerSample& arrays, const 
 }
 
 void find_values(Plan& plan, const Table& table, const PerSample& arrays, const std::byte* elements,
-                 int64_t count, int64_t unit, WithRuns then) {
+                 int64_t count, int64_t unit, bool direct, WithRuns then) {
   require(table.files != nullptr, "the table has no files");
   require_arrays(table, arrays, count);
   const Numbers zeros(size_t(count), 0);
-  const auto lookup =
-      std::make_shared<HeapLookup>(HeapLookup{table, arrays, elements, unit, {zeros, zeros}});
+  const auto lookup = std::make_shared<HeapLookup>(
+      HeapLookup{table, direct, arrays, elements, unit, {zeros, zeros}});
   for (int64_t begin = 0; begin < count; begin += kTaskCost / kLookupCost) {
     const int64_t end = std::min(begin + kTaskCost / kLookupCost, count);
     plan.add([lookup, begin, end] { lookup->run(begin, end); }, (end - begin) * kLookupCost);
   }
+  plan.note(table.access(direct));
   plan.then([lookup, then = std::move(then)](Plan& next) { then(next, lookup->runs); });
 }
 
 void find_runs(Plan& plan, const Table& table, const PerSample& arrays, const PerSample& rows,
-               int64_t count, int64_t unit, WithRuns then) {
+               int64_t count, int64_t unit, bool direct, WithRuns then) {
   if (count == 0) return then(plan, {});
   require_arrays(table, arrays, count);
   const RowBounds bounds = table.encoding(table.array(arrays[0])).row_bounds;
@@ -140,7 +125,7 @@ void find_runs(Plan& plan, const Table& table, const PerSample& arrays, const Pe
   if (bounds == RowBounds::heap) {
     const Buffer elements = read_runs(plan, table, arrays, rows, 1, count, kHeapElement);
     return plan.then([=, &table](Plan& next) {
-      find_values(next, table, arrays, elements.get(), count, unit, then);
+      find_values(next, table, arrays, elements.get(), count, unit, direct, then);
     });
   }
 

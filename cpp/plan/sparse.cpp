@@ -156,7 +156,7 @@ void add_rows(Plan& plan, const SparseRead& read, std::shared_ptr<const Runs> ru
   const auto fetch = [&](int64_t nth, Type as) {
     const auto source = [&](int64_t array) { return table.source(array, nth); };
     return read_runs(plan, sources, PerSample::combine(source, part(read.arrays)),
-                     part(runs->starts), part(runs->lengths), count, as);
+                     part(runs->starts), part(runs->lengths), count, as, read.direct);
   };
   stored->values = fetch(0, type), stored->columns = fetch(2, {'i', narrow ? 4 : 8});
   const Deliver deliver = narrow ? for_type<int32_t>(type) : for_type<int64_t>(type);
@@ -203,7 +203,7 @@ void add_sparse(Plan& plan, const SparseRead& read) {
     add_rows(next, read, std::make_shared<const Runs>(runs), 0);
   };
   find_runs(plan, *read.table, PerSample(read.arrays), PerSample(read.rows),
-            int64_t(read.rows.size()), 0, then);
+            int64_t(read.rows.size()), 0, false, then);
 }
 
 }  // namespace h5feed

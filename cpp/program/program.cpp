@@ -109,7 +109,8 @@ void Batch::begin(Plan& plan) {
       ++unlocated_[field];
       const Samples& samples = group.samples;
       find_runs(plan, *group.plan->ragged, samples.entries, samples.positions[0], samples.count,
-                group.variant->itemsize, [this, field, &group](Plan& next, const Runs& runs) {
+                group.variant->itemsize, group.plan->direct,
+                [this, field, &group](Plan& next, const Runs& runs) {
                   group.runs = runs;
                   if (--unlocated_[field] == 0) select(next, field);
                 });
@@ -124,6 +125,7 @@ void Batch::select(Plan& plan, size_t field) {
     const Samples& samples = group.samples;
     Read& read = group.read;
     read.table = &table, read.count = samples.count, read.arrays = samples.entries;
+    read.direct = group.plan->direct;
     read.selection.reserve(group.variant->axes.size());
     for (const auto& [selection, follows] : group.variant->axes) {
       if (group.plan->starts.size) group.origins.push_back(int64_t(read.selection.size()));

@@ -38,6 +38,7 @@ struct FieldPlan {
   int64_t dataset = 0;
   const Table* table = nullptr;
   const Table* ragged = nullptr;  // if it is set, its rows are runs of `table`'s arrays
+  bool direct = false;            // as in `Access`
   std::vector<Variant> variants;
   View<int32_t> variant_of;  // for each entry, with -1 where it has no array; empty for the first
   View<int64_t> starts;      // if a sample can reach into the next entry, as in `split_at_entries`

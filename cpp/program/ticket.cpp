@@ -147,7 +147,7 @@ bool Ticket::misfit() const { return state_->misfit; }
 Cost Ticket::cost() const {
   require(state_->tasks->done(), "the reads have not ended");
   const Cost &a = state_->earlier, &b = state_->tasks->cost();
-  return {a.bytes + b.bytes, a.seconds + b.seconds, a.planning_seconds + b.planning_seconds};
+  return {a.traffic + b.traffic, a.seconds + b.seconds, a.planning_seconds + b.planning_seconds};
 }
 
 }  // namespace h5feed

@@ -13,6 +13,7 @@ enum class Fault {
   truncated,  // the file ends before a range does
   damaged,    // a chunk does not decode
   invalid,    // an array's values are not those of offsets or columns; `what` has the whole remedy
+  changed_copy,  // the file's staged copy changed, and is not used again
 };
 
 // Where a read failed, for the message. `table` is a `Table::id`. What is not known is -1.

@@ -28,11 +28,11 @@ void overlap(size_t count, size_t depth, const std::function<void(size_t)>& body
   list.reserve(count);
   for (size_t i = 0; i < count; ++i) list.push_back([&body, i] { body(i); });
   const auto tasks = std::make_shared<Tasks>(std::move(list));
-  const int64_t read_before = bytes_read;
+  const Traffic before = traffic;
   process_local<Shared>().pool.submit(tasks, depth);
   while (tasks->work()) continue;
   while (!tasks->done(std::chrono::seconds(1))) continue;
-  bytes_read = read_before + tasks->cost().bytes;
+  traffic = before + tasks->cost().traffic;
   tasks->rethrow();
 }
 

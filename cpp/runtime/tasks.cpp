@@ -9,7 +9,7 @@ double Tasks::run(Lock& lock, size_t index, const Body& body) {
   ++running_;
   lock.unlock();
   std::exception_ptr error;
-  const int64_t read_before = bytes_read;
+  const Traffic before = traffic;
   const auto started = std::chrono::steady_clock::now();
   try {
     body();
@@ -20,7 +20,7 @@ double Tasks::run(Lock& lock, size_t index, const Body& body) {
   const std::chrono::duration<double> took = std::chrono::steady_clock::now() - started;
   lock.lock();
   --running_;
-  cost_.bytes += bytes_read - read_before;
+  cost_.traffic = cost_.traffic + (traffic - before);
   if (error) {
     next_ = tasks_.size(), rounds_ = nullptr;
     if (!error_ || index < failed_) error_ = std::move(error), failed_ = index;

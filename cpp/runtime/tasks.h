@@ -13,8 +13,21 @@ namespace h5feed {
 
 using Task = std::function<void()>;
 
-// The bytes that this thread has taken from files, by system calls or from a mapping.
-inline thread_local int64_t bytes_read = 0;
+// What was taken from files.
+struct Traffic {
+  int64_t bytes = 0;
+  int64_t direct_bytes = 0;  // those among them that went past the page cache
+
+  Traffic operator+(const Traffic& b) const {
+    return {bytes + b.bytes, direct_bytes + b.direct_bytes};
+  }
+  Traffic operator-(const Traffic& b) const {
+    return {bytes - b.bytes, direct_bytes - b.direct_bytes};
+  }
+};
+
+// Of this thread so far.
+inline thread_local Traffic traffic;
 
 // Lets other threads and processes see this thread's stores that went past the CPU's cache.
 inline void publish_streamed() {
@@ -23,9 +36,9 @@ inline void publish_streamed() {
 #endif
 }
 
-// What some tasks took: bytes from files, and seconds on all threads together.
+// What some tasks took. The seconds are those of all threads together.
 struct Cost {
-  int64_t bytes = 0;
+  Traffic traffic;
   double seconds = 0, planning_seconds = 0;
 };
 

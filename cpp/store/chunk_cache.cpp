@@ -32,41 +32,64 @@ ChunkCache::Chunk ChunkCache::make_room(int64_t size) {
 }
 
 ChunkCache::Chunk ChunkCache::get(const ChunkKey& key, const std::function<void(Scratch&)>& load) {
+  for (bool is_claimed = false;;) {
+    if (Chunk chunk = find_or_claim(key, is_claimed)) return chunk;
+    if (is_claimed) return fill(key, load);
+    std::unique_lock<std::mutex> lock(mutex_);
+    loaded_.wait(lock, [&] {
+      const auto found = entries_.find(key);
+      return found == entries_.end() || found->second.chunk;
+    });
+  }
+}
+
+ChunkCache::Chunk ChunkCache::find_or_claim(const ChunkKey& key, bool& is_claimed) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  // Nobody waits for a chunk that is too large to be kept.
+  if ((is_claimed = key.size + kOverhead > budget && !entries_.count(key))) return nullptr;
+  const auto [found, is_new] = entries_.try_emplace(key);
+  is_claimed = is_new;
+  if (found->second.chunk) recent_.splice(recent_.begin(), recent_, found->second.place);
+  return found->second.chunk;
+}
+
+ChunkCache::Chunk ChunkCache::fill(const ChunkKey& key, const std::function<void(Scratch&)>& load) {
   const int64_t cost = key.size + kOverhead;
-  if (cost > budget) {
-    auto chunk = std::make_shared<Scratch>();
-    load(*chunk);
-    return chunk;
-  }
   std::unique_lock<std::mutex> lock(mutex_);
-  for (auto found = entries_.find(key); found != entries_.end(); found = entries_.find(key)) {
-    if (found->second.chunk) {
-      recent_.splice(recent_.begin(), recent_, found->second.place);
-      return found->second.chunk;
-    }
-    loaded_.wait(lock);
-  }
-  Chunk chunk = make_room(key.size);
-  Entry& entry = entries_[key];
-  used_ += cost;
+  const bool is_kept = cost <= budget;
+  Chunk chunk = is_kept ? make_room(key.size) : nullptr;
+  used_ += is_kept * cost;
   lock.unlock();
+  std::exception_ptr error;
   try {
     if (!chunk) chunk = std::make_shared<Scratch>();
     load(*chunk);
-    lock.lock();
-    if (chunk->capacity() > key.size) make_room(chunk->capacity() - key.size);
-    entry.place = recent_.insert(recent_.begin(), key);
-  } catch (...) {
-    if (!lock) lock.lock();
-    entries_.erase(key);
-    used_ -= cost;
-    loaded_.notify_all();
-    throw;
+  } catch (const std::exception&) {
+    error = std::current_exception();
   }
-  used_ += chunk->capacity() - key.size;
-  entry.chunk = chunk;
-  loaded_.notify_all();
+  lock.lock();
+  used_ -= is_kept * cost;
+  if (is_kept && !error && chunk->capacity() > key.size) make_room(chunk->capacity());
+  // The budget may have changed since the claim, in which case two threads can have one.
+  const auto claim = entries_.find(key);
+  if (claim != entries_.end() && !claim->second.chunk) {
+    if (is_kept && !error) {
+      claim->second = {chunk, recent_.insert(recent_.begin(), key)};
+      used_ += chunk->capacity() + kOverhead;
+    } else {
+      entries_.erase(claim);
+    }
+    loaded_.notify_all();
+  }
+  if (error) std::rethrow_exception(error);
   return chunk;
+}
+
+void ChunkCache::release(const ChunkKey& key) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  const auto claim = entries_.find(key);
+  if (claim != entries_.end() && !claim->second.chunk) entries_.erase(claim);
+  loaded_.notify_all();
 }
 
 ChunkCache::Chunk ChunkCache::find(const ChunkKey& key) {

@@ -13,7 +13,7 @@
 namespace h5feed {
 
 struct ChunkKey {
-  uint64_t files;  // Files::id
+  uint64_t files;  // Store::id
   int64_t file;
   int64_t address;
   int64_t size;  // decoded; 0 for the directory of a heap collection, which finds its own size
@@ -41,6 +41,12 @@ class ChunkCache {
   // `load` runs with no lock held.
   Chunk get(const ChunkKey& key, const std::function<void(Scratch&)>& load);
 
+  // The same in two steps. If the chunk is not there and nobody is loading it, the caller gets the
+  // claim to it, and has to `fill` or `release` it. Null unless the chunk is there.
+  Chunk find_or_claim(const ChunkKey& key, bool& is_claimed);
+  // It ends the claim even if it throws.
+  Chunk fill(const ChunkKey& key, const std::function<void(Scratch&)>& load);
+  void release(const ChunkKey& key);
   // Null unless the chunk is there, and has been loaded.
   Chunk find(const ChunkKey& key);
   bool contains(const ChunkKey& key);

@@ -1,8 +1,8 @@
 #include "store/chunks.h"
 
+#include <algorithm>
 #include <optional>
 
-#include "runtime/error.h"
 #include "runtime/overlap.h"
 
 namespace h5feed {
@@ -10,82 +10,112 @@ namespace {
 
 constexpr int kUsesAhead = 8;
 
-void load(const ChunkRead& chunk, Descriptor& file, Scratch& scratch, std::byte* out) {
-  const int64_t address = chunk.key.address, size = chunk.stored_size;
-  if (address + size > file.size()) {
-    throw ReadError(Fault::truncated, "no data at byte " + std::to_string(address + size - 1));
-  }
-  std::byte* stored = chunk.filters->empty() ? out : scratch.reserve(size);
-  file.read_probing(address, size, stored, *chunk.warmth);
+void require_within(const ChunkRead& chunk, const OpenFile& file) {
+  const int64_t end = chunk.key.address + chunk.stored_size;
+  if (end > file.size())
+    throw ReadError(Fault::truncated, "no data at byte " + std::to_string(end - 1));
+}
+
+void decode_into(const ChunkRead& chunk, const std::byte* stored, const OpenFile& file,
+                 Scratch& out) {
   // Before decoding, so that a changed file is neither cached nor reported as damaged.
   file.check();
-  if (stored == out) return;
+  std::byte* const decoded = out.reserve(chunk.key.size);
+  if (chunk.filters->empty()) return void(std::copy_n(stored, chunk.key.size, decoded));
   std::optional<CorePermit> permit;
-  if (chunk.slow()) permit.emplace();
-  decode(*chunk.filters, chunk.word, {stored, size}, {out, chunk.key.size});
+  if (chunk.access().waits()) permit.emplace();
+  decode(*chunk.filters, chunk.word, {const_cast<std::byte*>(stored), chunk.stored_size},
+         {decoded, chunk.key.size});
 }
 
-// Runs `body`, and has any error say that it concerns this chunk.
-template <class Body>
-void naming(const ChunkRead& chunk, Body body) {
-  try {
-    body();
-  } catch (ReadError& error) {
-    error.site = {chunk.file, chunk.array, chunk.table, chunk.number};
-    throw;
+void deliver(const ChunkRead& chunk, const Scratch& decoded) {
+  const Range *ahead = chunk.uses.data(), *const last = ahead + chunk.uses.size();
+  for (const Range& use : chunk.uses) {
+    for (; ahead < last && ahead - &use < kUsesAhead; ++ahead)
+      __builtin_prefetch(decoded.data() + ahead->offset);
+    use.box->copy(decoded.data() + use.offset, use.dst, use.scale, use.size);
   }
 }
 
-void deliver(const ChunkRead& chunk, Descriptor& file, Scratch& scratch) {
-  naming(chunk, [&] {
-    const auto decoded = ChunkCache::instance().get(
-        chunk.key, [&](Scratch& out) { load(chunk, file, scratch, out.reserve(chunk.key.size)); });
-    const Range *ahead = chunk.uses.data(), *const last = ahead + chunk.uses.size();
-    for (const Range& use : chunk.uses) {
-      for (; ahead < last && ahead - &use < kUsesAhead; ++ahead) {
-        __builtin_prefetch(decoded->data() + ahead->offset);
-      }
-      use.box->copy(decoded->data() + use.offset, use.dst, use.scale, use.size);
-    }
-  });
-}
-
-// All the chunks are in one file.
-void read_file(const ChunkRead* const begin, const ChunkRead* end) {
-  ChunkCache& cache = ChunkCache::instance();
-  std::shared_ptr<Descriptor> file;
-  naming(*begin, [&] { file = begin->files->acquire(begin->file); });
-  const Latency& latency = begin->warmth->latency;
-  if (begin->warmth->cold() && !latency.slow()) {
+// The chunks of one store. It asks only for those that are not cached, and that no other thread is
+// loading.
+class WantedChunks final : public Wanted {
+ public:
+  WantedChunks(const ChunkRead* begin, const ChunkRead* end)
+      : first_(begin), states_(size_t(end - begin), State::delivered) {
     for (const ChunkRead* each = begin; each < end; ++each) {
-      if (!cache.contains(each->key)) file->prefetch(each->key.address, each->stored_size);
+      if (each == begin || each->file != each[-1].file)
+        borders_.push_back(each), sites_.push_back(each->site());
+    }
+    borders_.push_back(end);
+  }
+
+  ~WantedChunks() override {
+    for (size_t i = 0; i < states_.size(); ++i) {
+      if (states_[i] == State::claimed) cache_.release(first_[i].key);
     }
   }
-  Scratch scratch;
-  std::vector<const ChunkRead*> late;
-  for (const ChunkRead* each = begin; each < end; ++each) {
-    const bool waits = each->warmth->latency.slow() && !cache.contains(each->key);
-    waits ? late.push_back(each) : deliver(*each, *file, scratch);
+
+  void read() {
+    read_all(first_->access(), sites_, *this);
+    // Only now, with no claim left, can it wait for another thread without risking a deadlock.
+    for (size_t i = 0; i < states_.size(); ++i) {
+      if (states_[i] == State::elsewhere) naming(first_[i].site(), [&] { wait_for(first_[i]); });
+    }
   }
-  overlap(late.size(), late.empty() ? 0 : late[0]->warmth->latency.depth(), [&](size_t i) {
-    Scratch own;
-    deliver(*late[i], *file, own);
-  });
-  naming(end[-1], [&] { begin->files->check(*file); });
-}
+
+  std::vector<Request> requests(size_t nth, OpenFile& file, bool) override {
+    std::vector<Request> found;
+    for (const ChunkRead* each = borders_[nth]; each < borders_[nth + 1]; ++each) {
+      bool is_ours = false;
+      if (const ChunkCache::Chunk decoded = cache_.find_or_claim(each->key, is_ours)) {
+        deliver(*each, *decoded);
+        continue;
+      }
+      states_[size_t(each - first_)] = is_ours ? State::claimed : State::elsewhere;
+      if (!is_ours) continue;
+      naming(each->site(), [&] { require_within(*each, file); });
+      found.push_back({each->key.address, each->stored_size, each->site(), nullptr, each});
+    }
+    return found;
+  }
+
+  void arrived(const Request& request, const std::byte* bytes, OpenFile& file) override {
+    const auto& chunk = *static_cast<const ChunkRead*>(request.first);
+    states_[size_t(&chunk - first_)] = State::delivered;
+    deliver(chunk,
+            *cache_.fill(chunk.key, [&](Scratch& out) { decode_into(chunk, bytes, file, out); }));
+  }
+
+ private:
+  enum class State : uint8_t { delivered, claimed, elsewhere };
+
+  void wait_for(const ChunkRead& chunk) {
+    const auto load =
+        [&](Scratch& out) {  // the other thread has failed, or the chunk is gone again
+          const auto file = chunk.files->acquire(chunk.file);
+          require_within(chunk, *file);
+          Scratch stored;
+          file->read(chunk.key.address, chunk.stored_size, stored.reserve(chunk.stored_size));
+          decode_into(chunk, stored.data(), *file, out);
+        };
+    deliver(chunk, *cache_.get(chunk.key, load));
+  }
+
+  ChunkCache& cache_ = ChunkCache::instance();
+  const ChunkRead* const first_;
+  std::vector<State> states_;
+  std::vector<const ChunkRead*> borders_;
+  std::vector<Site> sites_;
+};
 
 }  // namespace
 
 void read_chunks(const ChunkRead* begin, const ChunkRead* end) {
-  std::vector<std::pair<const ChunkRead*, const ChunkRead*>> late;
   for (const ChunkRead* stop = begin; begin < end; begin = stop) {
-    while (stop < end && stop->key.files == begin->key.files && stop->file == begin->file) ++stop;
-    begin->slow() ? late.push_back({begin, stop}) : read_file(begin, stop);
+    while (stop < end && stop->files == begin->files) ++stop;
+    WantedChunks(begin, stop).read();
   }
-  if (late.empty()) return;
-  const ChunkRead& first = *late[0].first;
-  overlap(late.size(), first.files->depth(*first.warmth),
-          [&](size_t i) { read_file(late[i].first, late[i].second); });
 }
 
 }  // namespace h5feed

@@ -4,15 +4,15 @@
 #include "codecs/registry.h"
 #include "convert/box.h"
 #include "store/chunk_cache.h"
-#include "store/files.h"
-#include "store/warmth.h"
+#include "store/reader.h"
 
 namespace h5feed {
 
 struct ChunkRead {
   ChunkKey key;
-  Files* files;
+  Store* files;
   Warmth* warmth;
+  bool direct;
   const std::vector<Filter>* filters;
   int64_t stored_size;
   uint32_t word;
@@ -22,7 +22,8 @@ struct ChunkRead {
   std::vector<Range> uses;  // with offsets into the decoded chunk
 
   int64_t cost() const { return 512 + decoding_cost; }
-  bool slow() const { return files->slow(*warmth); }
+  Access access() const { return {*files, *warmth, direct}; }
+  Site site() const { return {file, array, table, number}; }
 };
 
 // Delivers the chunks' boxes, and checks that each file is unchanged.

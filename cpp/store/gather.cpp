@@ -50,7 +50,7 @@ void copy_here(const std::byte* base, const Range* begin, const Range* end) {
 
 bool can_gather() { return true; }
 
-int64_t gather(Descriptor& file, const Range* const first, const Range* end, Warmth& warmth) {
+int64_t gather(OpenFile& file, const Range* const first, const Range* end, Warmth& warmth) {
   if (!warmth.warm()) return 0;
   int64_t reads = 0;
   for (const Range* range = first; range < end; ++range) {
@@ -79,7 +79,7 @@ int64_t gather(Descriptor& file, const Range* const first, const Range* end, War
     const auto started = std::chrono::steady_clock::now();
     if (!guarded([&] { copy_here(base, begin, stop); })) break;
     begin = stop;
-    bytes_read += touched;
+    traffic.bytes += touched;
     const std::chrono::nanoseconds took = std::chrono::steady_clock::now() - started;
     if (took.count() > cached_ns && waited_for_disk()) {
       warmth.miss();
@@ -97,7 +97,7 @@ namespace h5feed {
 
 bool can_gather() { return false; }
 
-int64_t gather(Descriptor&, const Range*, const Range*, Warmth&) { return 0; }
+int64_t gather(OpenFile&, const Range*, const Range*, Warmth&) { return 0; }
 
 }  // namespace h5feed
 

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "convert/box.h"
-#include "store/descriptor.h"
+#include "store/backend.h"
 #include "store/warmth.h"
 
 namespace h5feed {
@@ -15,6 +15,6 @@ bool can_gather();
 
 // Delivers ranges from `begin` on, if a mapping is the faster way to, and returns how many. It
 // stops when anything at all goes wrong, and when the pages turn out not to be cached.
-int64_t gather(Descriptor& file, const Range* begin, const Range* end, Warmth& warmth);
+int64_t gather(OpenFile& file, const Range* begin, const Range* end, Warmth& warmth);
 
 }  // namespace h5feed

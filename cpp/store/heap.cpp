@@ -35,29 +35,41 @@ uint64_t little_endian(const std::byte* bytes, int width) {
 // Reads the headers of a collection from front to back, through a window.
 class Headers {
  public:
-  Headers(Descriptor& file, Warmth& warmth) : file_(file), warmth_(warmth) {}
+  // `first` may have the bytes at an address already.
+  Headers(OpenFile& file, Warmth& warmth, int64_t address, View<std::byte> first)
+      : file_(file),
+        warmth_(warmth),
+        bytes_(first.data),
+        start_(address),
+        stop_(address + first.size) {}
 
   // If the header is not in the window, that moves to the next `size` bytes.
   const std::byte* at(int64_t address, int64_t size) {
     if (address + kHeader > stop_) {
       std::byte* out = window_.reserve(size);
-      file_.read_probing(address, size, out, warmth_);
-      start_ = address, stop_ = address + size;
+      read_probing(file_, address, {out, size}, warmth_);
+      bytes_ = out, start_ = address, stop_ = address + size;
     }
-    return window_.data() + (address - start_);
+    return bytes_ + (address - start_);
   }
 
  private:
-  Descriptor& file_;
+  OpenFile& file_;
   Warmth& warmth_;
   Scratch window_;
-  int64_t start_ = 0, stop_ = 0;
+  const std::byte* bytes_;
+  int64_t start_, stop_;
 };
 
-std::vector<Extent> walk(Descriptor& file, int64_t address, Warmth& warmth) {
+int64_t first_window(const OpenFile& file, int64_t address) {
   if (address < 0 || address > file.size() - kHeader) bad_heap(address, "lies outside the file");
-  Headers headers(file, warmth);
-  const std::byte* header = headers.at(address, std::min(kFirstWindow, file.size() - address));
+  return std::min(kFirstWindow, file.size() - address);
+}
+
+std::vector<Extent> walk(OpenFile& file, int64_t address, Warmth& warmth, View<std::byte> first) {
+  const int64_t size_of_first = first_window(file, address);
+  Headers headers(file, warmth, address, first);
+  const std::byte* header = headers.at(address, size_of_first);
   if (std::memcmp(header, "GCOL\1", 5) != 0) bad_heap(address, "has no valid signature");
   const uint64_t declared = little_endian(header + 8, 8);
   if (declared > uint64_t(file.size() - address))
@@ -82,6 +94,71 @@ std::vector<Extent> walk(Descriptor& file, int64_t address, Warmth& warmth) {
   return directory;
 }
 
+ChunkCache::Chunk directory_of(const Access& access, int64_t number, int64_t address,
+                               View<std::byte> first = {}) {
+  return ChunkCache::instance().get({access.store.id(), number, address, 0}, [&](Scratch& out) {
+    const auto file = access.store.acquire(number);
+    std::vector<Extent> found;
+    try {
+      found = walk(*file, address, access.warmth, first);
+    } catch (const ReadError&) {
+      file->check();  // a changed file is not a damaged one
+      throw;
+    }
+    file->check();
+    const size_t bytes = found.size() * sizeof(Extent);
+    std::copy_n(reinterpret_cast<std::byte*>(found.data()), bytes, out.reserve(int64_t(bytes)));
+  });
+}
+
+void locate(const Scratch& directory, HeapObject& object, int64_t unit) {
+  const int64_t size = times(object.length, unit);
+  Extent extent;
+  if (uint64_t(object.number) < uint64_t(directory.capacity()) / sizeof extent) {
+    std::memcpy(&extent, directory.data() + size_t(object.number) * sizeof extent, sizeof extent);
+  }
+  if (extent.size < 0 || extent.size != size) {
+    bad_heap(object.address, "has no object " + std::to_string(object.number) + " of " +
+                                 std::to_string(size) + " bytes");
+  }
+  object.address = extent.address;
+}
+
+using Object = std::pair<HeapObject*, Site>;
+
+// The collections of some objects, which are sorted by file and by collection.
+struct WantedCollections final : Wanted {
+  WantedCollections(const Access& its_access, int64_t its_unit)
+      : access(its_access), unit(its_unit) {}
+
+  std::vector<Request> requests(size_t nth, OpenFile& file, bool) override {
+    std::vector<Request> found;
+    for (const Object* each = borders[nth]; each < borders[nth + 1]; ++each) {
+      const int64_t address = each->first->address;
+      if (!found.empty() && found.back().offset == address) {
+        ++found.back().ranges;
+        continue;
+      }
+      const int64_t size = naming(each->second, [&] { return first_window(file, address); });
+      found.push_back({address, size, each->second, nullptr, each});
+    }
+    return found;
+  }
+
+  void arrived(const Request& request, const std::byte* bytes, OpenFile&) override {
+    const auto directory =
+        directory_of(access, request.site.file, request.offset, {bytes, request.size});
+    const auto* const first = static_cast<const Object*>(request.first);
+    for (const Object* each = first; each < first + request.ranges; ++each) {
+      naming(each->second, [&] { locate(*directory, *each->first, unit); });
+    }
+  }
+
+  const Access& access;
+  const int64_t unit;
+  std::vector<const Object*> borders;
+};
+
 }  // namespace
 
 HeapObject HeapObject::parse(const std::byte* element) {
@@ -91,39 +168,25 @@ HeapObject HeapObject::parse(const std::byte* element) {
           int64_t(little_endian(element + 12, 4))};
 }
 
-bool is_known(const Files& files, int64_t file, const HeapObject& object) {
-  return ChunkCache::instance().contains({files.id(), file, object.address, 0});
-}
-
-void prefetch(Files& files, int64_t file, const HeapObject& object) {
-  if (is_known(files, file, object)) return;
-  files.acquire(file)->prefetch(object.address, kFirstWindow);
-}
-
-void locate(Files& files, int64_t number, HeapObject& object, int64_t size, Warmth& warmth) {
-  const ChunkKey key{files.id(), number, object.address, 0};
-  const auto directory = ChunkCache::instance().get(key, [&](Scratch& out) {
-    const auto file = files.acquire(number);
-    std::vector<Extent> found;
-    try {
-      found = walk(*file, object.address, warmth);
-    } catch (const ReadError&) {
-      file->check();  // a changed file is not a damaged one
-      throw;
-    }
-    file->check();
-    const size_t bytes = found.size() * sizeof(Extent);
-    std::copy_n(reinterpret_cast<std::byte*>(found.data()), bytes, out.reserve(int64_t(bytes)));
+void locate_all(const Access& access, std::vector<Object> objects, int64_t unit) {
+  const auto locate_if_known = [&](const Object& object) {
+    const ChunkKey key{access.store.id(), object.second.file, object.first->address, 0};
+    const ChunkCache::Chunk directory = ChunkCache::instance().find(key);
+    if (directory) naming(object.second, [&] { locate(*directory, *object.first, unit); });
+    return bool(directory);
+  };
+  objects.erase(std::remove_if(objects.begin(), objects.end(), locate_if_known), objects.end());
+  std::sort(objects.begin(), objects.end(), [](const Object& a, const Object& b) {
+    return std::tie(a.second.file, a.first->address) < std::tie(b.second.file, b.first->address);
   });
-  Extent extent;
-  if (uint64_t(object.number) < uint64_t(directory->capacity()) / sizeof extent) {
-    std::memcpy(&extent, directory->data() + size_t(object.number) * sizeof extent, sizeof extent);
+  WantedCollections wanted(access, unit);
+  std::vector<Site> sites;
+  for (const Object& each : objects) {
+    if (!sites.empty() && sites.back().file == each.second.file) continue;
+    sites.push_back(each.second), wanted.borders.push_back(&each);
   }
-  if (extent.size < 0 || extent.size != size) {
-    bad_heap(object.address, "has no object " + std::to_string(object.number) + " of " +
-                                 std::to_string(size) + " bytes");
-  }
-  object.address = extent.address;
+  wanted.borders.push_back(objects.data() + objects.size());
+  read_all(access, sites, wanted);
 }
 
 }  // namespace h5feed

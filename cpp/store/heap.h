@@ -4,8 +4,7 @@
 // collection, so each collection's directory is kept in the chunk cache.
 #pragma once
 
-#include "store/files.h"
-#include "store/warmth.h"
+#include "store/reader.h"
 
 namespace h5feed {
 
@@ -19,13 +18,9 @@ struct HeapObject {
   static HeapObject parse(const std::byte* element);
 };
 
-// Throws `damaged` unless the object exists, has `size` bytes, and lies within its file.
-void locate(Files& files, int64_t file, HeapObject& object, int64_t size, Warmth& warmth);
-
-// Starts the disk on the object's collection, unless that has been walked already.
-void prefetch(Files& files, int64_t file, const HeapObject& object);
-
-// Whether the object's collection has been walked, so that locating it needs no read.
-bool is_known(const Files& files, int64_t file, const HeapObject& object);
+// Gives each object its own address. Its site names its file. Throws `damaged` unless it exists,
+// has `unit` bytes for each step of its length, and lies within its file.
+void locate_all(const Access& access, std::vector<std::pair<HeapObject*, Site>> objects,
+                int64_t unit);
 
 }  // namespace h5feed

@@ -2,17 +2,11 @@
 #pragma once
 
 #include "convert/box.h"
-#include "runtime/error.h"
-#include "store/files.h"
-#include "store/warmth.h"
+#include "store/reader.h"
 
 namespace h5feed {
 
-// Reads the ranges, which it may reorder, and then checks that each file is unchanged. Ranges of
-// one file should be next to each other.
-void read_ranges(Files& files, Range* begin, Range* end, Warmth& warmth, int64_t table);
-
-// The same for consecutive bytes of the site's file. With no bytes, it only checks the file.
-void read_one(Files& files, Site site, int64_t offset = 0, Bytes out = {});
+// It may reorder the ranges. Those of one file should be next to each other.
+void read_ranges(const Access& access, Range* begin, Range* end, int64_t table);
 
 }  // namespace h5feed

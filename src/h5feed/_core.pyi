@@ -11,7 +11,8 @@ _Integers = NDArray[np.int64]  # always C-contiguous
 class Fault(Exception):
     """A read failed. The arguments are kind, detail, errno, array, chunk and table.
 
-    The kinds are 0 system, 1 changed, 2 truncated, 3 damaged and 4 invalid. An unknown number is
+    The kinds are 0 system, 1 changed, 2 truncated, 3 damaged, 4 invalid and 5 a changed copy. An
+    unknown number is
     -1.
     """
 
@@ -22,7 +23,7 @@ class ShapeError(Exception):
     """A sample does not suit a compiled transform. The arguments are the numbers of the field, of
     the transform and of the sample in its batch, and the sample's shape."""
 
-class Files:
+class Store:
     """Numbered files. Each row of `identities` is an inode, a size and an mtime in nanoseconds."""
 
     def __init__(self, paths: list[bytes], identities: _Integers, /) -> None: ...
@@ -35,8 +36,8 @@ class Files:
     def gathers(self, file: int, /) -> bool:
         """Whether many small ranges of this file can be read in one system call."""
 
-    def duplicate(self, file: int, /) -> int:
-        """A descriptor for the file, which the caller must close."""
+    def read(self, file: int, offset: int, size: int, /) -> bytes:
+        """All of the range. It then checks that the file is unchanged."""
 
     def find_decoded(self, file: int, address: int, size: int, /) -> NDArray[np.uint8] | None:
         """What `keep_decoded` put into the chunk cache, if it is still there."""
@@ -49,7 +50,7 @@ class Table:
     """Layouts, as read/table.py describes them, or one array in memory. It borrows the arrays.
 
     Errors name a table by its `number`. With `resident`, contiguous arrays are kept whole in the
-    chunk cache.
+    chunk cache. With `direct`, every read of what is not cached goes past the page cache.
     """
 
     @overload
@@ -58,7 +59,7 @@ class Table:
     def __init__(
         self,
         number: int,
-        files: Files,
+        files: Store,
         encodings: tuple[Any, ...],
         arrays: _Integers,
         chunks: _Integers,
@@ -66,6 +67,7 @@ class Table:
         virtuals: _Integers,
         sources: Table | None,
         resident: bool,
+        direct: bool,
         /,
     ) -> None: ...
 
@@ -85,8 +87,9 @@ class Ticket:
         """
 
     def resume(self) -> None: ...
-    def cost(self) -> tuple[int, float, float]:
-        """The bytes that it took from files, and its seconds of reading and of planning."""
+    def cost(self) -> tuple[int, int, float, float]:
+        """The bytes that it took from files, those that went past the page cache, and its
+        seconds of reading and of planning."""
 
 class BatchTicket(Ticket):
     def arrays(self, fields: list[int], /) -> list[NDArray[Any]]:
@@ -184,6 +187,8 @@ def lookup3(data: bytes, /) -> int: ...
 def keeps_inodes(path: bytes, /) -> bool:
     """False on file systems that may give an untouched file another inode number at any time."""
 
+def is_on_local_disk(path: bytes, /) -> bool: ...
+def use_cached_pages(use: bool, /) -> None: ...
 def allow_mapping(allow: bool, /) -> None: ...
 def load_codec(number: int, library: str, /) -> str: ...
 def set_cache_budget(size: int, /) -> None: ...

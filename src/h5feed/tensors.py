@@ -18,9 +18,15 @@ TORCH_DTYPES = {
 NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
 
+class OfTensor(np.ndarray[Any, Any]):
+    """An array on the same memory as a tensor, at another address."""
+
+    tensor: torch.Tensor | None = None
+
+
 def tensor_of(array: NDArray[Any]) -> torch.Tensor:
     """Shares the array's memory. Where torch allocated it, the tensor keeps that storage."""
-    base: object = array.base
+    base: object = array.tensor if type(array) is OfTensor else array.base
     return base if type(base) is torch.Tensor else torch.from_numpy(array)
 
 

@@ -8,6 +8,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -97,6 +98,7 @@ int open64(const char* path, int flags, ...) {
   const int mode = flags & (O_CREAT | O_TMPFILE) ? va_arg(rest, int) : 0;
   va_end(rest);
   request("slow-opens");
+  if (flags & O_DIRECT && fault("no-direct")) return FAIL(EINVAL);
   if (strncmp(path, "/proc/", 6) == 0 && fault("no-proc")) return FAIL(ENOENT);
   return REAL(open64)(path, flags, mode);
 }
@@ -109,3 +111,16 @@ int fstat(int fd, struct stat* status) {
 }
 
 int fstat64(int fd, struct stat64* status) { return fstat(fd, (struct stat*)status); }
+
+/* Containers may block the asynchronous calls, and a signal may interrupt a wait for them. */
+long syscall(long number, ...) {
+  long a[6];
+  va_list rest;
+  va_start(rest, number);
+  for (int i = 0; i < 6; ++i) a[i] = va_arg(rest, long);
+  va_end(rest);
+  if (number == SYS_io_setup && fault("no-aio")) return FAIL(ENOSYS);
+  if (number == SYS_io_submit && fault("aio-full")) return FAIL(EAGAIN);
+  if (number == SYS_io_getevents && fault("EINTR") && ++calls % 2) return FAIL(EINTR);
+  return REAL(syscall)(number, a[0], a[1], a[2], a[3], a[4], a[5]);
+}

@@ -81,6 +81,24 @@ if "no-guard" in sys.argv[2]:
 check(both)
 if os.fork() == 0:
     check(both)
+    injected = ctypes.c_long.in_dll(ctypes.CDLL(None), "injected").value
+    print(injected > 0 or os.environ.get("H5FEED_DIRECT") == "1", flush=True)
+    os._exit(0)
+sys.exit(os.wait()[1] != 0)
+"""
+    assert run(script, fault) == "True\n"
+
+
+@pytest.mark.parametrize(
+    "fault", ["no-aio", "no-aio short", "aio-full", "EINTR", "no-direct", "no-proc"]
+)
+def test_direct_reads_give_the_same_bytes_whatever_the_system_refuses(run, fault):
+    script = """
+os.environ.update(H5FEED_DIRECT="1", FAULT=sys.argv[2])
+h5feed._core.use_cached_pages(False)
+check(both := arrays(True))
+if os.fork() == 0:
+    check(both)
     print(ctypes.c_long.in_dll(ctypes.CDLL(None), "injected").value > 0, flush=True)
     os._exit(0)
 sys.exit(os.wait()[1] != 0)
@@ -155,6 +173,7 @@ os.wait()
 @pytest.mark.parametrize("name", ["x.npy", "plain.h5", "chunked.h5", "gzip.h5"])
 def test_uncached_ranges_are_prefetched_together_and_cached_ones_never(run, name):
     script = """
+os.environ["H5FEED_DIRECT"] = "0"  # direct reads make none of the calls that this counts
 longest = ctypes.c_long.in_dll(ctypes.CDLL(None), "longest_prefetch")
 for fault in ("", "uncached"):
     array = arrays(True)[names.index(sys.argv[2])]
@@ -201,6 +220,7 @@ def with_most(batch):
 def test_slow_reads_overlap_on_every_layout_and_in_workers(run):
     """The rows are too far apart to be merged, and each is in chunks of its own."""
     script = """
+os.environ["H5FEED_DIRECT"] = "0"  # direct reads make none of the calls that this counts
 apart = np.arange(0, 2000, 222)
 for name in ("chunked.h5", "gzip.h5", "ragged.h5"):
     ds = h5feed.RowDataset(f"{folder}/{name}")
@@ -223,6 +243,7 @@ print(in_worker)
 
 def test_a_loader_keeps_small_batches_in_flight_and_merges_near_rows(run):
     script = """
+os.environ["H5FEED_DIRECT"] = "0"  # direct reads make none of the calls that this counts
 ds = h5feed.RowDataset(f"{folder}/plain.h5")
 os.environ["FAULT"] = "no-nowait no-mmap slow-reads"
 order = np.random.default_rng(0).permutation(2000)[:300]

@@ -249,3 +249,27 @@ def test_a_disk_that_fills_up_leaves_no_partial_copy(data, stage):
 def test_a_stage_that_is_no_folder_is_refused(data, folder, error):
     with pytest.raises(error, match="`stage`"):
         RowDataset(data, "x", stage=folder)
+
+
+def test_a_copy_that_was_modified_is_named_and_its_source_is_read_again(data, stage):
+    ds = settle(RowDataset(data[0], stage=stage))
+    assert_equal(ds[:9], X[:9])
+    (copy,) = stage.rglob("*.copy")
+    patch(copy, 4000, b"changed")
+    with pytest.raises(FileChangedError, match=f"{copy.name}, the staged copy of"):
+        ds[:9]
+    assert_equal(ds[:], X)
+
+
+def test_every_user_may_stage_in_a_folder_that_all_may_write_to(data, stage):
+    stage.mkdir(parents=True)
+    stage.chmod(0o1777)
+    settle(RowDataset(data[0], stage=stage))
+    assert (stage / copies.SUBFOLDER).stat().st_mode & 0o7777 == 0o1777
+
+
+def test_a_compressed_npz_is_read_while_its_copy_takes_over(tmp_path, stage, native):
+    np.savez_compressed(path := tmp_path / "a.npz", x=X)
+    ds = ItemDataset(path, stage=stage, native=native)
+    assert_equal(ds[0], X)
+    assert_equal(settle(ds)[0], X)

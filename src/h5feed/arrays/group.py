@@ -16,8 +16,8 @@ from ..formats.source import Kind, Source, join, parts
 from ..layout.file import absolute
 from ..read.table import table_of
 from ..storage import handles
-from ..storage.fileset import FileSet
 from ..storage.fork import lazy
+from ..storage.store import Store
 from .array import Array
 from .attributes import Attributes
 
@@ -27,10 +27,10 @@ _MOST_ARRAYS = 4096
 class _Index:
     """What the groups of one file share: its descriptor, and what has been looked up."""
 
-    def __init__(self, container: Container, files: FileSet) -> None:
+    def __init__(self, container: Container, files: Store) -> None:
         self.container = container
         self.files = files
-        self.other_files: weakref.WeakSet[FileSet] = weakref.WeakSet()
+        self.other_files: weakref.WeakSet[Store] = weakref.WeakSet()
         self.arrays: OrderedDict[str, Array] = OrderedDict()  # the most recently used
         self.listings: dict[str, dict[str, None]] = {}  # each group's keys
 
@@ -163,7 +163,7 @@ def open(path: str | os.PathLike[str], mode: str = "r", *, native: bool = True) 
         )
     container = Container(absolute(path), native)
     with container.open() as source:
-        files = FileSet.of([source.file])
+        files = Store.of([source.file])
         files.hold()
         container.files = None if source.written else files
     return Group(_Index(container, files), "")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,17 +17,6 @@ Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 
 
 private: Allocate = buffers.empty
-
-
-def shared(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Memory that a worker can pass to the main process as it is."""
-    size = math.prod(shape) * dtype.itemsize
-    if not size:
-        return np.empty(shape, dtype)
-    # What `default_collate` does in a worker. The public `share_memory_` would copy.
-    storage = torch.UntypedStorage._new_shared(size)  # type: ignore[no-untyped-call]
-    flat = torch.empty(0, dtype=TORCH_DTYPES[dtype], device="cpu").set_(storage)
-    return flat.view(shape).numpy()
 
 
 def pinned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:

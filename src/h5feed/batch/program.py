@@ -17,10 +17,11 @@ from ..layout.selection import Integers, groups
 from ..read.table import RowReader, Table
 from ..samples.index import Index, Position, Samples, Use, describe_position
 from ..scan.query import IndexEntries
-from ..storage.fileset import FileSet
 from ..storage.fork import Lazy, lazy
 from ..storage.staging import Staging
+from ..storage.store import Store
 from ..tensors import NUMPY_DTYPES, TORCH_DTYPES
+from .direct import choose_direct
 from .structure import Structure, paths
 
 
@@ -28,7 +29,7 @@ from .structure import Structure, paths
 class DatasetPlan(Lazy):
     """All that a dataset knows about its files and its samples."""
 
-    files: FileSet
+    files: Store
     entries: IndexEntries
     index: Index
     structure: Structure
@@ -46,12 +47,6 @@ class DatasetPlan(Lazy):
     def uses(self) -> list[Use]:
         return [each.footprint.use for each in self.readings if each.footprint.use]
 
-    @lazy
-    def row_readers(self) -> list[tuple[RowReader, bool]] | None:
-        """If every field has one: that, and whether it takes a row and not a whole array."""
-        found = [(reader, bool(x.footprint.use)) for x in self.readings if (reader := x.row_reader)]
-        return found if len(found) == len(self.fields) and not self.index.position_shape else None
-
     def describe(self, entry: int, position: Position) -> str:
         """A sample's file and position, for a message."""
         return f"{self.entries.place(entry)}, {describe_position(entry, position)}"
@@ -67,6 +62,7 @@ class _BoundPlan(NamedTuple):
     outputs: list[int]
     variant_of: NDArray[np.int32] | None
     starts: Integers | None
+    direct: bool
 
 
 class JoinedField:
@@ -113,8 +109,11 @@ def _output(dataset: int, reading: Reading, variant: Variant) -> Hashable:
 class Program(Lazy):
     """The datasets' samples are numbered end to end."""
 
-    def __init__(self, plans: Sequence[DatasetPlan]) -> None:
-        self.plans = plans
+    def __init__(
+        self, plans: Sequence[DatasetPlan], share: float = 1, scattered: bool = False
+    ) -> None:
+        """The other arguments say which of the samples are read, as in `choose_direct`."""
+        self.plans, self._touched = plans, (share, scattered)
         self.firsts = np.cumsum([0, *(plan.index.length for plan in plans)])
         self.stagings = list(dict.fromkeys(plan.staging for plan in plans if plan.staging))
         self.readings = [reading for plan in plans for reading in plan.readings]
@@ -153,6 +152,21 @@ class Program(Lazy):
         ]
 
     @lazy
+    def direct(self) -> set[Reading]:
+        return choose_direct(self.readings, *self._touched)
+
+    @lazy
+    def row_readers(self) -> list[tuple[RowReader, bool]] | None:
+        """If every field has one: that, and whether it takes a row and not a whole array."""
+        (plan,) = self.plans
+        found = [(reader, bool(x.footprint.use)) for x in self.readings if (reader := x.row_reader)]
+        return (
+            found
+            if len(found) == len(self.fields) and not plan.index.position_shape and not self.direct
+            else None
+        )
+
+    @lazy
     def needs_python(self) -> bool:
         return any(reading.needs_python for reading in self.readings)
 
@@ -172,6 +186,7 @@ class Program(Lazy):
                 outputs,
                 reading.variant_of,
                 reading.footprint.starts,
+                reading in self.direct,
             )
 
         fields = [

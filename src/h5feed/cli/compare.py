@@ -21,8 +21,8 @@ from ..layout.layout import Layout
 from ..read.table import table_of
 from ..storage import handles, limits
 from ..storage.bit_fields import readable
-from ..storage.fileset import FileSet
 from ..storage.names import encode
+from ..storage.store import Store
 from .survey import BLOCK_BYTES, Advance, LostLink, blocks
 
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError)
@@ -77,7 +77,7 @@ def _oracle(container: Container) -> Iterator[Any]:
 
 def _check(container: Container, key: str, layout: Layout, oracle: Any, advance: Advance) -> str:
     assert container.file is not None
-    array = Array(container, key, layout, table_of(layout, key, FileSet.of([container.file])))
+    array = Array(container, key, layout, table_of(layout, key, Store.of([container.file])))
     if layout.encoding.problem:
         raise unreadable(where(container.path, key), layout.encoding.problem)
     if layout.encoding.caveat:

@@ -14,8 +14,8 @@ from ..arrays.array import Array
 from ..layout.dtypes import COUNTS
 from ..layout.layout import RAGGED_RECIPES, Layout, Recipe, Storage
 from ..read.table import table_of
-from ..storage.fileset import FileSet
 from ..storage.handles import H5PY_ERRORS
+from ..storage.store import Store
 from .catalog import Catalog
 
 _TORCH_DTYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()))  # noqa: SIM905
@@ -78,7 +78,7 @@ def _probe(file: Catalog, key: str) -> list[Any]:
     if isinstance(layout, Layout) and layout.nbytes and container.file:
         last = math.prod(layout.shape) - 1
         with contextlib.suppress(*H5PY_ERRORS):
-            table = table_of(layout, key, FileSet.of([container.file]))
+            table = table_of(layout, key, Store.of([container.file]))
             array = Array(container, key, layout, table)
             return [array[np.unravel_index(at, layout.shape)] for at in (0, last // 2, last)]
     return []

@@ -18,6 +18,7 @@ from ..batch import memory
 from ..batch.batch import Batch, transform_note
 from ..batch.collate import LastCollate, collate_ragged
 from ..batch.program import Program
+from ..batch.shared import shared
 from ..batch.structure import as_sample, build, labels
 from ..errors import add_note, call_user, quoted, some
 from ..fields.meaning import category_key
@@ -28,7 +29,7 @@ from ..samples.numbers import as_indices, out_of_range
 from ..samples.patches import Patches
 from ..samples.rows import Rows
 from ..scan.patterns import Files, Keys, Path, tidy_keys
-from ..storage import handles
+from ..storage import handles, limits
 from ..storage.fork import Lazy, lazy
 from ..tensors import as_numpy
 from .build import Access, build_plan
@@ -44,6 +45,15 @@ Lengths = Literal["equal", "shortest"]
 
 def _is_batch(index: Any) -> bool:
     return isinstance(index, list | slice | range) or getattr(index, "ndim", 0) > 0
+
+
+def _direct_note() -> str:
+    cause = (
+        "H5FEED_DIRECT is 1"
+        if limits.forced_direct()
+        else "The data is larger than the memory that could cache it"
+    )
+    return f"{cause}, so what is not cached is read directly, past the page cache."
 
 
 def _is_shortest(lengths: Lengths) -> bool:
@@ -178,10 +188,12 @@ class FileDataset(Lazy, Dataset[Any]):
 
     def explain(self) -> str:
         """Each field's layout and read path, with the remedy for any that is slow."""
-        fields = zip(labels(self._plan.structure), self._plan.fields, strict=True)
-        return "\n".join(
-            [repr(self), *(f"  {label}: {field.explain()}" for label, field in fields)]
-        )
+        lines = [repr(self)]
+        for label, field in zip(labels(self._plan.structure), self._plan.fields, strict=True):
+            lines.append(f"  {label}: {field.explain()}")
+            if field.reading in self._program.direct:
+                lines.append(f"    {_direct_note()}")
+        return "\n".join(lines)
 
     def __repr__(self) -> str:
         length, place = self._plan.index.length, self._plan.place
@@ -201,7 +213,7 @@ class FileDataset(Lazy, Dataset[Any]):
         if type(index) is int or (hasattr(index, "__index__") and not _is_batch(index)):
             return self._sample(self._checked(index))
         in_worker = get_worker_info() and self.transform is None
-        batch = self._batch(index, memory.shared if in_worker else memory.private)
+        batch = self._batch(index, shared if in_worker else memory.private)
         return batch.stacked() if self.transform is None else self._collate(batch.samples())
 
     def __getitems__(self, indices: Any) -> list[Any]:
@@ -213,9 +225,9 @@ class FileDataset(Lazy, Dataset[Any]):
         ):
             return self._one_by_one(indices)  # an override that came after the class was made
         # Shared memory is slow to get, and is worth it only if it goes to the main process.
-        shared = last.without_copy and get_worker_info() and self.transform is None
+        is_shared = last.without_copy and get_worker_info() and self.transform is None
         last.without_copy = False
-        return self._batch(indices, memory.shared if shared else memory.private).samples(last)
+        return self._batch(indices, shared if is_shared else memory.private).samples(last)
 
     @lazy
     def _program(self) -> Program:
@@ -230,16 +242,15 @@ class FileDataset(Lazy, Dataset[Any]):
         return Batch(self._program, self._map.numbers(indices), allocate, transforms)
 
     def _sample(self, number: int) -> Any:
-        plan = self._plan
-        if plan.row_readers is None:
+        plan, readers = self._plan, self._program.row_readers
+        if readers is None:
             return self._batch([number], memory.private).only_sample()
         if plan.staging:
             plan.staging.tend()
         entry, row = plan.index.locate(number)
         try:
             values = [
-                torch.from_numpy(read(entry, row if by_row else 0))
-                for read, by_row in plan.row_readers
+                torch.from_numpy(read(entry, row if by_row else 0)) for read, by_row in readers
             ]
         except _core.Fault as fault:
             raise explain(fault) from None

@@ -13,10 +13,10 @@ from ..formats.source import parts
 from ..layout.layout import Storage
 from ..layout.selection import Integers, distinct, groups
 from ..read.table import Table
-from ..storage.fileset import FileSet
+from ..storage.store import Store
 
 
-def _file_numbers(files: FileSet) -> Integers:
+def _file_numbers(files: Store) -> Integers:
     """Equal for two paths with the same inode, size and modification time."""
     return distinct(files.identities)[1].ravel()
 

@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
+
 from .. import _core
 from ..batch.batch import Transforms
 from ..batch.program import DatasetPlan, Program
@@ -58,6 +60,14 @@ class IndexMap(Lazy):
         rises = isinstance(self.chosen, range) and self.chosen.start >= 0 and self.chosen.step > 0
         return rises and all(each.in_order for each in self.inners)
 
+    @property
+    def is_scattered(self) -> bool:
+        """Whether the samples may be anything but a few consecutive runs."""
+        is_run = isinstance(self.chosen, range) and abs(self.chosen.step) == 1
+        if not isinstance(self.chosen, range):
+            is_run = int(np.count_nonzero(np.diff(self.chosen) != 1)) * 1000 <= len(self.chosen)
+        return not is_run or any(each.is_scattered for each in self.inners)
+
     def numbers(self, indices: Any) -> Integers:
         """Takes a slice, a mask or a sequence of indices."""
         numbers = self.core.numbers(indices)
@@ -77,8 +87,11 @@ class Part(Lazy):
 
     @lazy
     def program(self) -> Program:
-        first, *others = self.datasets
-        return Program([each._plan for each in self.datasets]) if others else first._program
+        plans = [each._plan for each in self.datasets]
+        share = len(self.map.chosen) / max(sum(plan.index.length for plan in plans), 1)
+        if len(plans) == 1 and (share >= 1 or not self.datasets[0]._program.direct):
+            return self.datasets[0]._program
+        return Program(plans, min(share, 1), self.map.is_scattered)
 
     def transforms(self) -> Transforms:
         found = list(map(_TRANSFORM, self.datasets))

@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 import enum
 import errno
-import os
-import stat
 import zipfile
 from collections.abc import Iterator
 
 from ..errors import FormatError, where
 from ..layout.file import File
 from ..storage import handles
-from ..storage.fileset import FileSet, open_for_reading
+from ..storage.opening import OpenFile, open_file
+from ..storage.store import Store
 from . import npy, npz
 from .hdf5 import source as hdf5
 from .hdf5.references import Addresses
@@ -75,45 +74,20 @@ def _describe(start: bytes) -> str:
     return next(found, "not an HDF5, npz or npy file. Check the path, or convert the file")
 
 
-@contextlib.contextmanager
-def _opened(path: str) -> Iterator[int]:
-    while True:
-        try:
-            descriptor = open_for_reading(path)
-            break
-        except OSError as error:
-            if not handles.make_room(error):
-                denied = error.errno in (errno.EACCES, errno.EPERM)
-                remedy = "Ask its owner for read access" if denied else "Check the path"
-                message = f"{where(path)} cannot be opened: {error.strerror}. {remedy}."
-                raise OSError(error.errno, message) from None
+def _format(opened: OpenFile) -> str:
+    file = opened.file
     try:
-        mode = os.fstat(descriptor).st_mode
-        if stat.S_ISDIR(mode):
-            raise IsADirectoryError(
-                errno.EISDIR, f"{where(path)} is a directory. Name a file in it."
-            )
-        if not stat.S_ISREG(mode):
-            raise FormatError(f"{where(path)} is a pipe or device. Save its data to a file first.")
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def _format(file: File, descriptor: int) -> str:
-    try:
-        start = os.pread(descriptor, 64, 0)
+        start = opened.read(0, 64)
         if start.startswith(npy.MAGIC):
             return "npy"
         if start.startswith(_HDF5_SIGNATURE):
             return "hdf5"
-        with open(descriptor, "rb", closefd=False) as stream:
-            zipped = zipfile.is_zipfile(stream)
+        zipped = zipfile.is_zipfile(opened.stream)
         if zipped and start.startswith(b"PK"):
             return "npz"
         # HDF5 starts after a user block, whose size is a power of two.
         offsets = (1 << power for power in range(9, file.size.bit_length()))
-        if any(os.pread(descriptor, 8, offset) == _HDF5_SIGNATURE for offset in offsets):
+        if any(opened.read(offset, 8) == _HDF5_SIGNATURE for offset in offsets):
             return "hdf5"
     except OSError as error:
         raise OSError(error.errno, f"{where(file.path)} cannot be read: {error.strerror}") from None
@@ -130,7 +104,7 @@ class Container:
         self.native = native
         self.file: File | None = None
         self.format = ""
-        self.files: FileSet | None = None  # if it is set, a handle may be kept in its name
+        self.files: Store | None = None  # if it is set, a handle may be kept in its name
         self._directory: npz.Directory | None = None
         self._addresses = Addresses()
         self._openings = 0
@@ -155,29 +129,29 @@ class Container:
     def _open(self) -> Iterator[Source]:
         if self.file:
             self.file.check()
-        with _opened(self.path) as descriptor:
-            file = self.file = self.file or File.of(self.path, descriptor)
+        with open_file(self.path) as opened:
+            file = self.file = self.file or opened.file
             try:
-                self.format = self.format or _format(file, descriptor)
+                self.format = self.format or _format(opened)
                 if self.format == "hdf5":
                     with hdf5.open_source(file, self.native, self._addresses) as source:
                         if source.written:  # only the user's own handle sees the latest content
                             self.files, self._addresses = None, Addresses()
                         yield source
                 elif self.format == "npy":
-                    yield npy.Npy(file, descriptor, self.native)
+                    yield npy.Npy(file, opened.read, self.native)
                 else:
-                    yield self._npz(file, descriptor)
+                    yield self._npz(file, opened)
             except BlockingIOError:  # "locked by a writer" helps more than "the file changed"
                 raise
             except Exception:
-                file.check(descriptor)
+                file.check(opened.descriptor)
                 raise
-            file.check(descriptor)
+            file.check(opened.descriptor)
 
-    def _npz(self, file: File, descriptor: int) -> Source:
-        directory = self._directory or npz.Directory(file, descriptor)
-        source = npz.Npz(file, descriptor, self.native, directory)
+    def _npz(self, file: File, opened: OpenFile) -> Source:
+        directory = self._directory or npz.Directory(file, opened.stream)
+        source = npz.Npz(file, opened.read, self.native, directory)
         if self._directory is None and not source.holds_arrays():
             raise FormatError(
                 f"{where(file.path)} is a zip archive with no npy arrays, so not an npz file. "
@@ -201,11 +175,11 @@ def content_of(path: str) -> Content:
         return Content.COMPRESSED if path.lower().endswith(_COMPRESSED) else Content.DATA
     start = None
     try:
-        with _opened(path) as descriptor:
-            file, start = File.of(path, descriptor), os.pread(descriptor, 64, 0)
-            if _format(file, descriptor) != "npz":
+        with open_file(path) as opened:
+            file, start = opened.file, opened.read(0, 64)
+            if _format(opened) != "npz":
                 return Content.DATA
-            archive = npz.Npz(file, descriptor, True, npz.Directory(file, descriptor))
+            archive = npz.Npz(file, opened.read, True, npz.Directory(file, opened.stream))
             return Content.DATA if archive.holds_arrays() else Content.OTHER
     except FormatError:
         if start is None:  # a pipe or device

@@ -4,32 +4,36 @@ from __future__ import annotations
 
 import bz2
 import lzma
-import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from ..errors import H5FeedError
 from ..layout.layout import ZIP_BZIP2, ZIP_DEFLATE
 
 _BLOCK = 1 << 20
 _MOST_DICTIONARY = 1 << 28
 
 
+# Takes an offset and a size. It may give fewer bytes, and gives none only at the end of the file.
+ReadAt = Callable[[int, int], bytes]
+
+
 class DecodeError(Exception):
     """A member's bytes are not what its headers say."""
 
 
-def _read(descriptor: int, offset: int, size: int) -> bytes:
-    data = os.pread(descriptor, size, offset)
+def _read(read: ReadAt, offset: int, size: int) -> bytes:
+    data = read(offset, size)
     if size and not data:
         raise DecodeError(f"it is truncated, with no data at byte {offset}")
     return data
 
 
-def read_exactly(descriptor: int, offset: int, size: int) -> bytes:
-    data = _read(descriptor, offset, size)
+def read_exactly(read: ReadAt, offset: int, size: int) -> bytes:
+    data = _read(read, offset, size)
     while len(data) < size:
-        data += _read(descriptor, offset + len(data), size - len(data))
+        data += _read(read, offset + len(data), size - len(data))
     return data
 
 
@@ -44,7 +48,7 @@ def _lzma_decoder(properties: bytes) -> lzma.LZMADecompressor:
 
 
 def decode(
-    descriptor: int, address: int, stored: int, method: int | None, size: int
+    read: ReadAt, address: int, stored: int, method: int | None, size: int
 ) -> Iterator[bytes]:
     """The first `size` bytes of a member, in blocks. `method` is None where it is stored."""
     end = address + stored
@@ -55,13 +59,13 @@ def decode(
         elif method == ZIP_BZIP2:
             decoder = bz2.BZ2Decompressor()
         elif method is not None:  # zip puts four bytes of its own before LZMA's five
-            decoder = _lzma_decoder(read_exactly(descriptor, address + 4, 5))
+            decoder = _lzma_decoder(read_exactly(read, address + 4, 5))
             address += 9
         while size > 0:
             data = getattr(decoder, "unconsumed_tail", b"")
             if not data and getattr(decoder, "needs_input", True):
                 wanted = min(end - address, _BLOCK, size + 512 if decoder else size)
-                data = _read(descriptor, address, max(wanted, 0))
+                data = _read(read, address, max(wanted, 0))
                 address += len(data)
             block = decoder.decompress(data, min(size, _BLOCK)) if decoder else data
             if not block and not data and address >= end:
@@ -73,6 +77,6 @@ def decode(
     except EOFError:
         raise DecodeError("it is shorter than its header claims") from None
     except (zlib.error, lzma.LZMAError, OSError) as error:
-        if getattr(error, "errno", None):
+        if getattr(error, "errno", None) or isinstance(error, H5FeedError):
             raise
         raise DecodeError(f"it cannot be decompressed ({error})") from None

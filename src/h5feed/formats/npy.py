@@ -18,7 +18,7 @@ from ..errors import damaged, unreadable, where
 from ..layout.file import File
 from ..layout.layout import MOST_BYTES, ZIP_DEFLATE, Encoding, Layout, Storage
 from .codecs import load_codec
-from .members import DecodeError, decode
+from .members import DecodeError, ReadAt, decode
 from .source import Kind, Source, parts
 
 MAGIC = b"\x93NUMPY"
@@ -37,13 +37,13 @@ class Extent(NamedTuple):
     method: int | None = None  # None where it is not compressed
     crc: int | None = None  # None outside a zip archive
 
-    def start(self, descriptor: int, size: int) -> bytes:
+    def start(self, read: ReadAt, size: int) -> bytes:
         size = min(size, self.size)
-        return b"".join(decode(descriptor, self.address, self.stored, self.method, size))
+        return b"".join(decode(read, self.address, self.stored, self.method, size))
 
 
-def _read_header(descriptor: int, extent: Extent) -> bytes | None:
-    start = extent.start(descriptor, 128)
+def _read_header(read: ReadAt, extent: Extent) -> bytes | None:
+    start = extent.start(read, 128)
     if not start.startswith(MAGIC):
         return None
     if len(start) < 12 or start[6:8] not in (b"\1\0", b"\2\0", b"\3\0"):
@@ -52,7 +52,7 @@ def _read_header(descriptor: int, extent: Extent) -> bytes | None:
     size = 8 + width + int.from_bytes(start[8 : 8 + width], "little")
     if size > min(extent.size, MOST_HEADER_BYTES):
         raise DecodeError(f"its npy header claims {size:,} bytes: it is truncated, or too long")
-    return start[:size] if size <= len(start) else extent.start(descriptor, size)
+    return start[:size] if size <= len(start) else extent.start(read, size)
 
 
 @functools.lru_cache(maxsize=256)
@@ -87,10 +87,10 @@ def _parse(header: bytes, has_crc: bool) -> tuple[tuple[int, ...], Encoding]:
 _changed = functools.lru_cache(maxsize=256)(dataclasses.replace)
 
 
-def layout_of(file: File, key: str, descriptor: int, extent: Extent, native: bool) -> Layout | None:
+def layout_of(file: File, key: str, read: ReadAt, extent: Extent, native: bool) -> Layout | None:
     """None if the stream is not in npy format."""
     try:
-        header = _read_header(descriptor, extent)
+        header = _read_header(read, extent)
         if header is None:
             return None
         shape, encoding = _parse(header, extent.crc is not None and extent.method is None)
@@ -140,10 +140,10 @@ class Npy(Source):
     KEY = "arr_0"
     is_plain = True
 
-    def __init__(self, file: File, descriptor: int, native: bool) -> None:
+    def __init__(self, file: File, read: ReadAt, native: bool) -> None:
         self.file = file
         extent = Extent(0, file.size, file.size)
-        self._layout = layout_of(file, self.KEY, descriptor, extent, native)
+        self._layout = layout_of(file, self.KEY, read, extent, native)
 
     def kind(self, path: str) -> Kind | None:
         return {(): Kind.GROUP, (self.KEY,): Kind.ARRAY}.get(tuple(parts(path)))

@@ -7,7 +7,7 @@ import io
 import struct
 import zipfile
 import zlib
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from ..layout.file import File
 from ..layout.layout import ZIP_BZIP2, ZIP_DEFLATE, ZIP_LZMA, Layout
 from ..storage.fork import lazy
 from . import npy
-from .members import DecodeError, decode, read_exactly
+from .members import DecodeError, ReadAt, decode, read_exactly
 from .source import Kind, Source, parts
 
 _METHODS = {
@@ -41,14 +41,11 @@ class _Entry(NamedTuple):
 
 
 class Directory:
-    """An archive's members, by the keys that `np.load` gives them. It holds no descriptor."""
+    """An archive's members, by the keys that `np.load` gives them. It keeps nothing open."""
 
-    def __init__(self, file: File, descriptor: int) -> None:
+    def __init__(self, file: File, stream: IO[bytes]) -> None:
         try:
-            with (
-                open(descriptor, "rb", closefd=False) as stream,
-                zipfile.ZipFile(stream) as archive,
-            ):
+            with zipfile.ZipFile(stream) as archive:
                 listed = archive.infolist()
         except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error) as error:
             cause = f"it is a truncated or broken zip archive ({error})"
@@ -91,10 +88,10 @@ class Directory:
 
 
 class Npz(Source):
-    def __init__(self, file: File, descriptor: int, native: bool, directory: Directory) -> None:
+    def __init__(self, file: File, read: ReadAt, native: bool, directory: Directory) -> None:
         self.file = file
         self.directory = directory
-        self._descriptor = descriptor
+        self._read = read
         self._native = native
         self.is_plain = directory.is_plain
 
@@ -109,7 +106,7 @@ class Npz(Source):
         if not 0 <= entry.header <= self.file.size - size:
             raise DecodeError("its zip header lies outside the file")
         # The local extra field usually differs from the one in the directory.
-        header = read_exactly(self._descriptor, entry.header, size)
+        header = read_exactly(self._read, entry.header, size)
         signature, name_size, extra_size = _LOCAL_HEADER.unpack_from(header)
         if signature != b"PK\3\4" or (header[30:], name_size) != (entry.name, len(entry.name)):
             raise DecodeError("its zip header does not match the archive's directory")
@@ -122,16 +119,14 @@ class Npz(Source):
     def _check_other(self, entry: _Entry, extent: npy.Extent) -> None:
         """A member named ".npy" that holds no array may be damaged, so its CRC is checked."""
         if entry.name.endswith(b".npy"):
-            pieces = decode(
-                self._descriptor, extent.address, extent.stored, extent.method, extent.size
-            )
+            pieces = decode(self._read, extent.address, extent.stored, extent.method, extent.size)
             if functools.reduce(lambda crc, piece: zlib.crc32(piece, crc), pieces, 0) != extent.crc:
                 raise DecodeError("its CRC-32 does not match")
 
     def _is_array(self, entry: _Entry, path: str) -> bool:
         try:
             extent = self._extent(entry, path)
-            if extent.start(self._descriptor, 6) == npy.MAGIC:
+            if extent.start(self._read, 6) == npy.MAGIC:
                 return True
             self._check_other(entry, extent)
             return False
@@ -150,7 +145,7 @@ class Npz(Source):
             return None
         try:
             extent = self._extent(entry, path)
-            layout = npy.layout_of(self.file, path, self._descriptor, extent, self._native)
+            layout = npy.layout_of(self.file, path, self._read, extent, self._native)
             if layout is None:
                 self._check_other(entry, extent)
         except DecodeError as error:
@@ -162,7 +157,7 @@ class Npz(Source):
         if entry is None:
             raise KeyError(path)
         try:
-            data = self._extent(entry, path).start(self._descriptor, entry.size)
+            data = self._extent(entry, path).start(self._read, entry.size)
             if zlib.crc32(data) != entry.crc:
                 raise DecodeError("its CRC-32 does not match")
         except DecodeError as error:

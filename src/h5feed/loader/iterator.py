@@ -85,6 +85,16 @@ class MeteredIterator:
     def __next__(self) -> Any:
         start = perf_counter()
         batch = next(self._batches)
-        cost = count_samples(batch), 0, size_of(batch), 0.0, perf_counter() - start, 0.0, 0.0, 0.0
+        cost = (
+            count_samples(batch),
+            0,
+            size_of(batch),
+            0.0,
+            perf_counter() - start,
+            0.0,
+            0.0,
+            0.0,
+            0,
+        )
         self._meter.add(start, 0.0, cost)
         return batch

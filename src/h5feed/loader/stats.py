@@ -17,11 +17,11 @@ _WASTEFUL = 4  # bytes read for each byte delivered
 _SLOW_READING = 300e6  # bytes a second on one thread, which cached plain data far exceeds
 
 
-# Of one batch: the first eight figures of `LoaderStats`. A named tuple would take longer to make.
-Cost = tuple[int, int, int, float, float, float, float, float]
+# Of one batch: the first nine figures of `LoaderStats`. A named tuple would take longer to make.
+Cost = tuple[int, int, int, float, float, float, float, float, int]
 
 
-NO_COST: Cost = (0, 0, 0, 0.0, 0.0, 0.0, 0.0, 0.0)
+NO_COST: Cost = (0, 0, 0, 0.0, 0.0, 0.0, 0.0, 0.0, 0)
 
 
 def count_samples(batch: Any) -> int:
@@ -63,6 +63,7 @@ class LoaderStats(Mapping[str, float]):
     transform_seconds: float = 0.0
     collate_seconds: float = 0.0
     batch_transform_seconds: float = 0.0
+    _direct_bytes: int = 0
     order_seconds: float = 0.0
     seconds: float = 0.0
     waiting: float = 0.0
@@ -97,6 +98,13 @@ class LoaderStats(Mapping[str, float]):
                     "Far more is read than delivered. Use `BlockShuffleSampler` or "
                     "`Field(cache=True)`, or run `h5feed repack`."
                 )
+            if 2 * self._direct_bytes > self.bytes_read:
+                return (
+                    "The data does not fit in memory, so the disk sets the pace. If it can do "
+                    "more, "
+                    "raise `prefetch_factor`. Otherwise store a smaller dtype, or use a faster "
+                    "disk."
+                )
             if self.bytes_read < _SLOW_READING * self.read_seconds:
                 return (
                     "The storage or the decompression is slow. Copy the files to a local disk with "
@@ -122,11 +130,14 @@ class LoaderStats(Mapping[str, float]):
         verdict = f"The bottleneck is the loader's {slowest} stage. {self._remedy(slowest)}"
         if self.waiting < _LITTLE_WAITING:
             verdict = "The bottleneck is the training step. The loader keeps up, so leave it be."
+        direct = f" Of that, {amount(self._direct_bytes)} went directly past the page cache."
         staging = f"{amount(self.bytes_staged)} of {amount(self.bytes_to_stage)} staged.\n"
         return (
             f"{self.samples:,} samples in {self.seconds:.2f} s, of which the loop spent "
             f"{self.waiting:.0%} waiting for the loader.\n"
-            f"{amount(self.bytes_read)} read, and {amount(self.bytes_delivered)} delivered.\n"
+            f"{amount(self.bytes_delivered)} delivered, and {amount(self.bytes_read)} read, at "
+            f"{amount(self.bytes_read / max(self.seconds, 1e-9))} a second."
+            f"{direct if self._direct_bytes else ''}\n"
             f"{staging if self.bytes_to_stage else ''}"
             f"Seconds in each stage: {', '.join(f'{k} {v:.3f}' for k, v in stages.items())}.\n"
             f"{verdict}"

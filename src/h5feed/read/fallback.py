@@ -285,22 +285,21 @@ def _through_numpy(
     table: Table, number: int, wanted: list[_Wanted], points: _Points | None
 ) -> NDArray[Any]:
     encoding, shape = table.encoding(number), table.shape(number)
-    with table.files.descriptor(int(table.file_numbers[number]), table.keys[number]) as descriptor:
-        member = Member(table, number, descriptor)
+    member = Member(table, number)
 
-        def read(index: tuple[slice, ...]) -> NDArray[Any]:
-            if not index:
-                return member.whole()
-            start, stop, step = index[0].indices(shape[0])
-            if step == 1:
-                return member.rows(start, stop)
-            return np.concatenate([member.rows(row, row + 1) for row in range(start, stop, step)])
+    def read(index: tuple[slice, ...]) -> NDArray[Any]:
+        if not index:
+            return member.whole()
+        start, stop, step = index[0].indices(shape[0])
+        if step == 1:
+            return member.rows(start, stop)
+        return np.concatenate([member.rows(row, row + 1) for row in range(start, stop, step)])
 
-        return _read_block(
-            _Indexer(read, shape, encoding.dtype, _leading_axes(table, number), (0,)),
-            wanted,
-            points,
-        )
+    return _read_block(
+        _Indexer(read, shape, encoding.dtype, _leading_axes(table, number), (0,)),
+        wanted,
+        points,
+    )
 
 
 def _leading_axes(table: Table, number: int) -> int:

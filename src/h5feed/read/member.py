@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import zlib
 from typing import Any
@@ -16,15 +17,15 @@ from .table import Table
 
 
 class Member:
-    """One array of a table, read with plain system calls and indexed by NumPy."""
+    """One array of a table, read through its store and indexed by NumPy."""
 
-    def __init__(self, table: Table, number: int, descriptor: int) -> None:
+    def __init__(self, table: Table, number: int) -> None:
         self._encoding = table.encoding(number)
         self._place = table.place(number)
-        self._descriptor = descriptor
         _, self._address, self._stored, self._crc = table.chunk_rows(number)[0].tolist()
         self.shape = table.shape(number)
         self._files, self._file = table.files, int(table.file_numbers[number])
+        self._read = functools.partial(self._files.read, self._file, table.keys[number])
 
     def read_into(self, out: NDArray[np.uint8], start: int = 0) -> None:
         """Reads the array's bytes as they are stored. A compressed one can only be read whole."""
@@ -35,17 +36,13 @@ class Member:
         checks = bool(method) or (encoding.has_crc and len(out) == self._stored)
         at, (crc, expected) = -encoding.skip, divmod(self._crc % 2**64, 2**32)
         try:
-            for block in decode(
-                self._descriptor, self._address + start, self._stored, method, size
-            ):
+            for block in decode(self._read, self._address + start, self._stored, method, size):
                 crc = zlib.crc32(block, crc) if checks else 0
                 part = np.frombuffer(block, np.uint8)[max(-at, 0) : max(len(out) - at, 0)]
                 out[max(at, 0) :][: len(part)] = part
                 at += len(block)
         except DecodeError as error:
             raise damaged(self._place, error) from None
-        except OSError as error:
-            raise OSError(error.errno, f"{self._place} cannot be read: {error.strerror}") from None
         if checks and crc != expected:
             raise damaged(self._place, "its CRC-32 does not match")
 
@@ -64,7 +61,7 @@ class Member:
         data = cache.find_decoded(self._file, ~self._address, size)  # no chunk has such an address
         if data is None:
             self.read_into(data := np.empty(size, np.uint8))
-            self._files[self._file].check(self._descriptor)
             if size < buffers.cache_budget():
                 cache.keep_decoded(self._file, ~self._address, data)
+        self._read(0, 0)  # which checks the file
         return np.ndarray(self.shape, encoding.dtype, data, order="F" if encoding.fortran else "C")

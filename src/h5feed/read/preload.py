@@ -88,8 +88,7 @@ def _decode(table: Table, number: int, memory: NDArray[np.uint8]) -> None:
     if encoding.all_or_nothing and (
         encoding.fortran or not encoding.native or len(memory) > _MOST_INFLATED
     ):
-        with table.files.descriptor(int(table.file_numbers[number]), table.keys[number]) as fd:
-            return Member(table, number, fd).read_into(memory)
+        return Member(table, number).read_into(memory)
     out = np.ndarray(shape, encoding.dtype, memory)
     if encoding.zipped or encoding.has_crc or not shape:  # only a whole read checks a CRC
         return read_into(table, number, (), out)

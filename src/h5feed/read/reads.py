@@ -14,7 +14,6 @@ from .. import _core
 from ..errors import some
 from ..layout import dtypes
 from ..layout.selection import AxisSelection, Integers, PerSample, Selection, groups, of_samples
-from ..storage.fileset import explain_fault
 from . import derived, fallback, heap
 from .blocks import misfit, started
 from .read import Cast, Output, Read, decoding_cast
@@ -32,7 +31,7 @@ def explain(fault: _core.Fault) -> OSError:
             chunk, position = divmod(chunk, -(-extent // size))
             corner.append(position * size)
         place += f" (chunk at {tuple(corner[::-1])})"
-    return explain_fault(fault, place)
+    return table.files.explain(fault, int(table.file_numbers[array]), place)
 
 
 # Gives the dtype and the outputs of the read with this label, and this number of an output.
@@ -54,6 +53,8 @@ def _deferred(
         dtype, outputs = outputs_of(label, output)
     else:
         encoding = found.encoding(of_samples(rest["arrays"], 0))
+        if own.dtype == np.int64 and encoding.decoded_dtype.str[1:] == "u8":
+            own = own.view(np.uint64)  # an offset that is too large then shows as a negative one
         dtype, outputs = encoding.dtype, ((own, decoding_cast(encoding)),)
     axes = tuple(AxisSelection(**each) for each in selection)
     return Read(table=found, dtype=dtype, selection=axes, outputs=outputs, **rest)
@@ -63,7 +64,7 @@ class Reads:
     """Takes tickets to their end, and adds up what they cost. For h5py and NumPy, it counts the
     bytes that they gave."""
 
-    bytes_read = 0
+    bytes_read = direct_bytes = 0
     seconds = planning_seconds = 0.0
 
     def complete(
@@ -85,7 +86,8 @@ class Reads:
                 "chunk. Read less at a time, lower H5FEED_CACHE_BYTES, or run `h5feed repack` on a "
                 "larger machine."
             ) from None
-        size, seconds, planning = ticket.cost()
+        size, direct, seconds, planning = ticket.cost()
+        self.direct_bytes += direct
         self.bytes_read += size
         self.seconds += seconds
         self.planning_seconds += planning

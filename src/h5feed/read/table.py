@@ -19,9 +19,10 @@ from ..layout import advice
 from ..layout.file import File
 from ..layout.layout import RAGGED_RECIPES, ZIP_DEFLATE, Encoding, Layout, Recipe, Storage
 from ..layout.selection import Integers, PerSample, counting, distinct, groups
-from ..storage.fileset import FileSet
+from ..storage import limits
 from ..storage.fork import Lazy, lazy
 from ..storage.names import NamesBuilder
+from ..storage.store import Store
 from . import buffers
 
 # The columns of `Table._arrays`. The shape starts at _SHAPE, and is padded with zeros.
@@ -51,7 +52,7 @@ def bound_table(number: int) -> Table:
 
 @dataclass(frozen=True, eq=False)
 class Table(Lazy):
-    files: FileSet
+    files: Store
     keys: Sequence[str]  # each array's path in its file
     encodings: tuple[Encoding, ...]
     _arrays: NDArray[np.int64]  # a row for each array, which the properties below describe
@@ -256,6 +257,20 @@ class Table(Lazy):
         if self.sources and self.derived_encodings.any():
             yield from self.sources.stored_encodings()
 
+    def stored_bytes(self) -> float:
+        """Roughly what the arrays take in their files, where the core reads them."""
+        is_there = slice(None) if self.absent is None else ~self.absent
+        kinds, total = self.encoding_numbers[is_there], 0.0
+        for number, encoding in enumerate(self.encodings):
+            own = np.arange(len(self))[is_there][kinds == number]
+            if encoding.storage == Storage.CONTIGUOUS:
+                elements = self.shapes[own, : encoding.ndim].prod(axis=1, dtype=float).sum()
+                total += elements * (1 if encoding.bytewise else encoding.itemsize)
+            elif encoding.storage == Storage.CHUNKED:
+                rows = self.offsets[own].repeat(self.counts[own]) + counting(self.counts[own])
+                total += self.chunks[rows, 2].sum(dtype=float)
+        return total + (self.sources.stored_bytes() if self.sources else 0)
+
     @lazy
     def needs_python(self) -> bool:
         """Whether the core leaves any read of it to Python."""
@@ -305,6 +320,7 @@ class Table(Lazy):
             self.virtuals,
             self.sources.core if self.sources and (len(self.virtuals) or has_rows) else None,
             resident,
+            bool(limits.forced_direct()),
         )
 
     def _resident(self) -> bool:
@@ -331,13 +347,14 @@ class Table(Lazy):
             for each in self.encodings
         )
         size = math.prod(shape) * encoding.itemsize
+        simple = simple and not limits.forced_direct()
         if simple and not encoding.dtype.hasobject and 0 < size <= MOST_ROW_READER_BYTES:
             return _core.row_reader(self._bind(False), encoding.dtype, shape)
         return None
 
 
 class TableBuilder:
-    """Collects layouts. Builders that share `files`, a numbering, can share a `FileSet`."""
+    """Collects layouts. Builders that share `files`, a numbering, can share a `Store`."""
 
     def __init__(self, files: dict[File, int]) -> None:
         self._files = files
@@ -391,7 +408,7 @@ class TableBuilder:
             keys.add(key)
         return first
 
-    def build(self, files: FileSet, keys: Sequence[str]) -> Table:
+    def build(self, files: Store, keys: Sequence[str]) -> Table:
         heads = np.array(self._heads, np.int64).reshape(-1, _SHAPE)
         ndims = np.array([encoding.ndim for encoding in self._encodings], np.int64)
         most = int(ndims.max(initial=0))
@@ -405,7 +422,7 @@ class TableBuilder:
         return Table(files, keys, tuple(self._encodings), arrays, chunks, memory, virtuals, sources)
 
 
-def table_of(layout: Layout, key: str, shared: FileSet) -> Table:
+def table_of(layout: Layout, key: str, shared: Store) -> Table:
     """A table of one array. It uses the descriptor of `shared`, a set of one, where it can."""
     plain = layout.encoding.storage in (Storage.CONTIGUOUS, Storage.CHUNKED)
     if plain and layout.file == shared.first:
@@ -416,4 +433,4 @@ def table_of(layout: Layout, key: str, shared: FileSet) -> Table:
     numbers = {shared.first: 0}
     builder = TableBuilder(numbers)
     builder.add(layout)
-    return builder.build(shared if len(numbers) == 1 else FileSet.of(list(numbers)), (key,))
+    return builder.build(shared if len(numbers) == 1 else Store.of(list(numbers)), (key,))

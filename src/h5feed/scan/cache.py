@@ -33,10 +33,10 @@ from ..layout.decoding import Decoding
 from ..layout.file import File, absolute
 from ..layout.layout import Encoding, Recipe, Storage
 from ..read.table import Table
-from ..storage.fileset import FileSet
 from ..storage.handles import OPEN_FOR_WRITING
 from ..storage.names import Names
 from ..storage.staging import Staging
+from ..storage.store import Store
 from ..storage.waiting import map_requests
 from .patterns import Path
 from .query import FileIndex, IndexEntries, IndexQuery, Paths
@@ -100,7 +100,7 @@ def _change_time(file: File) -> int | None:
     return status.st_ctime_ns if is_same else None
 
 
-def _change_times(files: FileSet) -> list[int | None]:
+def _change_times(files: Store) -> list[int | None]:
     return map_requests(lambda number: _change_time(files[number]), range(len(files)))
 
 
@@ -166,7 +166,7 @@ def _decode(content: memoryview, fingerprint: str) -> FileIndex:
     take = iter(arrays).__next__
     firsts, identities = take(), take()
     entries = IndexEntries(Names(take(), take()), Names(take(), take()), firsts)
-    files = FileSet(Names(take(), take()), identities)
+    files = Store(Names(take(), take()), identities)
 
     def table(described: dict[str, Any], of_sources: bool = False) -> Table:
         names, encodings = Names(take(), take()), map(_encoding_from_json, described["encodings"])

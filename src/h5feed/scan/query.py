@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from ..errors import where
 from ..formats.source import join
 from ..read.table import Table
-from ..storage.fileset import FileSet
 from ..storage.names import Names
+from ..storage.store import Store
 
 EVERY_ARRAY = "*"
 
@@ -76,7 +76,7 @@ class Paths(Sequence[str]):
 
 class FileIndex(NamedTuple):
     entries: IndexEntries
-    files: FileSet  # every file that was consulted
+    files: Store  # every file that was consulted
     # For each field, its tables by name: one, unless it asks for every array. A table has an array
     # for each entry.
     tables: list[dict[str, Table]]

@@ -12,8 +12,8 @@ from ..errors import FormatError, is_interrupt, some
 from ..layout.file import File
 from ..layout.layout import Layout
 from ..read.table import Table, TableBuilder
-from ..storage.fileset import FileSet
 from ..storage.names import Names, NamesBuilder
+from ..storage.store import Store
 from .finder import MOST_LISTED, Absence, Finder, Finding, Opened
 from .processes import find_in_all
 from .progress import LateProgress
@@ -39,7 +39,7 @@ class _Collector:
             self._builders[name] = TableBuilder(self._files)
         self._builders[name].add(layout)
 
-    def build(self, entries: IndexEntries, files: FileSet) -> dict[str, Table]:
+    def build(self, entries: IndexEntries, files: Store) -> dict[str, Table]:
         only = self._only.build()
         if len(only) > 1 and len(set(only)) == 1:
             only = Names.of(only[:1])
@@ -97,7 +97,7 @@ class _Scan:
             raise self._missing()
         firsts = np.array(self._firsts, np.int64)
         entries = IndexEntries(Names.of(self._query.files[0]), self._keys.build(), firsts)
-        files = FileSet.of(list(self._files))
+        files = Store.of(list(self._files))
         return FileIndex(entries, files, [each.build(entries, files) for each in self._collectors])
 
 

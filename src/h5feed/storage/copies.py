@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from ..errors import damaged, where
 from ..layout.file import File
-from .fileset import open_for_reading
+from .opening import open_for_reading
 from .threads import on_threads
 
 SUBFOLDER = "h5feed-stage-1"  # the number is that of the format

@@ -22,9 +22,9 @@ from .. import _core
 from ..errors import damaged, is_interrupt, unreadable, where
 from ..layout.file import File
 from . import limits
-from .fileset import FileSet
 from .fork import PerProcess, import_late
 from .names import encode
+from .store import Store
 
 # What h5py raises when HDF5 fails.
 H5PY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
@@ -263,11 +263,11 @@ def _after_fork(inherited: _Handles | None) -> _Handles:
 _HANDLES = PerProcess(_after_fork)
 # The size and modification time with which each inode was last opened.
 _VERSIONS: PerProcess[dict[int, tuple[Any, ...]]] = PerProcess(lambda known: dict(known or {}))
-_OWNERS: weakref.WeakSet[FileSet] = weakref.WeakSet()
+_OWNERS: weakref.WeakSet[Store] = weakref.WeakSet()
 
 
 def handle_for(
-    files: FileSet, number: int, key: str | None, written: bool = False, copy: File | None = None
+    files: Store, number: int, key: str | None, written: bool = False, copy: File | None = None
 ) -> Handle:
     """With `copy`, it opens that staged copy of the file."""
     handles = _HANDLES.get()
@@ -285,7 +285,7 @@ def handle_for(
     return handle
 
 
-def forget(files: FileSet) -> None:
+def forget(files: Store) -> None:
     _release(id(files))
 
 
@@ -296,7 +296,7 @@ def _release(owner: int) -> None:
             handles.pop(name, None)
 
 
-def close(files: FileSet) -> None:
+def close(files: Store) -> None:
     """Lets go of the files' descriptors and locks. They reopen on demand."""
     forget(files)
     files.core.close()

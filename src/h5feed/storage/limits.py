@@ -99,12 +99,20 @@ def default_threads() -> int:
     return max(1, min(math.ceil(min(allowed, _cpu_quota())) // ranks, _MOST_THREADS))
 
 
-def may_map() -> bool:
-    """Reads H5FEED_MMAP."""
-    text = os.environ.get("H5FEED_MMAP", "").strip()
+def _switch(name: str, meaning: str) -> bool | None:
+    text = os.environ.get(name, "").strip()
     if text not in ("", "0", "1"):
-        raise ValueError(f"H5FEED_MMAP is {text!r}. Set it to 0, which turns mapping off, or to 1.")
-    return text != "0"
+        raise ValueError(f"{name} is {text!r}. Set it to 0, which turns {meaning} off, or to 1.")
+    return text == "1" if text else None
+
+
+def may_map() -> bool:
+    return _switch("H5FEED_MMAP", "mapping") is not False
+
+
+def forced_direct() -> bool | None:
+    """None unless the user has turned direct reads on or off."""
+    return _switch("H5FEED_DIRECT", "direct reads")
 
 
 @functools.cache
@@ -132,8 +140,9 @@ def without_helpers() -> Iterator[None]:
         _THIS_THREAD.reads_alone = before
 
 
-def available_memory() -> float:
-    """The bytes that could be allocated now, as far as the system will say."""
+def memory_for_caching() -> float:
+    """The bytes that the page cache could hold beside the programs that run now, such as other
+    ranks, within the limit of this process's control group."""
     bounds = [math.inf]
     words = _words(Path("/proc/meminfo"))
     if "MemAvailable:" in words:
@@ -149,6 +158,12 @@ def available_memory() -> float:
             held = ("total_rss", "total_shmem") if "total_rss" in words else ("anon", "shmem")
             used = sum(int(words[i + 1]) for i in range(0, len(words) - 1, 2) if words[i] in held)
             bounds.append(int(limit[0]) - used)
+    return max(min(bounds), 0)
+
+
+def available_memory() -> float:
+    """The bytes that could be allocated now, as far as the system will say."""
+    bounds = [memory_for_caching()]
     address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
     if address_space != resource.RLIM_INFINITY:
         pages = _words(Path("/proc/self/statm")) or ["0"]

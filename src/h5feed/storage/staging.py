@@ -11,6 +11,7 @@ import errno
 import functools
 import os
 import shutil
+import stat
 import threading
 import time
 import warnings
@@ -22,8 +23,8 @@ import numpy as np
 from ..errors import amount, where
 from ..layout.file import File, absolute, keeps_inodes
 from .copies import SUBFOLDER, Copy, own_files, size_of
-from .fileset import FileSet
 from .fork import PerProcess, generation
+from .store import Store
 from .threads import on_threads
 from .waiting import map_requests
 
@@ -44,7 +45,20 @@ def staging_folder(stage: Any) -> str:
     if os.path.lexists(folder := absolute(stage)) and not os.path.isdir(folder):
         message = f"{where(folder)} is not a folder. Give `stage` a folder on a fast local disk."
         raise NotADirectoryError(errno.ENOTDIR, message)
-    return os.path.join(folder, SUBFOLDER)
+    own = os.path.join(folder, SUBFOLDER)
+    is_closed = (
+        os.path.isdir(own) and os.stat(own).st_uid != os.getuid() and not os.access(own, os.W_OK)
+    )
+    return f"{own}-{os.getuid()}" if is_closed else own
+
+
+def _make_folder(folder: str) -> None:
+    """In a folder that every user may write to, as a node's scratch is, so may they to this one."""
+    os.makedirs(os.path.dirname(folder), exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(folder)
+        if os.stat(os.path.dirname(folder)).st_mode & stat.S_IWOTH:
+            os.chmod(folder, 0o1777)
 
 
 def _room(folder: str) -> int:
@@ -64,7 +78,7 @@ def _last_change(path: str) -> int:
 
 
 class Staging:
-    def __init__(self, files: FileSet, folder: str, first_job: Callable[[], Any] | None) -> None:
+    def __init__(self, files: Store, folder: str, first_job: Callable[[], Any] | None) -> None:
         """Takes up the copies that exist, and chooses which others to make. It writes nothing.
         `first_job` is done in the folder before any copying, if it can be."""
         self._files, self._folder, self._first_job = files, folder, first_job
@@ -124,7 +138,7 @@ class Staging:
         job, self._first_job = self._first_job, None
         with contextlib.suppress(OSError):  # the first copy will report it
             if waiting or job:
-                os.makedirs(self._folder, exist_ok=True)
+                _make_folder(self._folder)
             if job:
                 job()
         while waiting:

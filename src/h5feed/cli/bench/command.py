@@ -31,6 +31,12 @@ def _show(report: dict[str, Any], name: str) -> None:
             for each in report["results"]
         ),
     )
+    share = report["share_from_disk"]
+    say(
+        f"This measured the disk, which gave {share:.0%} of the bytes."
+        if share >= 0.01
+        else "This measured the page cache: hardly anything came from a local disk."
+    )
     say(f"Values were checked against {report['baseline']}.")
     for advice in report["advice"]:
         say(advice)

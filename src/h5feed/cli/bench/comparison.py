@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import resource
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -37,6 +38,10 @@ def write_demo(path: str) -> None:
     with h5py.File(path, "x") as file:
         file["x"] = random.integers(0, 256, (50_000, 3, 32, 32), np.uint8)
         file["y"] = random.integers(0, 10, 50_000)
+
+
+def _bytes_from_disk() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512
 
 
 def _field(plan: Plan, series: Series) -> Field:
@@ -132,12 +137,17 @@ def bench(
         loaders["h5feed.Loader", 0] = Loader(ds, batch_sampler=Shuffle(len(ds), size, False))
         loaders = {name: _Counted(loader, size) for name, loader in loaders.items()}
         runs: dict[Any, list[Any]] = {name: [] for name in loaders}
+        from_disk = delivered = 0
         for step, name in enumerate([*loaders] * (1 + _ROUNDS)):
             show(name[0], step / len(loaders) / (1 + _ROUNDS))
             if step < len(loaders):
                 _check(loaders[name], oracle, f"{where(path)}: {name[0]}")
             else:
+                before = _bytes_from_disk()
                 runs[name].append(run(loaders[name], _SECONDS))
+                if not name[1]:  # a worker's reads are counted only once it has ended
+                    from_disk += _bytes_from_disk() - before
+                    delivered += runs[name][-1].samples * row_bytes
 
     results: list[dict[str, Any]] = [
         {"reader": reader, "workers": workers, **summary(each)}
@@ -157,6 +167,7 @@ def bench(
         "row_bytes": row_bytes,
         "batch_size": size,
         "baseline": baseline,
+        "share_from_disk": min(from_disk / delivered, 1),
         "results": [{**each, "speedup": each["samples_per_second"] / best} for each in results],
         "advice": list(dict.fromkeys(filter(None, remedies))),
     }

@@ -18,9 +18,9 @@ _MOST_PERMUTED = 1 << 24
 class Shuffle:
     """A batch sampler that stops at a deadline, and later goes on through the same permutation."""
 
-    def __init__(self, length: int, batch_size: int, as_lists: bool = True) -> None:
+    def __init__(self, length: int, batch_size: int, as_lists: bool = True, seed: int = 0) -> None:
         self._length, self._size, self._as_lists = length, min(batch_size, length), as_lists
-        self._generator = torch.Generator().manual_seed(0)
+        self._generator = torch.Generator().manual_seed(seed)
         self.latest = self._left = np.empty(0, np.int64)
         self.deadline = math.inf
         self.most_samples = math.inf

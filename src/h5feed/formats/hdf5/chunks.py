@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from array import array
 from typing import Any
@@ -14,6 +15,7 @@ from ...layout.dtypes import HEAP_ELEMENT, same_values
 from ...layout.layout import Filters
 from ...storage.bit_fields import readable
 from ...storage.fork import lazy
+from ...storage.opening import read_at
 from ..codecs import load_codec
 from ..members import DecodeError, read_exactly
 
@@ -217,6 +219,8 @@ def fill_at(dataset: h5py.Dataset, position: list[int]) -> bytes:
 
 def _holds(descriptor: int, address: int, expected: bytes) -> bool:
     try:
-        return read_exactly(descriptor, address, len(expected)) == expected
+        return (
+            read_exactly(functools.partial(read_at, descriptor), address, len(expected)) == expected
+        )
     except DecodeError:
         return False

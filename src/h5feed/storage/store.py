@@ -1,4 +1,7 @@
-"""The numbered files of a dataset, and the descriptors through which this process reads them."""
+"""A store is the numbered files of a dataset. The rest of h5feed knows them by their numbers.
+
+It alone holds their paths and identities, reads their bytes, and knows how they are best read.
+"""
 
 from __future__ import annotations
 
@@ -11,40 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
-from ..errors import FormatError, changed, damaged, where
+from ..errors import FileChangedError, FormatError, changed, damaged, where
 from ..layout.file import File
 from . import limits
 from .fork import Lazy, lazy
 from .names import Names
 
 
-def explain_fault(fault: _core.Fault, place: str) -> OSError:
-    """The public error for a failure in the core."""
-    kind, detail, code = fault.args[:3]
-    if kind == 0:
-        return OSError(
-            code,
-            f"{place} cannot be read: {detail} failed with {os.strerror(code)!r}. "
-            "Check the disk or mount, the file's permissions, and `ulimit -n`.",
-        )
-    if kind == 4:
-        return FormatError(f"{place} {detail}")
-    if kind == 1:
-        return changed(place, detail)
-    return damaged(place, f"it is truncated, with {detail}" if kind == 2 else detail)
-
-
-def open_for_reading(path: str) -> int:
-    """It does not wait for a pipe, but it does for a file on which a file server holds a lease."""
-    try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    except BlockingIOError:
-        return os.open(path, os.O_RDONLY)
-    os.set_blocking(descriptor, True)  # or else Lustre's reads can fail with EAGAIN
-    return descriptor
-
-
-class FileSet(Lazy):
+class Store(Lazy):
     """Numbered files, with descriptors that belong to the calling process."""
 
     def __init__(self, paths: Names, identities: NDArray[np.int64]) -> None:
@@ -53,7 +30,7 @@ class FileSet(Lazy):
         self.copies: dict[int, File] = {}  # the staged ones, which are read in place of their files
 
     @classmethod
-    def of(cls, files: Sequence[File]) -> FileSet:
+    def of(cls, files: Sequence[File]) -> Store:
         identities = np.array([file[1:] for file in files], np.int64).reshape(-1, 3)
         return cls(Names.of(file.path for file in files), identities)
 
@@ -68,9 +45,9 @@ class FileSet(Lazy):
         return self[0]
 
     @lazy
-    def core(self) -> _core.Files:
+    def core(self) -> _core.Store:
         _core.allow_mapping(limits.may_map())
-        core = _core.Files([os.fsencode(path) for path in self.paths], self.identities)
+        core = _core.Store([os.fsencode(path) for path in self.paths], self.identities)
         for number, copy in list(self.copies.items()):
             core.redirect(number, os.fsencode(copy.path), *copy[1:])
         return core
@@ -82,12 +59,34 @@ class FileSet(Lazy):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "copies": self.copies.copy()}  # a thread may add to it
 
+    def explain(self, fault: _core.Fault, number: int, place: str) -> OSError:
+        """The public error for a failure in the core."""
+        kind, detail, code = fault.args[:3]
+        if kind == 0:
+            return OSError(
+                code,
+                f"{place} cannot be read: {detail} failed with {os.strerror(code)!r}. "
+                "Check the disk or mount, the file's permissions, and `ulimit -n`.",
+            )
+        if kind == 4:
+            return FormatError(f"{place} {detail}")
+        if kind == 5:
+            return FileChangedError(
+                f"{where(self.copies[number].path)}, the staged copy of {place}, changed while "
+                f"it was in use. "
+                "It will not be read again. Keep other programs out of the staging folder, "
+                "and go on or start again."
+            )
+        if kind == 1:
+            return changed(place, detail)
+        return damaged(place, f"it is truncated, with {detail}" if kind == 2 else detail)
+
     @contextlib.contextmanager
     def explaining(self, number: int, key: str | None = None) -> Iterator[None]:
         try:
             yield
         except _core.Fault as fault:
-            raise explain_fault(fault, where(self.paths[number], key)) from None
+            raise self.explain(fault, number, where(self.paths[number], key)) from None
 
     def hold(self, most: int = 8) -> None:
         """Opens the first few files now, so that they stay readable if they are replaced."""
@@ -95,17 +94,13 @@ class FileSet(Lazy):
             with self.explaining(number):
                 self.core.check(number)
 
-    @contextlib.contextmanager
-    def descriptor(self, number: int, key: str | None = None) -> Iterator[int]:
-        """Lends a descriptor. If the file has changed, that is raised in place of other errors."""
+    def read(self, number: int, key: str | None, offset: int, size: int) -> bytes:
+        """It is cut off at the end of the file, and raises if the file has changed."""
+        size = max(min(size, self.identities.item(number, 1) - offset), 0)
         with self.explaining(number, key):
-            descriptor = self.core.duplicate(number)
-        try:
-            yield descriptor
-        finally:
-            try:
-                copy = self.copies.get(number)
-                if copy is None or copy.difference(descriptor):
-                    self[number].check(descriptor, key)
-            finally:
-                os.close(descriptor)
+            return self.core.read(number, offset, size)
+
+    def is_on_local_disk(self) -> bool:
+        """Whether direct reads are a gain. It goes by the first file, or else by its staged
+        copy."""
+        return _core.is_on_local_disk(os.fsencode(self.copies.get(0, self.first).path))

@@ -1,4 +1,4 @@
-#include "store/files.h"
+#include "store/store.h"
 
 #include <sys/resource.h>
 
@@ -26,12 +26,13 @@ std::atomic<size_t> ceiling{kMaxOpen};
 size_t capacity() {
   rlimit limit;
   const rlim_t allowed = getrlimit(RLIMIT_NOFILE, &limit) == 0 ? limit.rlim_cur : 256;
-  return std::max(kMinOpen, size_t(std::min<rlim_t>(allowed / 4, ceiling.load())));
+  return std::max(kMinOpen,
+                  size_t(std::min<rlim_t>(allowed / (opens_twice() ? 8 : 4), ceiling.load())));
 }
 
 }  // namespace
 
-Files::Files(std::vector<std::string> paths, std::vector<Identity> identities)
+Store::Store(std::vector<std::string> paths, std::vector<Identity> identities)
     : paths_(std::move(paths)),
       identities_(std::move(identities)),
       id_(next_id++),
@@ -39,20 +40,20 @@ Files::Files(std::vector<std::string> paths, std::vector<Identity> identities)
   require(paths_.size() == identities_.size(), "each path needs one identity");
 }
 
-std::list<Files::Slot*>& Files::recent() {
+std::list<Store::Slot*>& Store::recent() {
   static auto* const slots = new std::list<Slot*>;
   return *slots;
 }
 
 // The caller closes `closing` after it has unlocked: close can block.
-void Files::evict(size_t keep, Closing& closing) {
+void Store::evict(size_t keep, Closing& closing) {
   while (recent().size() > keep) {
     closing.push_back(std::move(recent().back()->descriptor));
     recent().pop_back();
   }
 }
 
-bool Files::shrink() {
+bool Store::shrink() {
   Closing closing;
   Lock lock(fork_lock());
   if (recent().empty()) return false;
@@ -61,10 +62,11 @@ bool Files::shrink() {
   return true;
 }
 
-std::shared_ptr<Descriptor> Files::open(const std::string& path, const Identity& identity) {
+std::shared_ptr<OpenFile> Store::open(const std::string& path, const Identity& identity,
+                                      bool is_copy) {
   for (int attempt = 1;; ++attempt) {
     try {
-      return Descriptor::open(path, identity);
+      return Descriptor::open(path, identity, is_copy);
     } catch (const ReadError& error) {
       if ((error.code != EMFILE && error.code != ENFILE) || attempt == kOpenAttempts) throw;
       // With nothing cached, other threads may still be about to let go of theirs.
@@ -73,27 +75,27 @@ std::shared_ptr<Descriptor> Files::open(const std::string& path, const Identity&
   }
 }
 
-std::shared_ptr<Descriptor> Files::acquire(int64_t file) {
+std::shared_ptr<OpenFile> Store::acquire(int64_t file) {
   Slot& slot = slots_.at(size_t(file));
-  std::shared_ptr<Descriptor> inherited, fresh;
+  std::shared_ptr<OpenFile> inherited, fresh;
   std::shared_ptr<const Copy> copy;
   {
     Lock lock(fork_lock());
     if (slot.descriptor) {
       recent().splice(recent().begin(), recent(), slot.place);
-      if (!slot.descriptor->inherited()) return slot.descriptor;
+      if (!slot.descriptor->is_stale()) return slot.descriptor;
       inherited = slot.descriptor;
     }
     copy = slot.copy;
   }
   latency_.time(0, [&] {
     try {
-      if (inherited || copy)
-        fresh = inherited ? inherited->reopen() : open(copy->path, copy->identity);
+      if (inherited) fresh = inherited->reopen();
+      if (copy && !fresh) fresh = open(copy->path, copy->identity, true);
     } catch (const ReadError&) {
       if (!copy) throw;
     }
-    if (!fresh) fresh = open(paths_[size_t(file)], identities_[size_t(file)]);
+    if (!fresh) fresh = open(paths_[size_t(file)], identities_[size_t(file)], false);
   });
   const size_t keep = capacity();
   Closing closing;
@@ -106,21 +108,23 @@ std::shared_ptr<Descriptor> Files::acquire(int64_t file) {
   return fresh;
 }
 
-void Files::redirect(int64_t file, std::string path, const Identity& identity) {
+void Store::redirect(int64_t file, std::string path, const Identity& identity) {
   Slot& slot = slots_.at(size_t(file));
   require(identity.size == size(file), "a copy has the size of its file");
   auto copy = std::make_shared<const Copy>(Copy{std::move(path), identity});
-  std::shared_ptr<Descriptor> closing;
+  std::shared_ptr<OpenFile> closing;
   Lock lock(fork_lock());
   slot.copy = std::move(copy);
   if ((closing = std::move(slot.descriptor))) recent().erase(slot.place);
 }
 
-size_t Files::depth(const Warmth& warmth) const {
+size_t Store::depth(const Warmth& warmth) const {
   return std::min(std::max(warmth.latency.depth(), latency_.depth()), capacity() / 2);
 }
 
-void Files::close() {
+size_t Store::most_open() { return std::max<size_t>(capacity() / 16, 1); }
+
+void Store::close() {
   Closing closing;
   Lock lock(fork_lock());
   for (Slot& slot : slots_) {

@@ -1,4 +1,5 @@
-// A numbered set of files. All sets in a process share one bounded cache of descriptors.
+// A store is a numbered set of files. It alone knows their paths, their identities and their back
+// ends. All stores in a process share one bounded cache of open files.
 #pragma once
 
 #include <list>
@@ -10,16 +11,16 @@
 
 namespace h5feed {
 
-class Files {
+class Store {
  public:
-  Files(std::vector<std::string> paths, std::vector<Identity> identities);
-  Files(const Files&) = delete;
-  Files& operator=(const Files&) = delete;
-  ~Files() { close(); }
+  Store(std::vector<std::string> paths, std::vector<Identity> identities);
+  Store(const Store&) = delete;
+  Store& operator=(const Store&) = delete;
+  ~Store() { close(); }
 
   // This process's descriptor for a file. It stays open while the caller holds it, whatever
   // `close` or the cache does meanwhile.
-  std::shared_ptr<Descriptor> acquire(int64_t file);
+  std::shared_ptr<OpenFile> acquire(int64_t file);
 
   // From now on, reads of a file go to this copy of it, for as long as that can be opened.
   void redirect(int64_t file, std::string path, const Identity& identity);
@@ -30,9 +31,11 @@ class Files {
   // How many files to work on at a time if they are slow.
   size_t depth(const Warmth& warmth) const;
 
-  // Throws `changed` if the file of one of its descriptors has changed.
-  void check(const Descriptor& descriptor) {
-    latency_.time(0, [&] { descriptor.check(); });
+  // How many files one thread may hold open.
+  static size_t most_open();
+  // Throws `changed` if one of its files has changed.
+  void check(const OpenFile& file) {
+    latency_.time(0, [&] { file.check(); });
   }
 
   // Releases the descriptors. They reopen on demand.
@@ -54,14 +57,14 @@ class Files {
   };
   struct Slot {
     std::shared_ptr<const Copy> copy;
-    std::shared_ptr<Descriptor> descriptor;
+    std::shared_ptr<OpenFile> descriptor;
     std::list<Slot*>::iterator place;
   };
-  using Closing = std::vector<std::shared_ptr<Descriptor>>;
+  using Closing = std::vector<std::shared_ptr<OpenFile>>;
 
   static std::list<Slot*>& recent();
   static void evict(size_t keep, Closing& closing);
-  std::shared_ptr<Descriptor> open(const std::string& path, const Identity& identity);
+  std::shared_ptr<OpenFile> open(const std::string& path, const Identity& identity, bool is_copy);
 
   const std::vector<std::string> paths_;
   const std::vector<Identity> identities_;
