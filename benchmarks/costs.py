@@ -23,6 +23,7 @@ import workloads
 from comparison import in_child, kilobytes, load_pages
 from conventions import attributes
 from h5feed.cli.bench import timing
+from parts import parts
 from pipelines import pipelines
 from training_thread import concatenation, training_thread
 
@@ -244,6 +245,6 @@ COSTS = {
     for each in (
         *(single_row, short_slice, small_array, mesh, new_key),
         *(indexing, attributes, memory, training, overlap, mixing),
-        *(statistics_pass, pipelines, training_thread, concatenation),
+        *(statistics_pass, pipelines, training_thread, concatenation, parts),
     )
 }

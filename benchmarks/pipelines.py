@@ -25,8 +25,8 @@ from h5feed.transforms import CenterCrop, Normalize, Permute, RandomCrop, Random
 
 class Job(NamedTuple):
     write: Callable[[Path], None]
-    # It takes the folder, and the transforms of the input. A sample is input, target and index.
-    dataset: Callable[[Path, list[Any]], Any]
+    # It takes the transforms of the input. A sample is input, target and index.
+    fields: Callable[[list[Any]], Any]
     key: Any  # what the statistics are of
     by: str
     batch_size: int
@@ -34,6 +34,7 @@ class Job(NamedTuple):
     read: Callable[[Any, Any], tuple[np.ndarray, np.ndarray]]
     crop: tuple[int, ...] = ()
     channels_last: bool = False
+    dataset: Callable[[Path, Any], Any] = RowDataset
 
 
 def _write_demos(folder: Path) -> None:
@@ -43,10 +44,9 @@ def _write_demos(folder: Path) -> None:
             file[f"data/demo_{i}/actions"] = files.noise((120 + i, 7), "f8", i)
 
 
-def _demos(folder: Path, steps: list[Any]) -> Any:
+def _demos(steps: list[Any]) -> Any:
     actions = Field("actions", window=range(10), pad="edge", dtype="f4")
-    fields = Field("obs/image", transform=steps), actions, Origin("index")
-    return RowDataset(folder, fields, groups="data/demo_*")
+    return Field("obs/image", transform=steps), actions, Origin("index")
 
 
 def _read_demo(group: Any, row: int) -> Any:
@@ -61,8 +61,8 @@ def _write_knees(folder: Path) -> None:
             file["reconstruction"] = files.noise((30, 320, 320), "f4", i)
 
 
-def _knees(folder: Path, steps: list[Any]) -> Any:
-    return RowDataset(folder, (Field("reconstruction", transform=steps), "kspace", Origin("index")))
+def _knees(steps: list[Any]) -> Any:
+    return Field("reconstruction", transform=steps), "kspace", Origin("index")
 
 
 def _write_scans(folder: Path) -> None:
@@ -72,10 +72,9 @@ def _write_scans(folder: Path) -> None:
                 file[key] = files.noise((160, 192 + 16 * (i % 3), 192), dtype, i)
 
 
-def _scans(folder: Path, steps: list[Any]) -> Any:
+def _scans(steps: list[Any]) -> Any:
     flips = [step for step in steps if isinstance(step, RandomFlip)]
-    fields = Field("image", transform=steps), Field("label", transform=flips), Origin("index")
-    return PatchDataset(folder, fields, (64, 64, 64), stride=32)
+    return Field("image", transform=steps), Field("label", transform=flips), Origin("index")
 
 
 def _read_patch(group: Any, corner: tuple[int, ...]) -> Any:
@@ -90,9 +89,8 @@ def _write_years(folder: Path) -> None:
             t.attrs.update(scale_factor=np.float32(0.1 + year), add_offset=np.float32(270))
 
 
-def _years(folder: Path, steps: list[Any]) -> Any:
-    fields = Field("t", transform=steps), Field("t", shift=1), Origin("index")
-    return RowDataset(folder, fields, decode=True)
+def _years(steps: list[Any]) -> Any:
+    return Field("t", transform=steps), Field("t", shift=1), Origin("index")
 
 
 def _read_days(group: Any, row: int) -> Any:
@@ -112,17 +110,17 @@ def _write_jets(folder: Path) -> None:
         file["flavour"] = files.noise((40_000,), "i8", 0)
 
 
-def _jets(folder: Path, steps: list[Any]) -> Any:
+def _jets(steps: list[Any]) -> Any:
     tracks = Field("tracks", columns=COLUMNS, transform=steps)
-    return RowDataset(folder, (tracks, "flavour", Origin("index")))
+    return tracks, "flavour", Origin("index")
 
 
 def _read_jet(group: Any, row: int) -> Any:
     return group["tracks"][row].view("f4").reshape(40, 20)[:, ::2], group["flavour"][row]
 
 
-def _cells(folder: Path, steps: list[Any]) -> Any:
-    return RowDataset(folder, (Field("X", transform=steps), "obs/y", Origin("index")))
+def _cells(steps: list[Any]) -> Any:
+    return Field("X", transform=steps), "obs/y", Origin("index")
 
 
 def _read_cell(group: Any, row: int) -> Any:
@@ -132,7 +130,17 @@ def _read_cell(group: Any, row: int) -> Any:
 
 
 JOBS = {
-    "robomimic": Job(_write_demos, _demos, "obs/image", "group", 64, _read_demo, (76, 76), True),
+    "robomimic": Job(
+        _write_demos,
+        _demos,
+        "obs/image",
+        "group",
+        64,
+        _read_demo,
+        (76, 76),
+        True,
+        partial(RowDataset, groups="data/demo_*"),
+    ),
     "fastMRI": Job(
         _write_knees,
         _knees,
@@ -142,7 +150,15 @@ JOBS = {
         lambda group, row: (group["reconstruction"][row], group["kspace"][row]),
         (256, 256),
     ),
-    "patches": Job(_write_scans, _scans, "image", "file", 8, _read_patch),
+    "patches": Job(
+        _write_scans,
+        _scans,
+        "image",
+        "file",
+        8,
+        _read_patch,
+        dataset=partial(PatchDataset, size=(64, 64, 64), stride=32),
+    ),
     "ERA5": Job(_write_years, _years, "t", "file", 16, _read_days),
     "jets": Job(_write_jets, _jets, Field("tracks", columns=COLUMNS), "sample", 512, _read_jet),
     "h5ad": Job(
@@ -218,14 +234,15 @@ def _learn(training: Any, validation: Any, count: int, out: Path) -> None:
 
 
 def _through_h5feed(job: Job, folder: Path, out: Path) -> float:
-    with job.dataset(folder, []) as plain:
-        stats = plain.statistics(job.key)
+    plain = job.dataset(folder, job.fields([]))
+    training, validation = plain.split([0.8, 0.2], by=job.by)
+    stats = training.statistics(job.key)
     first = [Permute(2, 0, 1)] * job.channels_last
     flips = [RandomFlip(-2)] * (job.key != "X")
     random, centre = ([kind(job.crop)] if job.crop else [] for kind in (RandomCrop, CenterCrop))
     last = [Normalize(stats.mean, stats.std)]
-    training = job.dataset(folder, first + random + flips + last).split([0.8, 0.2], by=job.by)[0]
-    validation = job.dataset(folder, first + centre + last).split([0.8, 0.2], by=job.by)[1]
+    training = training.with_fields(job.fields(first + random + flips + last))
+    validation = validation.with_fields(job.fields(first + centre + last))
     _learn(
         Loader(training, job.batch_size, True), Loader(validation, job.batch_size), len(plain), out
     )
@@ -239,7 +256,9 @@ def _sums(samples: list[Tensor]) -> Tensor:
 
 def _through_h5py(job: Job, places: Any, parts: Any, out: Path, workers: int) -> float:
     load = partial(DataLoader, batch_size=job.batch_size, num_workers=workers)
-    count, total, squares = sum(load(ByHand(job, places, None, False), collate_fn=_sums)).tolist()
+    count, total, squares = sum(
+        load(Subset(ByHand(job, places, None, False), parts[0]), collate_fn=_sums)
+    ).tolist()
     moments = total / count, (squares / count - (total / count) ** 2) ** 0.5
     training, validation = (
         load(Subset(ByHand(job, places, moments, random), part), shuffle=random)
@@ -260,7 +279,7 @@ def pipelines(root: Path) -> dict[str, dict[str, float]]:
     results, out = {}, root / "predictions.h5"
     for name, job in JOBS.items():
         folder = files.once(root / f"job-{name}", partial(_write, job))
-        plain = job.dataset(folder, [])
+        plain = job.dataset(folder, job.fields([]))
         parts = [part.indices.tolist() for part in plain.split([0.8, 0.2], by=job.by)]
         by_hand = partial(_through_h5py, job, plain.locate(slice(None)), parts, out)
         runs = [

@@ -455,7 +455,7 @@ Grid make_grid(py::handle given, Owners& owners) {
   const auto array = [&](const char* name) { return borrow(given.attr(name), owners); };
   const Grid grid{NUMBER(given, "length"), NUMBER(given, "entries"), NUMBERS(given, "strides"),
                   array("offsets"),        array("counts"),          array("firsts"),
-                  array("lasts"),          array("listed")};
+                  array("lasts"), array("listed"), array("episodes")};
   grid.validate();
   return grid;
 }
@@ -554,7 +554,7 @@ struct BoundProgram : Program {
     if (const py::object ragged = given.attr("ragged"); !ragged.is_none())
       plan.ragged = &table_of(ragged, owners);
     plan.variant_of = borrow<int32_t>(given.attr("variant_of"), owners);
-    plan.direct = FLAG(given, "direct");
+    plan.direct = FLAG(given, "direct"), plan.pads_episodes = FLAG(given, "pads_episodes");
     plan.starts = borrow(given.attr("starts"), owners);
     const Numbers outputs = NUMBERS(given, "outputs");
     for (const py::handle each : given.attr("variants")) {

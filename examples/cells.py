@@ -34,22 +34,23 @@ def log_counts(batch: list[torch.Tensor]) -> list[torch.Tensor]:
 def main() -> None:
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
-        *training, held_out = paths = [Path(folder, f"donor_{i}.h5ad") for i in range(4)]
-        for path in paths:
-            write_donor(path, 500)
+        for number in range(4):
+            write_donor(Path(folder, f"donor_{number}.h5ad"), 500)
 
         # Each row is made dense as it is read. Only the first 1,000 genes are kept.
-        fields = Field("X", select=np.s_[:1000], dtype="f4"), "obs/cell_type"
-        ds = RowDataset(training, fields)
+        ds = RowDataset(folder, (Field("X", select=np.s_[:1000], dtype="f4"), "obs/cell_type"))
+        training, held_out = ds.split([0.75, 0.25], by="file")
         model = nn.Linear(1000, len(TYPES))
         optimizer = torch.optim.Adam(model.parameters(), 0.01)
         for _ in range(3):
-            for x, types in Loader(ds, batch_size=128, shuffle=True, batch_transform=log_counts):
+            for x, types in Loader(
+                training, batch_size=128, shuffle=True, batch_transform=log_counts
+            ):
                 optimizer.zero_grad()
                 nn.functional.cross_entropy(model(x), types).backward()
                 optimizer.step()
 
-        x, types = log_counts(RowDataset(held_out, fields)[:])
+        x, types = log_counts(held_out[:])
     print(f"Accuracy on another donor: {(model(x).argmax(1) == types).float().mean():.3f}")
 
 

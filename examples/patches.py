@@ -5,6 +5,7 @@ The scans are made up: each is noise with a bright ball in it, and they differ i
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 
 from h5feed import Field, Loader, Origin, PatchDataset
-from h5feed.transforms import RandomFlip
+from h5feed.transforms import Normalize, RandomFlip
 
 SIZE = (12, 12, 12)
 rng = np.random.default_rng(0)
@@ -27,31 +28,29 @@ def write_scan(path: Path) -> None:
         file["label"] = label.astype("u1")
 
 
-def choose_centers(path: Path) -> np.ndarray:
-    """Half of the patches are centred on the ball, although it fills a twentieth of the scan."""
-    with h5py.File(path) as file:
-        label = file["label"][:]
-    return np.concatenate([rng.choice(np.argwhere(label == value), 24) for value in (0, 1)])
-
-
-def train(paths: list[Path]) -> nn.Module:
-    flip = RandomFlip()  # one object in both fields, so that they are flipped together
-    fields = Field("image", transform=flip), Field("label", dtype="i8", transform=flip)
-    ds = PatchDataset(paths, fields, SIZE, centers=[choose_centers(path) for path in paths])
+def train(part: Any) -> tuple[nn.Module, Normalize]:
+    stats, flip = part.statistics("image"), RandomFlip()
+    normalize = Normalize(stats.mean, stats.std)
+    # One flip object is in both fields, so that they are flipped together.
+    ds = part.with_fields(
+        (Field("image", transform=[flip, normalize]), Field("label", dtype="i8", transform=flip))
+    )
     model = nn.Sequential(nn.Conv3d(1, 4, 3, padding=1), nn.ReLU(), nn.Conv3d(4, 2, 1))
     optimizer = torch.optim.Adam(model.parameters(), 0.03)
-    for _ in range(4):
+    for _ in range(6):
         for images, labels in Loader(ds, batch_size=8, shuffle=True):
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(images), labels).backward()
             optimizer.step()
-    return model
+    return model, normalize
 
 
 @torch.no_grad()
-def predict(model: nn.Module, path: Path, shape: tuple[int, ...]) -> torch.Tensor:
+def predict(
+    model: nn.Module, normalize: Normalize, part: Any, shape: tuple[int, ...]
+) -> torch.Tensor:
     """Adds up the scores of overlapping patches, each at its own corner."""
-    ds = PatchDataset(path, ("image", Origin("corner")), SIZE, stride=8)
+    ds = part.with_fields((Field("image", transform=normalize), Origin("corner")))
     scores = torch.zeros(2, *shape)
     for images, corners in Loader(ds, batch_size=8):
         for patch, (z, y, x) in zip(model(images).softmax(1), corners.tolist(), strict=True):
@@ -62,12 +61,13 @@ def predict(model: nn.Module, path: Path, shape: tuple[int, ...]) -> torch.Tenso
 def main() -> None:
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
-        *training, held_out = paths = [Path(folder, f"scan_{i}.h5") for i in range(4)]
-        for path in paths:
-            write_scan(path)
-        with h5py.File(held_out) as file:
+        for number in range(4):
+            write_scan(Path(folder, f"scan_{number}.h5"))
+        ds = PatchDataset(folder, ("image", "label"), SIZE, stride=8)
+        training, held_out = ds.split([0.75, 0.25], by="file")
+        with h5py.File(held_out.locate(0)[0]) as file:
             truth = torch.from_numpy(file["label"][:]).bool()
-        predicted = predict(train(training), held_out, truth.shape)
+        predicted = predict(*train(training), held_out, truth.shape)
     print(f"Dice score: {2 * (predicted & truth).sum() / (predicted.sum() + truth.sum()):.3f}")
 
 

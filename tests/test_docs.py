@@ -30,10 +30,18 @@ def code_in(page):
 @pytest.fixture
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    pair = {"x": numbers((100, 3, 4, 4)), "y": np.arange(100)}
+    pair = {"x": numbers((100, 3, 4, 4)), "y": np.arange(100, dtype="u1")}
+    Path("quality.csv").write_text("file,row,is_good\n1.h5,3,True\n2.h5,4,False\n2.h5,7,True\n")
     contents = {
         **dict.fromkeys(["train.h5", "train/1.h5", "train/2.h5", "slow.h5", "x.h5"], pair),
         "photos.h5": {"image": numbers((9, 40, 40, 3), "u1"), "mask": numbers((9, 40, 40), "u1")},
+        "flat.h5": {
+            "observations": numbers((20, 2)),
+            "actions": numbers(20),
+            "terminals": np.arange(20) == 7,
+            "timeouts": np.arange(20) == 13,
+        },
+        "sensor.h5": {"time": [0, 1, 2, 3, 7, 8, 9], "value": numbers(7)},
         "y.h5": {"y": numbers((100, 1, 1, 1))},
         "jets.h5": {"tracks": numbers((5, 8), [("pt", "f4"), ("eta", "f2")])},
         "knee/1.h5": {"kspace": numbers((4, 6), "c8"), "mask": numbers(6)},
@@ -63,7 +71,9 @@ def files(tmp_path, monkeypatch):
         file["time"].attrs["units"] = "days since 2020-01-01"
     matrix = scipy.sparse.csr_matrix(numbers((3, 50)))
     scipy.sparse.save_npz("matrix.npz", matrix)
-    anndata.AnnData(matrix, {"cell_type": list("BTB")}).write_h5ad("cells.h5ad")
+    anndata.AnnData(
+        matrix, {"cell_type": list("BTB")}, {"var_names": ["CD3E", "NKG7", *map(str, range(48))]}
+    ).write_h5ad("cells.h5ad")
     hdf5storage.savemat("boxes.mat", {"boxes": [numbers((2, 4)), numbers((1, 4))]})
     np.savez("clips.npz", *(numbers((n, 3)) for n in range(2, 8)))
 

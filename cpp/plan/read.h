@@ -9,7 +9,7 @@ namespace h5feed {
 
 // Which columns of a sparse matrix to read, and in which order.
 struct ColumnChoice {
-  // Takes the stored column for each place, with none twice.
+  // Takes the stored column for each place, with none twice. A place with -1 stays zero.
   explicit ColumnChoice(View<int64_t> chosen);
 
   std::vector<int32_t> places;  // for each stored column, or -1; the last is for all further ones

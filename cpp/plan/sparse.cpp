@@ -192,7 +192,7 @@ ColumnChoice::ColumnChoice(View<int64_t> chosen) : places{-1}, count(chosen.size
   require(count < INT32_MAX, "too many columns");
   for (int64_t place = 0; place < count; ++place) {
     const int64_t column = chosen[place];
-    require(column >= 0, "a column is negative");
+    if (column < 0) continue;
     if (size_t(column) + 1 >= places.size()) places.resize(size_t(column) + 2, -1);
     require(std::exchange(places[size_t(column)], int32_t(place)) < 0, "a column is chosen twice");
   }

@@ -4,7 +4,7 @@
 
 namespace h5feed {
 Samples Samples::take(const Numbers& samples) const {
-  Samples some{int64_t(samples.size()), entries.take(samples), {}};
+  Samples some{int64_t(samples.size()), entries.take(samples), {}, lows.take(samples), highs.take(samples)};
   for (const PerSample& axis : positions) some.positions.push_back(axis.take(samples));
   return some;
 }
@@ -12,11 +12,11 @@ Samples Samples::take(const Numbers& samples) const {
 void Grid::validate() const {
   const auto rank = int64_t(strides.size());
   if (rank == 0) return require(length == entries, "each entry is one item");
-  require(offsets.size == entries + 1 && offsets[0] == 0 && offsets[entries] == length,
+  require(offsets.size == pieces() + 1 && offsets[0] == 0 && offsets[pieces()] == length,
           "the offsets do not cover the samples");
   if (listed.size) return require(listed.size == times(rank, length), "positions are missing");
   for (const View<int64_t>& each : {counts, firsts, lasts}) {
-    require(each.size == times(entries, rank) || each.size == 0, "an entry has no row");
+    require(each.size == times(pieces(), rank) || each.size == 0, "an entry has no row");
   }
   require(counts.size || length == 0, "the counts are missing");
 }
@@ -30,11 +30,11 @@ Samples Grid::samples(Numbers numbers) const {
 
   Samples result{count, 0, std::vector<PerSample>(size_t(rank))};
   const auto number = [&](int64_t sample) -> int64_t& { return numbers[size_t(sample)]; };
-  if (entries > 1) {
+  if (pieces() > 1) {
     result.entries = PerSample::of(
-        count, [&](int64_t i) { return last_reached(offsets.data, entries, number(i)); });
+        count, [&](int64_t i) { return last_reached(offsets.data, pieces(), number(i)); });
   }
-  for (int64_t i = 0; i < count && entries > 1 && !listed.size; ++i)
+  for (int64_t i = 0; i < count && pieces() > 1 && !listed.size; ++i)
     number(i) -= offsets[result.entries[i]];
   for (int64_t axis = rank; axis-- > 0;) {
     result.positions[size_t(axis)] = PerSample::of(count, [&](int64_t i) {
@@ -49,6 +49,12 @@ Samples Grid::samples(Numbers numbers) const {
       return lasts.size ? std::min(position, lasts[at]) : position;
     });
   }
+  if (!episodes.size) return result;
+  const auto column = [&](int64_t nth) {
+    return PerSample::combine([&](int64_t piece) { return episodes[3 * piece + nth]; }, result.entries);
+  };
+  result.lows = column(1), result.highs = column(2), result.entries = column(0);
+  for (int64_t i = 0; i < count; ++i) require(uint64_t(result.entries[i]) < uint64_t(entries), "no such entry");
   return result;
 }
 

@@ -19,6 +19,7 @@ struct Samples {
   int64_t count = 0;
   PerSample entries;
   std::vector<PerSample> positions;  // for each sample axis
+  PerSample lows{}, highs{};         // the rows of each one's episode, if there are episodes
 
   Samples take(const Numbers& samples) const;
 };
@@ -27,7 +28,10 @@ struct Samples {
 struct Grid {
   int64_t length = 0, entries = 0;
   Numbers strides;
-  View<int64_t> offsets, counts, firsts, lasts, listed;
+  View<int64_t> offsets, counts, firsts, lasts, listed, episodes;
+
+  // The grids that it is made of: one for each entry, or for each piece of an episode.
+  int64_t pieces() const { return episodes.size ? episodes.size / 3 : entries; }
 
   // Throws unless the arrays have the sizes that the numbers above call for.
   void validate() const;

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "program/across.h"
+#include "program/episodes.h"
 #include "runtime/error.h"
 
 namespace h5feed {
@@ -128,7 +129,7 @@ void Batch::select(Plan& plan, size_t field) {
     read.direct = group.plan->direct;
     read.selection.reserve(group.variant->axes.size());
     for (const auto& [selection, follows] : group.variant->axes) {
-      if (group.plan->starts.size) group.origins.push_back(int64_t(read.selection.size()));
+      if (group.plan->is_divided()) group.origins.push_back(int64_t(read.selection.size()));
       AxisSelection& axis = read.selection.emplace_back(selection);
       if (follows >= 0 && group.plan->ragged) {
         axis.start = PerSample(group.runs.starts), axis.length = PerSample(group.runs.lengths);
@@ -222,7 +223,7 @@ void Batch::place(size_t field) {
       }
     }
     if (is_even && std::next(first) == stop &&
-        !first->plan->starts.size) {  // the reads go end to end
+        !first->plan->is_divided()) {  // the reads go end to end
       piece.size = times(first->read.count, first->size()[0]);
       continue;
     }
@@ -322,7 +323,7 @@ void Batch::add_reads(Plan& plan, size_t field, Group& group) {
     plan.add(std::move(read));
   };
   const FieldPlan& its_plan = *group.plan;
-  if (!its_plan.starts.size) return add(std::move(group.read), own);
+  if (!its_plan.is_divided()) return add(std::move(group.read), own);
 
   const auto follows_last = [&](int64_t origin) {
     return origin >= 0 &&
@@ -332,18 +333,26 @@ void Batch::add_reads(Plan& plan, size_t field, Group& group) {
   const auto rows =
       size_t(std::find_if(origins.begin(), origins.end(), follows_last) - origins.begin());
   const int64_t size = group.size()[0];
-  for (const Read& pieces : split_at_entries(std::move(group.read), rows, its_plan.starts, size)) {
+  const auto add_pieces = [&](const Read& pieces) {
     for (const auto& [number, some] : groups(variants_of(its_plan, pieces.arrays), pieces.count)) {
       if (some.empty()) continue;
       // Its arrays may have the same axes in another order.
       const Variant& variant = its_plan.variants.at(size_t(number));
       Read read = pieces.take(some);
       for (size_t i = 0; i < origins.size(); ++i) {
-        if (origins[i] >= 0)
-          read.selection[i].axes = variant.axes.at(size_t(origins[i])).selection.axes;
+        if (origins[i] >= 0) read.selection[i].axes = variant.axes.at(size_t(origins[i])).selection.axes;
       }
       add(std::move(read), variant);
     }
+  };
+  std::vector<Read> reads{std::move(group.read)};
+  if (its_plan.pads_episodes) reads = keep_within(std::move(reads[0]), rows, group.samples.lows, group.samples.highs);
+  for (Read& read : reads) {
+    if (!its_plan.starts.size) {
+      add(std::move(read), own);
+      continue;
+    }
+    for (const Read& pieces : split_at_entries(std::move(read), rows, its_plan.starts, size)) add_pieces(pieces);
   }
 }
 

@@ -39,9 +39,13 @@ struct FieldPlan {
   const Table* table = nullptr;
   const Table* ragged = nullptr;  // if it is set, its rows are runs of `table`'s arrays
   bool direct = false;            // as in `Access`
+  bool pads_episodes = false;     // whether a sample can reach outside its episode
   std::vector<Variant> variants;
   View<int32_t> variant_of;  // for each entry, with -1 where it has no array; empty for the first
   View<int64_t> starts;      // if a sample can reach into the next entry, as in `split_at_entries`
+
+  // Whether some samples of a batch may be read apart from the others.
+  bool is_divided() const { return starts.size || pads_episodes; }
 };
 
 // The samples of a batch that share the buffers of one field, in which they lie end to end.

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from .arrays.array import Array
     from .arrays.group import Group, open
     from .dataset.datasets import ItemDataset, PatchDataset, RowDataset
-    from .fields.options import Attr, Field, Mask, Origin
+    from .fields.options import Attr, Column, Field, Mask, Origin
     from .loader.loader import Loader
     from .loader.order.sampler import BlockShuffleSampler
 
@@ -18,6 +18,7 @@ __all__ = [
     "Array",
     "Attr",
     "BlockShuffleSampler",
+    "Column",
     "FallbackWarning",
     "Field",
     "FileChangedError",
@@ -38,7 +39,7 @@ _MODULES = {
     ".arrays.array": ("Array",),
     ".arrays.group": ("Group", "open"),
     ".dataset.datasets": ("ItemDataset", "PatchDataset", "RowDataset"),
-    ".fields.options": ("Attr", "Field", "Mask", "Origin"),
+    ".fields.options": ("Attr", "Column", "Field", "Mask", "Origin"),
     ".loader.loader": ("Loader",),
     ".loader.order.sampler": ("BlockShuffleSampler",),
 }

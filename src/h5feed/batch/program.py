@@ -36,7 +36,7 @@ class DatasetPlan(Lazy):
     fields: Sequence[FieldPlan]
     place: str  # the files, for a message
     draws: int = 0  # the random numbers that a sample needs
-    staging: Staging | None = None
+    stagings: tuple[Staging, ...] = ()
     numpy: bool = False  # whether samples hold arrays, and not tensors
 
     @lazy
@@ -63,6 +63,7 @@ class _BoundPlan(NamedTuple):
     variant_of: NDArray[np.int32] | None
     starts: Integers | None
     direct: bool
+    pads_episodes: bool
 
 
 class JoinedField:
@@ -115,7 +116,7 @@ class Program(Lazy):
         """The other arguments say which of the samples are read, as in `choose_direct`."""
         self.plans, self._touched = plans, (share, scattered)
         self.firsts = np.cumsum([0, *(plan.index.length for plan in plans)])
-        self.stagings = list(dict.fromkeys(plan.staging for plan in plans if plan.staging))
+        self.stagings = list(dict.fromkeys(each for plan in plans for each in plan.stagings))
         self.readings = [reading for plan in plans for reading in plan.readings]
         self.numpy = any(plan.numpy for plan in plans)
         self.draws = max(plan.draws for plan in plans)
@@ -187,6 +188,7 @@ class Program(Lazy):
                 reading.variant_of,
                 reading.footprint.starts,
                 reading in self.direct,
+                reading.footprint.pads_episodes,
             )
 
         fields = [

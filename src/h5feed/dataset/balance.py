@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 
 import numpy as np
+from numpy.random import RandomState
 from numpy.typing import NDArray
 
 from ..layout.selection import Integers
@@ -87,3 +88,44 @@ def deal(sizes: Integers, shares: Shares) -> Integers:
         better = _best(sizes, targets) if is_small else _improved(sizes, targets)
         parts = better if _miss(sizes, better, targets) < miss - 1e-6 else parts
     return wanted[parts]
+
+
+def deal_samples(classes: Integers, shares: Shares, random: RandomState) -> Integers:
+    """Each sample's part. Every class is divided in the shares, to within one sample."""
+    order = random.permutation(len(classes))
+    order = order[classes[order].argsort(kind="stable")]
+    exact = np.outer(sizes := np.bincount(classes), shares)
+    counts = np.floor(exact + 1e-9).astype(np.int64)
+    owed = np.zeros(len(shares))
+    # The samples that are left over go to the parts that rounding has cost most so far.
+    for number in random.permutation(np.flatnonzero(sizes > counts.sum(axis=1))).tolist():
+        owed += (rest := exact[number] - counts[number])
+        lucky = np.argsort(np.where(rest > 1e-9, -owed, np.inf), kind="stable")[: round(rest.sum())]
+        counts[number, lucky] += 1
+        owed[lucky] -= 1
+    parts = np.empty(len(classes), np.int64)
+    parts[order] = np.tile(np.arange(len(shares)), len(sizes)).repeat(counts.ravel())
+    return parts
+
+
+def deal_units(units: Integers, classes: Integers, shares: Shares, random: RandomState) -> Integers:
+    """Each unit's part, given each sample's unit and class. The large units go first, each to the
+    part that lacks its classes most."""
+    totals, sizes = np.bincount(classes), np.bincount(units)
+    pairs, counts = np.unique(units * len(totals) + classes, return_counts=True)
+    bounds = (pairs // len(totals)).searchsorted(np.arange(len(sizes) + 1)).tolist()
+    kinds = pairs % len(totals)
+    weights = counts / totals[kinds]  # as shares of their classes
+    order = random.permutation(np.flatnonzero(sizes))
+    order = order[np.argsort(-np.log2(sizes[order]).astype(int), kind="stable")]
+    lacking, parts = np.tile(shares, (len(totals), 1)), np.full(len(sizes), -1)
+    empty, overall = shares > 0, shares.copy()
+    for left, unit in zip(itertools.count(len(order), -1), order.tolist()):
+        own, share = slice(bounds[unit], bounds[unit + 1]), sizes[unit] / len(units)
+        gains = weights[own] @ lacking[kinds[own]] + share * overall
+        part = parts[unit] = np.where(
+            shares > 0 if left > empty.sum() else empty, gains, -np.inf
+        ).argmax()
+        lacking[kinds[own], part] -= weights[own]
+        overall[part], empty[part] = overall[part] - share, False
+    return parts

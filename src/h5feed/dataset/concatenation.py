@@ -35,7 +35,7 @@ def _claims(array: ArrayOfField, is_transformed: bool) -> Iterator[_Claim]:
     if field.select is not None or not encoding.decoding.dimensions:
         return
     dimensions = [encoding.decoding.dimensions[axis] for axis in encoding.axes]
-    for axis, (name, direction, ticks, genes) in enumerate(dimensions):
+    for axis, (name, direction, ticks, genes, _) in enumerate(dimensions):
         if genes and ticks:
             yield "its genes or their order", ticks, f"{_ALIGN}, or give each the same `columns`"
         if name and field.axis is None and [each.name for each in dimensions].count(name) == 1:

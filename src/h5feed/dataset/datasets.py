@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import Dataset, Subset, default_collate, get_worker_info
+from torch.utils.data import Dataset, default_collate, get_worker_info
 
 from .. import _core
 from ..arguments import tidy_axes, whole_numbers
@@ -20,31 +21,26 @@ from ..batch.collate import LastCollate, collate_ragged
 from ..batch.program import Program
 from ..batch.shared import shared
 from ..batch.structure import as_sample, build, labels
-from ..errors import add_note, call_user, quoted, some
-from ..fields.meaning import category_key
+from ..errors import add_note, call_user
 from ..read.reads import explain
+from ..samples.episodes import Episodes
 from ..samples.index import Sampling
 from ..samples.items import Items
-from ..samples.numbers import as_indices, out_of_range
+from ..samples.numbers import Chosen, as_indices, is_batch, out_of_range
 from ..samples.patches import Patches
 from ..samples.rows import Rows
+from ..scan.naming import EntryNames
 from ..scan.patterns import Files, Keys, Path, tidy_keys
 from ..storage import handles, limits
 from ..storage.fork import Lazy, lazy
 from ..tensors import as_numpy
 from .build import Access, build_plan
-from .further_field import with_only
 from .parts import IndexMap, Part
-from .split import split_indices
-from .statistics import Statistics, find_statistics
+from .subsets import SampleSet
 
-_Self = TypeVar("_Self")
+_Self = TypeVar("_Self", bound="FileDataset")
 SampleTransform = Callable[[Any], Any]
 Lengths = Literal["equal", "shortest"]
-
-
-def _is_batch(index: Any) -> bool:
-    return isinstance(index, list | slice | range) or getattr(index, "ndim", 0) > 0
 
 
 def _direct_note() -> str:
@@ -62,7 +58,7 @@ def _is_shortest(lengths: Lengths) -> bool:
     return lengths == "shortest"
 
 
-class FileDataset(Lazy, Dataset[Any]):
+class FileDataset(SampleSet, Lazy, Dataset[Any]):
     """What all the datasets share."""
 
     def __init__(
@@ -77,7 +73,8 @@ class FileDataset(Lazy, Dataset[Any]):
         if transform is not None and not callable(transform):
             raise TypeError(f"`transform` must be a function of one sample, not {transform!r}.")
         self.transform = transform
-        self._plan, self._scan = build_plan(files, fields, keys, sampling, access)
+        self._built = build_plan(files, fields, keys, sampling, access)
+        self._plan = self._built.plan
         self._last_collate = LastCollate()
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -90,7 +87,7 @@ class FileDataset(Lazy, Dataset[Any]):
 
         @functools.wraps(override)
         def getitem(self: FileDataset, index: Any) -> Any:
-            if not _is_batch(index):
+            if not is_batch(index):
                 return override(self, index)
             indices = as_indices(index, len(self), self._plan.place).tolist()
             return self._collate([override(self, each) for each in indices])
@@ -116,75 +113,34 @@ class FileDataset(Lazy, Dataset[Any]):
         """The first sample of each file or group, and then the length."""
         return self._plan.index.offsets
 
-    def locate(self, index: Any) -> Any:
-        """A sample's file, key, and unshifted row or corner. What does not apply is None. For a
-        slice, mask or sequence of indices, it is a list of those."""
-        plan = self._plan
-        if not _is_batch(index) and not isinstance(index, tuple):
-            entry, row = plan.index.locate(self._checked(index))
-            return plan.entries.file(entry), plan.entries.key(entry), row
-        samples = plan.index.samples(as_indices(index, len(self), plan.place))
-        entries, keys = samples.entries, plan.entries.keys
-        files = plan.entries.files.take(plan.entries.file_numbers(entries))
-        names: Any = keys.take(entries) if len(keys) else [None] * samples.size
-        return list(zip(files, names, plan.index.positions(samples), strict=True))
+    @property
+    def _whole(self) -> Any:
+        return self
 
-    def split(
-        self,
-        fractions: Sequence[float],
-        *,
-        by: Literal["sample", "order", "group", "file"] | None = None,
-        seed: int = 0,
-    ) -> list[Subset[Any]]:
-        """Subsets with about these shares of the data, of which no two share an element.
-        By default the samples are dealt out at random, unless some of them share elements, as
-        overlapping windows do. `by="order"` then gives consecutive stretches, and `by="group"` or
-        `"file"` divides none of those. Samples that straddle two parts are left out.
-        `by="sample"` deals out the samples whatever they share.
-        """
-        indices: Any = split_indices(self._plan, fractions, by, operator.index(seed))
-        return [Subset(self, each) for each in indices]
+    @lazy
+    def _names(self) -> EntryNames:
+        return EntryNames(self._plan.entries)
 
-    def statistics(self, field: Any, *, keep_axes: int | Sequence[int] = ()) -> Statistics:
-        """The count, mean, standard deviation and range of a key or `Field` over all samples.
+    def _with_fields(self: _Self, fields: Any, part: Chosen | None) -> _Self:
+        other = copy.copy(self)
+        other._built = self._built.with_fields(fields, part)
+        other._plan, other._last_collate = other._built.plan, LastCollate()
+        return other
 
-        NaN and padding are skipped. `keep_axes` are the axes of a sample that get figures of their
-        own, such as the channels. The figures broadcast against a sample, as `Normalize` needs.
-        """
-        kept = whole_numbers(keep_axes, "keep_axes")
-        return find_statistics(with_only(self._plan, self._scan, field), kept)
+    def with_fields(self: _Self, fields: Any) -> _Self:
+        """The same samples with other fields. All other arguments stay, also the `transform`."""
+        return self._with_fields(fields, None)
 
     def close(self) -> None:
         """Releases this process's descriptors and locks. They reopen if anything is read again."""
-        handles.close(self._plan.files)
+        for store in self._built.scan.stores:
+            handles.close(store)
 
     def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def categories(self, key: str) -> list[Any]:
-        """The classes that the codes of a categorical or an enum stand for, in their order."""
-        known: dict[str, dict[Any, int]] = {}
-        for array in (each.array for each in self._plan.readings):
-            for path, codes in array.codes.items():
-                known.setdefault(category_key("/".join((array.key, *path))), codes)
-                if len(array.codes) == 1:
-                    known.setdefault(category_key(array.key), codes)
-        if (found := known.get(category_key(key))) is None:
-            raise KeyError(
-                f"{self._plan.place}: no field with the key {quoted(key)} is a categorical "
-                f"(the dataset has {some(list(known))}). It has to be among `fields`, and a file "
-                "has to store it as a categorical or an enum, unless the field has `categories`."
-            )
-        if sorted(found.values()) != list(range(len(found))):
-            raise ValueError(
-                f"{self._plan.place}: the codes of {quoted(key)} do not count from 0, so no "
-                f"list gives them ({some([f'{name} is {code}' for name, code in found.items()])})."
-                " Number the classes yourself, with `Field(key, categories=names)`."
-            )
-        return sorted(found, key=found.__getitem__)
 
     def explain(self) -> str:
         """Each field's layout and read path, with the remedy for any that is slow."""
@@ -210,7 +166,7 @@ class FileDataset(Lazy, Dataset[Any]):
 
     def __getitem__(self, index: Any) -> Any:
         """A sample or, for a slice, mask or sequence of indices, a stacked batch."""
-        if type(index) is int or (hasattr(index, "__index__") and not _is_batch(index)):
+        if type(index) is int or (hasattr(index, "__index__") and not is_batch(index)):
             return self._sample(self._checked(index))
         in_worker = get_worker_info() and self.transform is None
         batch = self._batch(index, shared if in_worker else memory.private)
@@ -245,8 +201,8 @@ class FileDataset(Lazy, Dataset[Any]):
         plan, readers = self._plan, self._program.row_readers
         if readers is None:
             return self._batch([number], memory.private).only_sample()
-        if plan.staging:
-            plan.staging.tend()
+        for staging in plan.stagings:
+            staging.tend()
         entry, row = plan.index.locate(number)
         try:
             values = [
@@ -289,6 +245,10 @@ class RowDataset(FileDataset):
         stage: A folder on a fast local disk. The files are copied there in the background, from
             the first read on, and each copy is read once it is whole.
         numpy: Samples hold NumPy arrays, for transforms written for h5py. Batches stay tensors.
+        episodes: For episodes that lie end to end: the key or keys of flags that are set on each
+        one's
+            last row, or an array with an ID for each row. Windows and shifts stay within an
+            episode.
     """
 
     def __init__(
@@ -307,6 +267,7 @@ class RowDataset(FileDataset):
         decode: bool | None = None,
         stage: Path | None = None,
         numpy: bool = False,
+        episodes: Any = None,
     ) -> None:
         if not hasattr(stride, "__index__"):
             raise TypeError(f"`stride` is a whole number of rows, not {stride!r}.")
@@ -324,7 +285,7 @@ class RowDataset(FileDataset):
             files,
             fields,
             keys,
-            options,
+            options if episodes is None else Episodes.of(options, episodes),
             transform,
             Access(index_cache, native, decode, stage, numpy),
         )

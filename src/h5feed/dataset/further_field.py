@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import itertools
 from dataclasses import replace
 from typing import Any
 
@@ -13,24 +11,13 @@ from ..fields.compile import bind_transforms, compile_field
 from ..fields.meaning import ArrayOfField
 from ..fields.options import Field, Required
 from ..fields.plan import BoundTransform
+from ..fields.variants import lacks_genes
 from ..formats.source import parts
-from ..samples.axes import common_extents, lend_extents
-from ..samples.index import Use
-from ..scan.cache import load_or_scan
-from ..scan.query import IndexField, IndexQuery
+from ..scan.query import IndexField
 from ..transforms.base import Transform
 from ..transforms.draws import DrawColumns
-from .build import (
-    IndexFields,
-    Scan,
-    Tables,
-    glob_names,
-    keep_in_memory,
-    settle,
-    tables_of,
-    tidy_leaf,
-    use_of,
-)
+from .build import Built, glob_names, keep_in_memory, require_fit, settle, tidy_leaf, use_of
+from .scanning import Scan
 
 
 def _of_key(plan: DatasetPlan, scan: Scan, key: str | None) -> ArrayOfField | None:
@@ -58,45 +45,37 @@ def _of_key(plan: DatasetPlan, scan: Scan, key: str | None) -> ArrayOfField | No
     field = Field(
         own.key,
         select=own.select if own._members and not own.columns else None,
-        dtype=own.dtype if needs_cast else None,
+        dtype=own.dtype if needs_cast or lacks_genes(array.table) else None,
         whole=own.whole,
         columns=own.columns,
         axis=own.axis,
-        default=None if array.source.optional else Required.REQUIRED,
+        default=own.default
+        if lacks_genes(array.table)
+        else None
+        if array.source.optional
+        else Required.REQUIRED,
     )
     return array._replace(field=field)
 
 
-def _scanned(plan: DatasetPlan, scan: Scan, field: Field) -> tuple[IndexField, Tables]:
-    """The files are scanned again only for an array that the dataset does not read."""
-    entries = plan.entries
-    wanted = IndexFields(list(entries.files), scan.decode)
-    wanted.add(field)
-    (needed,) = wanted.fields
-    if needed in scan.tables:
-        return needed, scan.tables[needed]
-    for number in range(len(plan.files)):
-        plan.files[number].check()
-    keys = tuple(list(entries.keys[a:b]) for a, b in itertools.pairwise(entries.firsts.tolist()))
-    query = IndexQuery(wanted.files, keys if len(entries.keys) else None, [needed], scan.native)
-    return needed, tables_of(load_or_scan(query, None))[0]
-
-
-def _of_field(plan: DatasetPlan, scan: Scan, field: Field) -> ArrayOfField:
+def _of_field(built: Built, field: Field) -> ArrayOfField:
+    plan, scan, sampling, _ = built
     if any(each.optional and each.key == field.key for each in scan.tables):
         field = replace(field, default=None) if field.default is Required.REQUIRED else field
     # Padding to the longest of a batch leaves a single sample as it is.
     field = replace(
         field, transform=[x for x in field._transforms if not BoundTransform(x).to_longest]
     )
-    needed, tables = _scanned(plan, scan, field)
+    needed = (wanted := scan.wanted()).add(field)
+    assert needed is not None
+    tables = scan._replace(folder=None).extended(wanted).tables[needed]
     table = next(iter(tables.values()))
     if table is None or glob_names(field, tables):
         raise KeyError(f"{plan.place}: {quoted(field.key)} is not one array. Name one.")
     array = ArrayOfField(field, field.key or ".", needed, table, {})
-    (array,) = settle([array], scan.sampling, scan.decode)
-    if scan.sampling.shortest:
-        (table,) = scan.sampling.without_unwritten([(array.field, array.table)])
+    (array,) = settle([array], sampling, scan.decode)
+    if sampling.shortest:
+        (table,) = sampling.without_unwritten([(array.field, array.table)])
         return array._replace(table=table)
     return array
 
@@ -110,25 +89,17 @@ def _filled_with(field: Field, value: int, pads: bool) -> Field:
     )
 
 
-def _fitted_use(plan: DatasetPlan, scan: Scan, array: ArrayOfField) -> Use | None:
-    if use := use_of(array, scan.sampling):
-        others = [each.axes for each in plan.uses]
-        lend_extents([*map(copy.copy, others), use.axes])
-        common_extents([*others, use.axes], scan.sampling.shortest)
-        plan.index.require_fit(use)
-    return use
-
-
-def with_only(plan: DatasetPlan, scan: Scan, field: Any) -> list[DatasetPlan]:
+def with_only(built: Built, field: Any) -> list[DatasetPlan]:
     """The same samples, with another field as all that they hold. If it may be padded, there are
     two such datasets, which differ only in what their padding holds."""
     if not isinstance(field, str | Field | None):
         raise TypeError(f"`field` is the key of an array or a `Field`, not {field!r}.")
+    plan, scan, sampling, first = built
     own = None if isinstance(field, Field) else _of_key(plan, scan, field)
-    array = own or _of_field(plan, scan, tidy_leaf(field, scan.sampling))
-    use = _fitted_use(plan, scan, array)
-    kept = next((x.kept for x in plan.readings if x.stored is array.table and x.kept), None)
-    kept = kept or keep_in_memory([array], bool(scan.sampling.axes)).get(array.table)
+    array = own or _of_field(built, tidy_leaf(field, sampling))
+    use = use_of(array, sampling)
+    require_fit([use] if use else [], first, sampling)
+    kept = keep_in_memory([array], bool(sampling.axes), plan).get(array.table)
 
     def only(field: Field) -> DatasetPlan:
         (bound,) = bind_transforms([field], columns := DrawColumns())

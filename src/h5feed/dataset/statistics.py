@@ -19,6 +19,7 @@ from ..batch import memory
 from ..batch.assembly import values_of
 from ..batch.batch import Batch
 from ..batch.program import DatasetPlan, Program
+from ..samples.numbers import Chosen, listed
 from ..scan.progress import LateProgress
 from ..storage import limits
 from ..storage.threads import on_threads
@@ -66,8 +67,11 @@ class _Summary(NamedTuple):
 
 
 class _Survey:
-    def __init__(self, forms: list[DatasetPlan], keep_axes: tuple[int, ...], place: str) -> None:
-        self._programs = [Program([each]) for each in forms]
+    def __init__(
+        self, forms: list[DatasetPlan], chosen: Chosen, keep_axes: tuple[int, ...], place: str
+    ) -> None:
+        self._chosen, share = chosen, min(len(chosen) / max(forms[0].index.length, 1), 1)
+        self._programs = [Program([each], share) for each in forms]
         if len(forms) > 1 and self._programs[0].runs_transforms:
             self._programs.append(self._programs[0])
         self._keep_axes, self._place = keep_axes, place
@@ -156,7 +160,7 @@ class _Survey:
         summary, generator = None, torch.Generator().manual_seed(start)
         for first in range(start, stop, size):
             for values in self._without_padding(
-                np.arange(first, min(first + size, stop)), generator
+                listed(self._chosen[first : min(first + size, stop)]), generator
             ):
                 summary = self.merged(summary, self._of(values))
         return summary
@@ -172,11 +176,13 @@ def _result(summary: _Summary) -> Statistics:
 
 
 @np.errstate(invalid="ignore", divide="ignore", over="ignore")
-def find_statistics(forms: list[DatasetPlan], keep_axes: tuple[int, ...]) -> Statistics:
+def find_statistics(
+    forms: list[DatasetPlan], chosen: Chosen, keep_axes: tuple[int, ...]
+) -> Statistics:
     """`forms` is what `with_only` gives. The result is the same for any number of threads."""
     plan, stored = forms[0], forms[0].readings[0].stored
-    (field,), length, place = plan.fields, plan.index.length, stored.place(0)
-    survey, each = _Survey(forms, keep_axes, place), max(field.sample_bytes, 1)
+    (field,), length, place = plan.fields, len(chosen), stored.place(0)
+    survey, each = _Survey(forms, chosen, keep_axes, place), max(field.sample_bytes, 1)
     # A result with many positions takes long to merge, which a batch of more samples repays.
     least = min(128, _MOST_BATCH_BYTES // each) if len(keep_axes) > 1 else 1
     size = min(max(_BATCH_BYTES // each, least, 1), _MOST_SAMPLES)

@@ -11,6 +11,7 @@ from torch.utils.data import ConcatDataset, Subset
 from ..layout.selection import Integers
 from .datasets import FileDataset
 from .parts import IndexMap, Part
+from .subsets import PartDataset
 
 
 def _acts_as(dataset: Any, kind: type, overridden_too: bool) -> bool:
@@ -41,7 +42,7 @@ def part_of(dataset: Any, overridden_too: bool = False) -> Part | None:
     """None for other datasets and, by default, for subclasses that fetch in a way of their own."""
     if _acts_as(dataset, FileDataset, overridden_too):
         return Part.whole(dataset)
-    if _acts_as(dataset, Subset, overridden_too):
+    if any(_acts_as(dataset, kind, overridden_too) for kind in (Subset, PartDataset)):
         inner = part_of(dataset.dataset, overridden_too)
         if inner and (chosen := _chosen(dataset.indices)) is not None:
             return Part(inner.datasets, IndexMap("Subset", chosen, (inner.map,), (0,)))

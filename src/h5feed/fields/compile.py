@@ -23,10 +23,11 @@ from ..transforms.draws import DrawColumns, disagreement
 from ..transforms.steps import Length, SampleType, Step, Varies, fill_of
 from .meaning import ArrayOfField
 from .options import Field
+from .own_values import as_numbers
 from .plan import BoundTransform, FieldPlan, Reading, selected_table
 from .types import Members, numbers_of
 from .values import Default
-from .variants import Variant, error_context, make_variants
+from .variants import Variant, error_context, lacks_genes, make_variants
 
 
 def bind_transforms(fields: Sequence[Field], columns: DrawColumns) -> list[list[BoundTransform]]:
@@ -47,8 +48,29 @@ def bind_transforms(fields: Sequence[Field], columns: DrawColumns) -> list[list[
     return [[x._replace(shared=columns.is_shared(x.column)) for x in bound] for bound in lists]
 
 
+def _fill(array: ArrayOfField, pad: Any) -> Any:
+    """A gene that a file lacks is read as padding."""
+    if not lacks_genes(array.table):
+        return pad
+    default = as_numbers(array.field.default)
+    if (
+        default is None
+        or default.ndim
+        or (pad is not None and not np.array_equal(pad, default, equal_nan=True))
+    ):
+        raise ValueError(
+            f"{array.table.place(0)}: `default` stands in for the genes that a file lacks, so it "
+            f"must "
+            "be one number, and the same as any number in `pad`."
+        )
+    return default.item()
+
+
 def _footprint(array: ArrayOfField, use: Use | None, index: Index) -> Footprint:
     footprint, table = index.footprint(use) if use else Footprint(), array.table
+    footprint = footprint._replace(
+        fill=_fill(array, None if footprint.pad == "edge" else footprint.pad)
+    )
     # On variable-length values, `select` indexes the array, and not the value.
     in_row = array.field.select is None or table.derived_encodings.any()
     # A ragged row is a window on a flat array, with a start and a length of its own.
@@ -93,7 +115,7 @@ def _as_read(
         numbers.dtype,
         in_read=not is_sequence and (not variant.selection or _matched_axes(variant) is not None),
         stored=np.dtype(cast.dtype if cast.unpacked_in is None else cast.unpacked_in),
-        fill=None if footprint.pad in (None, "edge") else fill_of(footprint.pad, numbers.dtype),
+        fill=None if footprint.fill is None else fill_of(footprint.fill, numbers.dtype),
         inner=len(target.shape),
         keeps_first=footprint.starts is not None and bool(footprint.window),
     )

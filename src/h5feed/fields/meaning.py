@@ -12,6 +12,7 @@ from ..read.table import Table
 from ..samples.index import Sampling
 from ..scan.agreement import Needs, aligned
 from ..scan.categories import Codes, is_categorical, with_common_codes, with_common_enums
+from ..scan.own_rows import with_own_rows
 from ..scan.query import IndexField
 from ..scan.ragged import require_whole_cover
 from ..scan.times import require_one_clock, with_time_unit
@@ -52,13 +53,15 @@ def require_sample_axis(array: ArrayOfField, sampling: Sampling) -> None:
 def _needs(field: Field, sampling: Sampling, has_genes: bool) -> Needs:
     genes = field.columns if has_genes else None
     if not sampling.axes or field.whole:
-        return Needs(genes=genes)
+        return Needs(genes=genes, fills=field.has_default)
     axes: Any = field.axis or sampling.axes
-    return Needs(axes, sampling.single_axes(field), genes)
+    return Needs(axes, sampling.single_axes(field), genes, field.has_default)
 
 
 def _agreeing(array: ArrayOfField, sampling: Sampling) -> ArrayOfField:
     field, table, decode = array.field, array.table, array.source.decode
+    if field._has_own_rows:
+        table = with_own_rows(table, field.offsets, field.counts)
     has_genes = all(each.decoding.gene_axis is not None for each in table.encodings)
     table = aligned(table, _needs(field, sampling, has_genes))
     field = field._without_columns() if has_genes else field
@@ -92,16 +95,17 @@ def with_one_meaning(arrays: list[ArrayOfField], sampling: Sampling) -> list[Arr
     for number, array in enumerate(arrays):
         result = _agreeing(array, sampling)
         if result.table is not array.table:
-            way = array.table, result.table.encodings, result.table.numbers().tobytes()
+            own = array.field._has_own_rows and array.field
+            way = array.table, result.table.encodings, result.table.numbers().tobytes(), own
             result = result._replace(table=known.setdefault(way, result.table))
         if is_categorical(result.table):
             key = category_key(array.key), array.field.categories
             categoricals.setdefault(key, []).append(number)
         results.append(result)
     for (_, names), numbers in categoricals.items():
-        own = list(dict.fromkeys(results[number].table for number in numbers))
-        tables, codes = with_common_codes(own, names)
+        stored = list(dict.fromkeys(results[number].table for number in numbers))
+        tables, codes = with_common_codes(stored, names)
         for number in numbers:
-            table = tables[own.index(results[number].table)]
+            table = tables[stored.index(results[number].table)]
             results[number] = results[number]._replace(table=table, codes={(): codes})
     return results

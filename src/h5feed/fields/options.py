@@ -79,19 +79,26 @@ def _steps(window: Sequence[int]) -> Integers:
 
 
 def _tidy_offsets(offsets: Any, counts: Any) -> Any:
-    if not isinstance(counts, str | None):
-        raise TypeError(
-            f"`counts` is the key of an array in the file, not a {type(counts).__name__}."
-        )
     if counts is not None and offsets is not None:
         raise ValueError("`counts` and `offsets` both say where the rows lie. Give one of them.")
-    if isinstance(offsets, str | None):
+    for name, value in (("offsets", offsets), ("counts", counts)):
+        if value is not None and (
+            not isinstance(value, Iterable)
+            or isinstance(value, Mapping | set)
+            or getattr(value, "ndim", 1) == 0
+        ):
+            raise TypeError(
+                f"`{name}` is the key of an array in the file, or an array of your own, not "
+                f"{value!r:.100}."
+            )
+    if not isinstance(offsets, tuple | list) or not any(isinstance(x, str | None) for x in offsets):
         return offsets
-    is_pair = isinstance(offsets, tuple | list) and len(offsets) == 2
-    if not is_pair or not all(isinstance(x, str | None) for x in offsets) or not any(offsets):
+    given = [each for each in offsets if each is not None]
+    if len(offsets) != 2 or len({isinstance(each, str) for each in given}) != 1:
         raise TypeError(
-            "`offsets` is the key of an array in the file, or a pair of keys for the starts and "
-            f"the stops, and not a {type(offsets).__name__} of anything else."
+            "A pair in `offsets` has the starts and the stops, either as two keys or as two "
+            "arrays of "
+            "your own. One of the two may be None."
         )
     return tuple(offsets)
 
@@ -140,11 +147,14 @@ class Field:
         offsets: The key of an array that cuts this one into ragged rows. Row `i` is the part from
             `offsets[i]` up to `offsets[i + 1]`. A pair of keys gives the starts and the stops,
             and one of the two may be None.
-        counts: The key of an array with the length of each ragged row.
+        counts: The key of an array with the length of each ragged row. In place of any of these
+        keys,
+            you may give an array of your own, or a list with one for each file or group.
         categories: The classes of a categorical, an enum or a column of labels, in the order in
             which to number them.
         decode: Whether to apply the conventions of the file's format, in place of the dataset's.
-        default: The value where a file or group has no such array. It is not transformed.
+        default: The value where a file or group has no such array, which is not transformed, or
+            where it lacks one of the genes in `columns`.
     """
 
     key: str | None
@@ -160,8 +170,8 @@ class Field:
     cache: bool = False
     transform: Callable[[Any], Any] | Sequence[Callable[[Any], Any]] | None = None
     axis: int | Sequence[int] | None = None
-    offsets: str | tuple[str | None, str | None] | None = None
-    counts: str | None = None
+    offsets: Any = None
+    counts: Any = None
     categories: Sequence[Any] | None = None
     decode: bool | None = None
     default: Any = Required.REQUIRED
@@ -215,6 +225,12 @@ class Field:
         names = self.select if isinstance(self.select, list) else [self.select]
         are_names = bool(names) and all(isinstance(name, str) for name in names)
         return tuple(self.columns) if self.columns else tuple(names) if are_names else None
+
+    @property
+    def _has_own_rows(self) -> bool:
+        """Whether its ragged rows are given by arrays of the user's, and not by keys."""
+        given = self.offsets if isinstance(self.offsets, tuple) else (self.offsets,)
+        return not all(isinstance(each, str | None) for each in (*given, self.counts))
 
     @property
     def _time_dtype(self) -> np.dtype[Any] | None:
@@ -273,3 +289,31 @@ class Mask:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "window", _offsets(self.window))
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """Values of your own, with one for each "file", "group" or "sample".
+
+    For files and groups, `values` may be a mapping from their base names or keys.
+    """
+
+    values: Any
+    per: Literal["file", "group", "sample"]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.per, str) or self.per not in ("file", "group", "sample"):
+            raise ValueError(f'`per` is "file", "group" or "sample", not {self.per!r}.')
+        values = self.values
+        if (
+            isinstance(values, str | bytes | set | frozenset)
+            or not isinstance(values, Iterable)
+            or getattr(values, "ndim", 1) == 0
+        ):
+            raise TypeError(
+                f"`Column` takes a list, array or mapping, not a {type(values).__name__}."
+            )
+        if isinstance(values, Mapping) and self.per == "sample":
+            raise TypeError("Samples have no names, so give `Column` a list or array for them.")
+        if not isinstance(values, Mapping | range) and not hasattr(values, "__array__"):
+            object.__setattr__(self, "values", list(values))

@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import abc
 import copy
-from collections.abc import Sequence
+import functools
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..errors import some
 from ..layout.selection import Integers
-from ..samples.index import Numbering, Samples
+from ..samples.index import Index, Numbering, Samples, Use, by_entry, by_number
+from ..samples.numbers import Chosen
+from ..scan.naming import EntryNames
+from ..scan.query import IndexEntries
 from ..storage.names import Names
 from ..tensors import NUMPY_DTYPES, tensor_of
+from .options import Column
 from .plan import Values
 from .stacks import Ragged, Stack
 from .types import type_for
@@ -134,3 +141,91 @@ def column_field(values: Any, numbering: Numbering) -> Values:
     if len(arrays) == len(values) and len(ranks) == 1 and ranks != {0}:
         return _SequenceColumn(arrays, numbering)
     return _ObjectColumn(list(values), numbering)
+
+
+def _by_file(entries: IndexEntries, samples: Samples) -> Integers:
+    return entries.file_numbers(samples.entries)  # type: ignore[no-any-return]
+
+
+def _among(rising: Integers, places: Integers, samples: Samples) -> Integers:
+    found = rising.searchsorted(samples.numbers).clip(max=len(rising) - 1)
+    if (rising[found] != samples.numbers).any():
+        raise IndexError(
+            "This `Column` has values only for the samples of the part that it was given to."
+        )
+    return places.take(found)
+
+
+def _meanings(entries: IndexEntries, index: Index) -> dict[str, tuple[int, Numbering]]:
+    """How many values a column has for each `per`, and which of them belongs to a sample."""
+    return {
+        "file": (len(entries.files), functools.partial(_by_file, entries)),
+        "group": (entries.total(), by_entry),
+        "sample": (index.length, by_number),
+    }
+
+
+def bare_column(values: Any, entries: IndexEntries, index: Index, uses: Sequence[Use]) -> Numbering:
+    """For values that come without a `Column`. It raises a clause."""
+    advice = 'Say what it has a value for, as in `Column(values, per="file")`, "group" or "sample"'
+    try:
+        numbering = index.numbering(len(values), uses)
+    except ValueError as error:
+        raise ValueError(
+            f"a column of your own has {len(values)} entries, but {error}. Give one for each. (To "
+            f"name several arrays, use a tuple, not a list.) {advice}"
+        ) from None
+    for per, (count, other) in _meanings(entries, index).items():
+        if count == len(values) and other is not numbering:
+            used = np.flatnonzero(np.diff(index.offsets))
+            ends = index.samples(np.append(index.offsets[used], index.offsets[used + 1] - 1))
+            if (numbering(ends) != other(ends)).any():
+                raise ValueError(
+                    f"a column of your own has {count} entries, which could be one for each "
+                    f"{per}, but "
+                    f"also fits another meaning. {advice}"
+                )
+    return numbering
+
+
+def laid_out(
+    column: Column, entries: IndexEntries, index: Index, part: Chosen | None
+) -> tuple[Any, Numbering]:
+    """Its values in their order, and which belongs to a sample. It raises a clause."""
+    values, per = column.values, column.per
+    count, numbering = _meanings(entries, index)[per]
+    if per == "sample" and part is not None and len(values) == len(part) == count:
+        if not np.array_equal(part, np.arange(count)):
+            raise ValueError(
+                "the part has the dataset's samples in another order, so a `Column` could follow "
+                "either. Give it to the dataset, and then take the part"
+            )
+    elif per == "sample" and part is not None and len(values) != count:
+        numbers, count = np.asarray(part, np.int64), len(part)
+        places = numbers.argsort(kind="stable")
+        numbering = functools.partial(_among, numbers[places], places)
+        if (np.diff(numbers[places]) == 0).any():
+            raise ValueError(
+                "the part has a sample twice, so give the `Column` to the whole dataset"
+            )
+    elif per != "sample" and (isinstance(values, Mapping) or hasattr(values, "iloc")):
+        names = EntryNames(entries)
+        if (mapping := names.mapping_of(values, per == "file")) is not None:
+            found = names.in_order(mapping, per == "file")
+            is_key = per == "group" and len(entries.keys)
+            lacking = [
+                entries.keys[n] if is_key else os.path.basename(entries.files[n])
+                for n in range(count)
+                if n not in found
+            ]
+            if lacking:
+                raise KeyError(
+                    f"a `Column` has no value for {some(lacking)} (it has {some([*mapping], 4)})"
+                )
+            values = [found[number] for number in range(count)]
+    if len(values) != count:
+        raise ValueError(
+            f"a `Column` has {len(values):,} values, but there are {count:,} {per}s. Give one "
+            f"for each"
+        )
+    return values, numbering

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..layout.selection import Integers
-from ..samples.index import Samples
+from ..samples.index import RowBounds, Samples
 from ..scan.query import IndexEntries
 from .own_values import as_numbers
 from .plan import Values
@@ -42,20 +41,16 @@ class OriginValues(Values):
 class MaskValues(Values):
     value_type = "mask"
 
-    def __init__(self, window: Sequence[int], lows: Integers, highs: Integers) -> None:
-        """For each entry, rows are padding before its number in `lows`, and from that in
-        `highs`."""
-        self._steps, self._lows, self._highs = np.array(window, np.int64), lows, highs
+    def __init__(self, window: Sequence[int], bounds: RowBounds) -> None:
+        self._steps, self._bounds = np.array(window, np.int64), bounds
         self.shape = (len(window),)
 
     def take(self, samples: Samples) -> Stack:
-        rows, entries = (
+        rows, (lows, highs) = (
             np.add.outer(samples.positions[-1], self._steps),
-            samples.entries,
+            self._bounds(samples),
         )
-        return torch.from_numpy(
-            (rows >= self._lows[entries, None]) & (rows < self._highs[entries, None])
-        )
+        return torch.from_numpy((rows >= lows[:, None]) & (rows < highs[:, None]))
 
     def explain(self) -> str:
         return f"a mask of {len(self._steps)} steps, true where a step is not padding."

@@ -120,16 +120,17 @@ def _targets(kind: FieldType, encoding: Encoding, fill: Any) -> list[Target]:
     return [targets[0]._replace(casts=(cast,))]
 
 
-def _types(field: Field, pad: Any, table: Table, examples: list[int]) -> dict[int, FieldType]:
+def _types(field: Field, fill: Any, table: Table, examples: list[int]) -> dict[int, FieldType]:
     """The type for each encoding. `examples` has an entry with each."""
     types: dict[int, FieldType] = {}
     for entry in examples:
         stored, kind = table.encoding(entry).decoded_dtype, _decoded_type(field, table, entry)
         with error_context(table, entry):
-            if pad not in (None, "edge") and not kind.holds(pad):
+            if fill is not None and not kind.holds(fill):
                 raise ValueError(
-                    f"{stored if field.dtype is None else field.dtype} cannot hold `pad={pad}`. "
-                    'Choose another number or `dtype`, or "edge"'
+                    f"{stored if field.dtype is None else field.dtype} cannot hold "
+                    f"`{'default' if field.pad != fill and field.has_default else 'pad'}={fill}`. "
+                    'Choose another number or `dtype`, or pad with "edge"'
                 )
         if kind.value_type != next(iter(types.values()), kind).value_type:
             raise ValueError(
@@ -165,16 +166,32 @@ def _select(
     return selected._replace(selection=selection)
 
 
-def _gene_orders(encodings: Iterable[tuple[int, Encoding]]) -> tuple[dict[int, Integers], set[int]]:
-    """For each encoding whose genes are read in another order, their stored positions. Also those
-    encodings for which the core does that as it makes sparse rows dense."""
-    orders, by_core = {}, set()
-    for number, encoding in encodings:
-        if len(order := np.frombuffer(encoding.decoding.gene_order, np.int64)):
-            orders[number] = order
-            if encoding.recipe == Recipe.SPARSE and len(np.unique(order)) == len(order):
-                by_core.add(number)
-    return orders, by_core
+def _gene_orders(encodings: Iterable[tuple[int, Encoding]]) -> dict[int, Integers]:
+    """For each encoding whose genes are read in another order, their stored positions."""
+    orders = {
+        number: np.frombuffer(each.decoding.gene_order, np.int64) for number, each in encodings
+    }
+    return {number: order for number, order in orders.items() if len(order)}
+
+
+def lacks_genes(table: Table) -> bool:
+    return any(order.min() < 0 for order in _gene_orders(enumerate(table.encodings)).values())
+
+
+def _sparse_columns(
+    selection: Selection, roles: ArrayAxes, fill: Any
+) -> tuple[Selection, Integers | None]:
+    """Leaves the choice of columns to the core as it makes a row dense, which costs it one look-up
+    for each stored value. It can do so if none is taken twice, and any that is absent is zero."""
+    for number, axis in enumerate(selection):
+        if axis.axes != (1,) or 1 in roles.along or (axis.points is None and axis.step == 1):
+            continue
+        columns = np.ascontiguousarray(axis.positions().ravel())
+        stored = np.sort(columns[columns >= 0])
+        if np.diff(stored).all() and (len(stored) == len(columns) or fill == 0):
+            whole = AxisSelection((1,), len(columns))
+            return (*selection[:number], whole, *selection[number + 1 :]), columns
+    return selection, None
 
 
 def _roles(footprint: Footprint, encoding: Encoding, entry: int) -> ArrayAxes:
@@ -208,7 +225,7 @@ def make_variants(
     """The variants that `entries` need and, if there are several, the number of each one's."""
     encodings = table.encoding_numbers[entries]
     examples = np.sort(entries[np.unique(encodings, return_index=True)[1]]).tolist()
-    types = _types(field, footprint.pad, table, examples)
+    types = _types(field, footprint.fill, table, examples)
     roles = {
         n: _roles(footprint, table.encodings[n], entry)
         for n, entry in zip(types, examples, strict=True)
@@ -219,7 +236,7 @@ def make_variants(
     selects = bool(footprint.box) or (field.select is not None and not _names_members(field.select))
     selects |= any(list(axes.rest) != sorted(axes.rest) for axes in roles.values())
     selects |= len({axes.along for axes in roles.values()}) > 1
-    orders, by_core = _gene_orders((n, table.encodings[n]) for n in types)
+    orders = _gene_orders((n, table.encodings[n]) for n in types)
     for number, order in orders.items():
         shapes[encodings == number, table.encodings[number].decoding.gene_axis] = len(order)
     selects |= bool(orders)
@@ -227,7 +244,7 @@ def make_variants(
     firsts, kinds = distinct(encodings[:, None] if differ else np.column_stack([encodings, shapes]))
 
     variants: dict[Hashable, tuple[int, Variant]] = {}
-    numbers, fill = [], None if footprint.pad == "edge" else footprint.pad
+    numbers, fill = [], footprint.fill
     targets = {n: _targets(kind, table.encodings[n], fill) for n, kind in types.items()}
     for first in firsts.tolist():
         number = int(encodings[first])
@@ -235,10 +252,14 @@ def make_variants(
         if selects:
             with error_context(table, entries[first]):
                 selected = _select(field, footprint, roles[number], selected.shape)
-        if number in orders and number not in by_core:
+        if number in orders:
             genes = table.encodings[number].decoding.gene_axis, orders[number]
             reordered = tuple(_in_gene_order(axis, *genes) for axis in selected.selection)
             selected = selected._replace(selection=reordered)
+        columns = None
+        if table.encodings[number].recipe == Recipe.SPARSE:
+            selection, columns = _sparse_columns(selected.selection, roles[number], fill)
+            selected = selected._replace(selection=selection)
         dtype, shape = table.encodings[number].dtype, None if differ else selected.shape
         variant = Variant(
             dtype,
@@ -248,7 +269,7 @@ def make_variants(
             selected.selection,
             shape,
             table.encodings[number].decoding.row_shape,
-            orders[number] if number in by_core else None,
+            columns,
         )
         numbers.append(variants.setdefault(variant.identity(), (len(variants), variant))[0])
     different = [variant for _, variant in variants.values()]

@@ -32,6 +32,7 @@ class Dimension(NamedTuple):
     direction: int = 0  # 1 if its coordinate rises, -1 if it falls, and otherwise 0
     ticks: str = ""  # the label of each position, if those are known, with NUL between them
     genes: bool = False  # whether positions mean nothing but their labels
+    aliases: str = ""  # a second name for each gene, such as its symbol beside its ID
 
     @property
     def labels(self) -> list[str]:
@@ -56,7 +57,8 @@ class Decoding(NamedTuple):
     dimensions: tuple[Dimension, ...] = ()  # for each stored axis, or for none
     units: str = ""
     calendar: str = ""
-    # If its genes are to be read in another order: the stored position of each, as int64.
+    # If its genes are to be read in another order: the stored position of each, as int64, with -1
+    # for one that the array lacks.
     gene_order: bytes = b""
 
     @property

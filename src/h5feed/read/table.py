@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import h5py
 import numpy as np
 from numpy.typing import NDArray
 
@@ -21,7 +22,7 @@ from ..layout.layout import RAGGED_RECIPES, ZIP_DEFLATE, Encoding, Layout, Recip
 from ..layout.selection import Integers, PerSample, counting, distinct, groups
 from ..storage import limits
 from ..storage.fork import Lazy, lazy
-from ..storage.names import NamesBuilder
+from ..storage.names import Names, NamesBuilder
 from ..storage.store import Store
 from . import buffers
 
@@ -248,6 +249,29 @@ class Table(Lazy):
         encodings = (*self.encodings, Encoding(Storage.MEMORY, np.dtype(np.int64), 1))
         table = replace(self, encodings=encodings, _arrays=arrays, memory=memory)
         return table.take(np.arange(len(self)), self.keys)
+
+    def cut_into_rows(
+        self, recipe: Recipe, bounds: Sequence[Sequence[Integers]], overlaps: bool
+    ) -> Table:
+        """Ragged rows of these arrays. For each, `bounds` has the further sources of the recipe."""
+        width, count = 1 + len(bounds[0]), len(self)
+        keys = Names.of(key for key in self.keys for _ in range(width))
+        sources = replace(
+            self.take(np.arange(count).repeat(width), keys), absent=None
+        ).with_integers(
+            {n * width + 1 + i: each for n, own in enumerate(bounds) for i, each in enumerate(own)}
+        )
+        arrays = self._arrays[:, : _SHAPE + 1].copy()
+        arrays[:, _OFFSET], arrays[:, _COUNT] = np.arange(count) * width, width
+        arrays[:, _SHAPE] = [len(own[0]) - (recipe == Recipe.RAGGED) for own in bounds]
+        encodings = [
+            Encoding(
+                Storage.DERIVED, h5py.vlen_dtype(each.decoded_dtype), 1, recipe=recipe
+            ).decoded(units=each.decoding.units, calendar=each.decoding.calendar, overlaps=overlaps)
+            for each in self.encodings
+        ]
+        table = replace(self, encodings=(), _arrays=arrays, sources=sources, virtuals=_NO_NUMBERS)
+        return table.with_encodings(encodings)
 
     def stored_encodings(self) -> Iterator[tuple[Table, int]]:
         """For each encoding, a table and the number of the first array that has it. In place of a

@@ -112,7 +112,7 @@ def _warn_of_entries_without_arrays(entries: IndexEntries, fields: list[SampleAx
             f"{empty.sum():,} of {entries.total():,} files or groups give no sample, because they "
             f"have none of the fields' arrays. The first is {entries.place(int(empty.argmax()))}. "
             "To give them samples, add a field that they have.",
-            stacklevel=7,
+            stacklevel=8,
         )
 
 

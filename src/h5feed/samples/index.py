@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .. import _core
 from ..layout.selection import AxisSelection, Integers, Selection
@@ -21,6 +22,7 @@ from ..scan.query import IndexEntries
 from ..storage.fork import Lazy, lazy
 from .axes import SampleAxes
 from .blocks import Blocks, StoredArrays, even_blocks
+from .numbers import ravel
 
 # A row, a position on each of several axes, or None for an item.
 Position = int | tuple[int, ...] | None
@@ -83,6 +85,10 @@ class Grid(NamedTuple):
     firsts: Integers | None = None  # the first position, if it is not 0
     lasts: Integers | None = None  # the furthest position, to which any beyond it move back
     listed: Integers | None = None  # in place of a grid, a row of all positions for each axis
+    # With episodes, the members above describe each piece of an episode that lies in one entry.
+    # This has a row for each piece, with that entry, the episode's first row, and the row after its
+    # last.
+    episodes: Integers | None = None
 
 
 class Footprint(NamedTuple):
@@ -96,6 +102,8 @@ class Footprint(NamedTuple):
     # and then their end.
     starts: Integers | None = None
     is_one_row: bool = False  # whether a sample is just the row at its position, on a single axis
+    pads_episodes: bool = False  # whether a sample can reach outside its episode
+    fill: Any = None  # the number that stands where nothing is stored, if anything needs one
 
 
 class AxisPlan(NamedTuple):
@@ -115,6 +123,10 @@ class Reach(NamedTuple):
 # Gives each sample's place in a column of the user's own values.
 Numbering = Callable[[Samples], Integers]
 by_number, by_entry = operator.attrgetter("numbers"), operator.attrgetter("entries")
+
+
+# Gives each sample the first row that is not padding, and the first after it that is.
+RowBounds = Callable[[Samples], tuple[Integers, Integers]]
 
 
 def describe_position(entry: int, position: Position) -> str:
@@ -149,6 +161,15 @@ class Sampling(abc.ABC):
         accepted."""
         return [table for _, table in arrays]
 
+    @property
+    def further_keys(self) -> tuple[str, ...]:
+        """The arrays that the index is made from, beside those of the fields."""
+        return ()
+
+    def with_further(self, tables: Sequence[Table]) -> Sampling:
+        """Takes a table for each of `further_keys`."""
+        return self
+
     def without_positions(self) -> Sampling:
         """What is worth keeping once the index has been made."""
         return self
@@ -157,6 +178,8 @@ class Sampling(abc.ABC):
 class Index(Lazy, abc.ABC):
     length: int
     position_shape: tuple[int, ...] = ()
+    joins_entries = False  # whether a window can continue into the next entry
+    borders_part_samples = True  # whether samples on two sides of a place in order share nothing
     _offsets: Integers
 
     @property
@@ -193,6 +216,23 @@ class Index(Lazy, abc.ABC):
         samples = self.samples(np.array([number]))
         return int(samples.entries[0]), self.positions(samples)[0]
 
+    def _nearest(self, entries: Integers, positions: Integers) -> Integers:
+        """The number that a sample at each of these places would have, or any if there is none."""
+        grid = self._grid
+        if grid.counts is None:
+            return entries
+        firsts = 0 if grid.firsts is None else grid.firsts[entries]
+        cells = -((firsts - positions.T) // grid.strides)
+        return self._offsets[entries] + ravel(cells.T, grid.counts[entries])
+
+    def find(self, entries: Integers, positions: Integers) -> Integers:
+        """The inverse of `samples`, with -1 where there is no sample."""
+        if not self.length:
+            return np.full(len(entries), -1)
+        found = self.samples(self._nearest(entries, positions).clip(0, self.length - 1))
+        is_there = (found.entries == entries) & (found.positions == positions).all(axis=0)
+        return np.where(is_there, found.numbers, -1)
+
     @abc.abstractmethod
     def used_entries(self) -> Integers:
         """The others are empty and are never read, so their dtypes and shapes do not matter."""
@@ -218,10 +258,7 @@ class Index(Lazy, abc.ABC):
     def numbering(self, length: int, uses: Sequence[Use]) -> Numbering:
         """Raises a clause unless a column of this length has a value for every sample."""
 
-    def unpadded_rows(
-        self, window: Sequence[int], uses: Sequence[Use]
-    ) -> tuple[Integers, Integers]:
-        """For each entry, the first row that is not padding, and the first after it that is."""
+    def unpadded_rows(self, window: Sequence[int], uses: Sequence[Use]) -> RowBounds:
         raise NotImplementedError
 
     def stored_position(
@@ -255,9 +292,25 @@ class Index(Lazy, abc.ABC):
         """`starts` has the first of each entry's places."""
         return samples.numbers
 
-    def kept_apart(self, parts: list[Integers]) -> list[Integers]:
-        """Such stretches, without any samples that still share elements with another's."""
-        return parts
+    def overlapping(
+        self, ours: Samples, theirs: Samples | None, uses: Sequence[Use]
+    ) -> NDArray[np.bool_]:
+        """For each of our samples, whether it may share an element with one of theirs. Without
+        those, some are true if any two of ours may. It does not know of links."""
+        if theirs is None:
+            return np.bincount(ours.entries) > 1
+        return np.isin(ours.entries, theirs.entries)
+
+    def reads_beyond(
+        self, samples: Samples, uses: Sequence[Use], earlier: Samples, earlier_uses: Sequence[Use]
+    ) -> bool:
+        """Whether these samples read anything that the earlier ones did not reach."""
+        return False
+
+    def episodes(self, samples: Samples) -> tuple[Integers, Integers] | None:
+        """The rows that each episode stores, and each sample's episode. None if entries are all
+        the episodes that there are."""
+        return None
 
     # For the loader
 

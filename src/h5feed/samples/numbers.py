@@ -7,7 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from ..arguments import array_of, require_present
 from ..layout.selection import Integers
+
+# The numbers of some of a dataset's samples. A range takes no memory.
+Chosen = range | Integers
 
 _INT64, _UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
 
@@ -51,7 +55,9 @@ def as_indices(indices: Any, length: int, place: str) -> Integers:
         except TypeError:  # perhaps a mask
             pass
     if array is None:
-        array = np.asarray(indices)
+        array = array_of(indices)
+    if array.dtype.kind in "Of" and array.ndim == 1:
+        require_present(array, "the indices")
     if array.dtype.kind == "b" and array.ndim == 1:
         if len(array) != length:
             raise IndexError(f"{place}: a mask of {len(array)} does not fit {length} samples.")
@@ -68,3 +74,40 @@ def as_indices(indices: Any, length: int, place: str) -> Integers:
         raise out_of_range(high if high >= length else low, length, place)
     array = np.ascontiguousarray(array, np.int64)
     return array % length if low < 0 else array
+
+
+def take(chosen: Chosen, places: Integers) -> Integers:
+    if isinstance(chosen, range):
+        return chosen.start + chosen.step * places
+    return chosen[places]
+
+
+def listed(chosen: Chosen) -> Integers:
+    if isinstance(chosen, range):
+        return np.arange(chosen.start, chosen.stop, chosen.step)
+    return np.ascontiguousarray(chosen)
+
+
+def narrowed(chosen: Chosen, which: Any, place: str) -> Chosen:
+    """Those of the samples that a slice, range, mask or sequence of indices picks."""
+    length = len(chosen)
+    if isinstance(which, range) and len(which):
+        ends = as_indices([which[0], which[-1]], length, place).tolist()
+        if (which[0] < 0) == (which[-1] < 0):
+            stop = ends[1] + (1 if which.step > 0 else -1)
+            which = slice(ends[0], None if stop < 0 else stop, which.step)
+    if isinstance(which, slice):
+        return chosen[which]
+    array = array_of(sorted(which) if isinstance(which, set | frozenset) else which)
+    places = as_indices(array, length, place)
+    if array.dtype != bool and len(places) == length > 2 and places.max() == 1:
+        raise ValueError(
+            f"{place}: there is a 0 or a 1 for each sample, which would choose only the first "
+            f"two. For "
+            "a mask, pass `values == 1`."
+        )
+    return take(chosen, places)
+
+
+def is_batch(index: Any) -> bool:
+    return isinstance(index, list | slice | range) or getattr(index, "ndim", 0) > 0

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ..layout.selection import Integers, Selection
+from ..arguments import array_of, integers_of
+from ..errors import some
+from ..layout.selection import Integers, Selection, distinct
 from ..read.table import Table
+from ..scan.naming import EntryNames
 from ..scan.query import IndexEntries
 from .axes import SampleAxes, common_extents, prepare_axes
 from .blocks import Blocks, Chunking, StoredArrays, of_size
@@ -22,6 +25,7 @@ from .index import (
     Index,
     Numbering,
     Placement,
+    Samples,
     Sampling,
     Use,
     by_entry,
@@ -59,10 +63,7 @@ class Patches(Sampling):
 
 
 def _centers_of(given: Any, rank: int, place: str) -> Integers:
-    try:
-        centers = np.asarray(given)
-    except ValueError:  # its rows differ in length
-        centers = np.empty(len(given), object)
+    centers = array_of(given)
     if not centers.size:
         return np.zeros((0, rank), np.int64)
     centers = centers[:, None] if rank == centers.ndim == 1 else centers
@@ -71,36 +72,53 @@ def _centers_of(given: Any, rank: int, place: str) -> Integers:
             f"{place}: its `centers` have the shape {centers.shape}, but need the shape (n, "
             f"{rank}), with a row for each patch, as `np.argwhere` gives."
         )
-    kind = centers.dtype.kind
-    if kind not in "iuf" or (
-        kind == "f" and not (np.isfinite(centers) & (centers == centers.round())).all()
+    if (
+        centers.dtype.kind not in "iuf"
+        or not (np.isfinite(centers) & (centers == centers.round())).all()
     ):
         raise TypeError(f"{place}: its `centers` are not all whole numbers. Round them first.")
-    if kind == "f" or centers.dtype == np.uint64:
-        centers = np.clip(centers, 0, 2**62)
-    return np.maximum(centers.astype(np.int64), 0)
+    return np.maximum(integers_of(centers, "centers"), 0)
+
+
+def _by_name(centers: Any, entries: IndexEntries) -> list[Any] | None:
+    """A file or group that has no entry has no patches, as after `groupby`."""
+    if not isinstance(centers, Mapping) and not hasattr(centers, "iloc"):
+        return None
+    names = EntryNames(entries)
+    if (mapping := names.mapping_of(centers, False)) is None:
+        return None
+    if unknown := names.unknown(mapping, False):
+        raise KeyError(
+            f"`centers` names {some(unknown)}, but the dataset has no such file or group."
+        )
+    found = names.in_order(mapping, False)
+    return [found.get(entry, ()) for entry in range(entries.total())]
 
 
 def _listed(centers: Any, rank: int, entries: IndexEntries) -> list[Integers]:
-    if isinstance(centers, Mapping | str) or not isinstance(centers, Iterable):
+    if isinstance(centers, str) or not isinstance(centers, Iterable):
         kind = type(centers).__name__
         raise TypeError(f"`centers` is a list with an array for each file or group, not a {kind}.")
-    listed: Any = centers if hasattr(centers, "ndim") else list(centers)
-    # With one file, its array may be given without a list around it.
-    depth = np.ndim(listed[0]) if len(listed) else 0
-    one_array = depth == 0 or (depth == 1 and np.size(listed[0]) == rank)
-    listed = [listed] if entries.total() == 1 and one_array else listed
+    listed: Any = _by_name(centers, entries)
+    if listed is None:
+        listed = array_of(centers) if hasattr(centers, "ndim") else list(centers)
+        # With one file, its array may be given without a list around it.
+        first = array_of(listed[0]) if len(listed) else np.zeros(())
+        one_array = first.ndim == 0 or first.shape == (rank,)
+        listed = [listed] if entries.total() == 1 and one_array else listed
     if len(listed) != entries.total():
         raise ValueError(
             f"{entries.place(0)}: `centers` has {len(listed):,} arrays, but there are "
             f"{entries.total():,} files or groups. Give one for each, in the order of `ds.files` "
-            "and `ds.keys`. An array may be empty."
+            "and `ds.keys`, or a dict by their names. An array may be empty."
         )
     return [_centers_of(each, rank, entries.place(n)) for n, each in enumerate(listed)]
 
 
 class PatchIndex(Index):
     """On a grid it holds a few numbers for each entry. With centres, it holds each corner."""
+
+    borders_part_samples = False
 
     def __init__(
         self, entries: IndexEntries, fields: Sequence[SampleAxes], options: Patches
@@ -130,6 +148,22 @@ class PatchIndex(Index):
         return grid._replace(
             counts=np.ascontiguousarray(self.counts), lasts=np.ascontiguousarray(self._last)
         )
+
+    def _nearest(self, entries: Integers, positions: Integers) -> Integers:
+        if self.corners is None:
+            return super()._nearest(entries, positions)
+        own = np.vstack([np.arange(len(self.counts)).repeat(self.counts[:, 0]), self.corners])
+        firsts, kinds = distinct(np.hstack([own, np.vstack([entries, positions])]).T)
+        return firsts[kinds.ravel()[self.length :]]
+
+    def require_fit(self, use: Use) -> None:
+        used = np.flatnonzero(np.diff(self._offsets))
+        for entry in used[(use.axes.extents()[used] < self.extents[used]).any(axis=1)][:1]:
+            raise ValueError(
+                f"{use.axes.table.place(entry)} is smaller than the arrays that the patches were "
+                f"laid "
+                "on. Make it one of the dataset's own `fields`."
+            )
 
     def footprint(self, use: Use) -> Footprint:
         is_short = (use.axes.extents()[self.used_entries()] < self.size).any()
@@ -166,19 +200,13 @@ class PatchIndex(Index):
             overlap = any(any_overlap(corners, self.size) for corners in pieces)
         return "its patches overlap" if overlap else ""
 
-    def kept_apart(self, parts: list[Integers]) -> list[Integers]:
-        """Leaves out each patch that overlaps one of a later part."""
-        for number, later in itertools.combinations(range(len(parts)), 2):
-            own, other = parts[number], parts[later]
-            if len(own) and len(other):
-                entry = int(self.offsets.searchsorted(other[0], "right")) - 1
-                first = int(own.searchsorted(self.offsets[entry]))
-                boxes = own[first:], other[: other.searchsorted(self.offsets[entry + 1])]
-                corners, others = (self.samples(each).positions.T for each in boxes)
-                parts[number] = np.append(
-                    own[:first], boxes[0][~touching(corners, others, self.size)]
-                )
-        return parts
+    def overlapping(
+        self, ours: Samples, theirs: Samples | None, uses: Sequence[Use]
+    ) -> NDArray[np.bool_]:
+        corners, size = np.vstack([ours.entries, ours.positions]).T, np.append(1, self.size)
+        if theirs is None:
+            return np.array([any_overlap(corners, size)])
+        return touching(corners, np.vstack([theirs.entries, theirs.positions]).T, size)
 
     def blocks(self, arrays: Sequence[StoredArrays], size: int | None) -> Blocks:
         """A block is the patches that start within one tile, which is a chunk or a patch wide."""

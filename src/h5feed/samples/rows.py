@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..layout.selection import AxisSelection, Integers, PerSample, Selection, counting, of_samples
 from ..read.table import Table
@@ -24,6 +25,7 @@ from .index import (
     Placement,
     Position,
     Reach,
+    RowBounds,
     Samples,
     Sampling,
     Use,
@@ -43,7 +45,7 @@ def _warn_of_short_entries(entries: IndexEntries, index: RowIndex) -> None:
             f"spans {index.span:,} rows. The first is {entries.place(short[0])}, with "
             f"{index.lengths[short[0]]:,}. To use such rows too, give the fields a `pad`, or "
             "shorten `window` or `shift`.",
-            stacklevel=6,
+            stacklevel=8,
         )
 
 
@@ -93,8 +95,11 @@ class Rows(Sampling):
                     field.axis is None
                 ):  # no field has all the axes, so none can be constant along some
                     SampleAxes(axes.table, self.axes)
-        index = RowIndex(uses, self)
-        _warn_of_short_entries(entries, index)
+        index = self._index(entries, uses)
+        return index
+
+    def _index(self, entries: IndexEntries, uses: Sequence[Use]) -> RowIndex:
+        _warn_of_short_entries(entries, index := RowIndex(uses, self))
         return index
 
 
@@ -107,6 +112,10 @@ def _row_axis(field: Placement, axis: int) -> AxisSelection:
     return AxisSelection(
         (axis,), len(steps), int(steps[0]), int(gaps[0]) if len(gaps) else 1, edge=edge
     )
+
+
+def _of_entries(lows: Integers, highs: Integers, samples: Samples) -> tuple[Integers, Integers]:
+    return lows[samples.entries], highs[samples.entries]
 
 
 def _by_row(extents: Integers, firsts: Integers, samples: Samples) -> Integers:
@@ -138,8 +147,10 @@ class RowIndex(Index):
         first = -min([0, *(low for _, low, _ in bounded)])
         self.span = first + max([0, *(high for _, _, high in bounded)]) + 1
         self._firsts: PerSample = first
+        self.lead = first  # the rows that a sample needs before its own
         # With `across_files`: where each entry's rows start among those of all, and then their end.
         self.starts: Integers | None = None
+        self.joins_entries = options.across_files
         if options.across_files:
             counts = self._join(first, moving[0].axes)
         else:
@@ -232,19 +243,29 @@ class RowIndex(Index):
         used = np.flatnonzero(np.diff(self._offsets))
         return used, self.samples(self._offsets[used]), self.samples(self._offsets[used + 1] - 1)
 
+    def _does_not_fit(self, axes: SampleAxes, entry: int) -> ValueError:
+        return ValueError(
+            f"{axes.table.place(entry)}: the field reaches outside its array or episode at some of "
+            "the dataset's samples. Give it a `pad`, or make it one of the dataset's own `fields`."
+        )
+
     def require_fit(self, use: Use) -> None:
         (field, axes), (used, *ends) = use, self._ends()
+        outer = min(axes.count, self.rank - 1)
+        for i in np.flatnonzero(
+            (axes.extents()[used, :outer] < self.extents[used, :outer]).any(axis=1)
+        )[:1]:
+            raise self._does_not_fit(axes, used[i])
         if field.pad is not None or axes.count < self.rank or not len(used):
             return
         firsts, lasts = (each.positions[-1] for each in ends)
         lengths = axes.extents()[used, -1]
         if self.starts is not None:
             firsts, lengths = firsts + self.starts[used], self.starts[-1] - self.starts[used]
-        if (firsts + field.steps.min() < 0).any() or (lasts + field.steps.max() >= lengths).any():
-            raise ValueError(
-                f"{axes.table.place(used[0])}: the field reaches outside its array at some of the "
-                "dataset's samples. Give it a `pad`, or make it one of the dataset's `fields`."
-            )
+        for i in np.flatnonzero(
+            (firsts + field.steps.min() < 0) | (lasts + field.steps.max() >= lengths)
+        )[:1]:
+            raise self._does_not_fit(axes, used[i])
 
     def numbering(self, length: int, uses: Sequence[Use]) -> Numbering:
         """A column may be as long as any field that has a row at every position."""
@@ -258,12 +279,10 @@ class RowIndex(Index):
                 expected = expected or f"there are {sizes.sum()} source rows"
         raise ValueError(expected)
 
-    def unpadded_rows(
-        self, window: Sequence[int], uses: Sequence[Use]
-    ) -> tuple[Integers, Integers]:
+    def unpadded_rows(self, window: Sequence[int], uses: Sequence[Use]) -> RowBounds:
         """Where fields differ in length, it goes by the padded ones that have this window."""
         if self.starts is not None:
-            return -self.starts[:-1], self.starts[-1] - self.starts[:-1]
+            return partial(_of_entries, -self.starts[:-1], self.starts[-1] - self.starts[:-1])
         lengths = [
             axes.extents()[:, -1]
             for field, axes in uses
@@ -271,7 +290,9 @@ class RowIndex(Index):
             and axes.count == self.rank
             and np.array_equal(field.steps, window)
         ]
-        return np.zeros_like(self.lengths), np.min(lengths or [self.lengths], axis=0)
+        return partial(
+            _of_entries, np.zeros_like(self.lengths), np.min(lengths or [self.lengths], axis=0)
+        )
 
     def _reach(self, entries: Any, rows: Any, crosses: bool) -> Reach:
         if crosses and self.starts is not None:
@@ -327,14 +348,66 @@ class RowIndex(Index):
         places: Integers = starts[reach.entries] + ravel(cells, self.extents[reach.entries])
         return places
 
-    def _bounds(self, rows: Any, firsts: PerSample) -> Integers:
-        """Cuts the samples at each entry, and wherever their row passes a multiple of `rows`."""
+    def _spans(self, samples: Samples, uses: Sequence[Use]) -> tuple[Integers, Integers]:
+        """The first and the last row that each sample reaches, among the rows of all entries."""
+        starts = np.cumsum(sizes := self.stored_sizes()) - sizes
+        if self.starts is not None and self.rank > 1:  # each trajectory runs through all entries
+            lines = (
+                ravel(samples.positions[:-1], self.extents[samples.entries, :-1]) * self.starts[-1]
+            )
+            first, last = (
+                lines + self.starts[x.entries] + x.rows for x in self.reaches(samples, uses)
+            )
+        else:
+            first, last = (
+                self.place_in_order(samples, x, starts) for x in self.reaches(samples, uses)
+            )
+        return first, last
+
+    def overlapping(
+        self, ours: Samples, theirs: Samples | None, uses: Sequence[Use]
+    ) -> NDArray[np.bool_]:
+        firsts, lasts = self._spans(ours, uses)
+        if theirs is None:
+            return np.sort(firsts)[1:] <= np.sort(lasts)[:-1]
+        starts, stops = map(np.sort, self._spans(theirs, uses))
+        return starts.searchsorted(lasts, "right") > stops.searchsorted(firsts)
+
+    def reads_beyond(
+        self, samples: Samples, uses: Sequence[Use], earlier: Samples, earlier_uses: Sequence[Use]
+    ) -> bool:
+        (firsts, lasts), (starts, stops) = (
+            self._spans(samples, uses),
+            map(np.sort, self._spans(earlier, earlier_uses)),
+        )
+        gaps = starts[1:] > stops[:-1] + 1
+        starts, stops = starts[np.append(True, gaps)], stops[np.append(gaps, True)]
+        runs = starts.searchsorted(firsts, "right") - 1
+        return bool(((runs < 0) | (lasts > stops[runs])).any())
+
+    def episodes(self, samples: Samples) -> tuple[Integers, Integers] | None:
+        """With several sample axes, a trajectory is an episode."""
+        if self.rank == 1:
+            return None
+        counts = self.extents[:, :-1].prod(axis=1)
+        own = ravel(samples.positions[:-1], self.extents[samples.entries, :-1])
+        if self.starts is not None:
+            return np.full(counts[self.lengths.argmax()], self.starts[-1]), own
+        return self.lengths.repeat(counts), (np.cumsum(counts) - counts)[samples.entries] + own
+
+    def _samples_before(self, entries: Integers, rows: Integers) -> Integers:
+        steps = self._steps(rows - of_samples(self._firsts, entries))
+        numbers: Integers = self._offsets[entries] + np.minimum(steps, self.counts[entries, 0])
+        return numbers
+
+    def _bounds(self, rows: Any, from_first: bool) -> Integers:
+        """Cuts the samples at each entry, and after every so many `rows`. Those count from the
+        entry's first row, or from its first sample."""
         counts = -(-self.lengths // rows)
         entries = np.arange(len(counts)).repeat(counts)
         starts = counting(counts) * np.broadcast_to(rows, counts.shape)[entries]
-        steps = self._steps(starts - of_samples(firsts, entries))
-        samples = np.minimum(steps, self.counts[entries, 0])
-        return np.union1d(self._offsets[entries] + samples, self._offsets)
+        starts += of_samples(self._firsts, entries) * from_first
+        return np.union1d(self._samples_before(entries, starts), self._offsets)
 
     def blocks(self, arrays: Sequence[StoredArrays], size: int | None) -> Blocks:
         """A block is the samples that start within one chunk."""
@@ -345,7 +418,5 @@ class RowIndex(Index):
             decoded = chunking.decoded_bytes(spans, np.array([*others, self.span]), self.extents)
             return of_size(Blocks(tiles, tiles.bounds(), decoded), self.offsets, size)
         rows = int(min(max(spans.max(), (size or 0) * self.stride), self.lengths.max()))
-        bounds = (
-            self._bounds(size * self.stride, 0) if size else self._bounds(spans[:, 0], self._firsts)
-        )
+        bounds = self._bounds(size * self.stride if size else spans[:, 0], bool(size))
         return Blocks(None, bounds, rows * chunking.position_bytes)

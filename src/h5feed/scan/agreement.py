@@ -47,6 +47,7 @@ class Needs(NamedTuple):
     # Those of them on which each sample has one position, so that their order does not matter.
     free: Collection[int] = ()
     genes: Sequence[str] | None = None  # in place of those of the first array
+    fills: bool = False  # whether an array may lack some of those
 
 
 def _plain_unit(units: str) -> str:
@@ -117,12 +118,16 @@ class _Reference:
         wanted, other = self._first("genes", self._needs.genes or own, entry)
         if list(wanted) == own:
             return b""
-        counts, chosen = Counter(own), self._needs.genes is not None
+        chosen, names = self._needs.genes is not None, list(enumerate(own))
+        if chosen and genes.aliases:
+            known = set(own)
+            names += [each for each in enumerate(genes.aliases.split("\0")) if each[1] not in known]
+        counts = Counter(name for _, name in names)
         absent = [name for name in wanted if name not in counts]
-        if chosen and absent:
+        if chosen and absent and not self._needs.fills:
             raise KeyError(
                 f"{place} has no gene {some(absent)}. Name only genes that every file has in "
-                "`columns`."
+                "`columns`, or fill the others in with `default=0`."
             )
         if not chosen and (absent or len(own) != len(wanted)):
             known = set(wanted)
@@ -146,8 +151,8 @@ class _Reference:
                 f"{place} needs its genes reordered, which cannot be done on an axis that samples "
                 f"lie along. Take samples along the cells. {_STORED}"
             )
-        positions = {name: position for position, name in enumerate(own)}
-        return np.array([positions[name] for name in wanted], np.int64).tobytes()
+        positions = {name: position for position, name in names}
+        return np.array([positions.get(name, -1) for name in wanted], np.int64).tobytes()
 
     def aligned(self, encoding: Encoding, entry: int) -> Encoding:
         """The result has no labels of its own, so that arrays which agree share one encoding."""

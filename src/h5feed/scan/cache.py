@@ -44,7 +44,7 @@ from .scan import scan
 
 _SIGNATURE = b"\x89h5feed index\r\n\x1a"
 # Raise this whenever the format changes, or what a scan admits to the native path.
-_VERSION = 7
+_VERSION = 8
 
 
 def _fingerprint(query: IndexQuery) -> str:

@@ -28,6 +28,8 @@ Codes = dict[Any, int]
 
 
 def _listed(values: NDArray[Any]) -> list[Any]:
+    if values.dtype == "V1":  # names, each of which ends in a NUL
+        return decode(values.tobytes()).split("\0")[:-1]
     return [decode(each) if isinstance(each, bytes) else each for each in values.tolist()]
 
 

@@ -17,6 +17,17 @@ from ..read.sources import decoding_reads
 from ..read.table import Table
 from .query import IndexField
 
+OTHER_FORMS = (
+    "For only the starts of the rows, write `offsets=(key, None)`, and for only their ends, "
+    "`offsets=(None, key)`. Any other ranges are `offsets=(starts, stops)`, and lengths are "
+    "`counts=key`."
+)
+
+
+def any_overlap(starts: Integers, stops: Integers) -> bool:
+    firsts, ends = (np.sort(each[stops > starts]) for each in (starts, stops))
+    return bool((firsts[1:] < ends[:-1]).any())
+
 
 def _integers(source: Source, named: Named, role: str) -> Integers:
     require_integers(source, named, role)
@@ -52,8 +63,7 @@ def _by_ranges(source: Source, values: Named, starts: Named | None, stops: Named
             f"{quoted(stops[0])} has {len(ends):,} stops. Give `offsets` one of each for each row."
         )
     layout = ragged(source, Recipe.RAGGED_BY_RANGES, values, starts, stops)
-    firsts, ends = (np.sort(each[ends > firsts]) for each in (firsts, ends))
-    return layout.decoded(overlaps=bool((firsts[1:] < ends[:-1]).any()))
+    return layout.decoded(overlaps=any_overlap(firsts, ends))
 
 
 def cut_into_rows(
@@ -83,7 +93,5 @@ def require_whole_cover(table: Table) -> None:
         raise ValueError(
             f"{sources.place(numbers[entry])} runs from {firsts[entry]:,} to {lasts[entry]:,}, but "
             f"`offsets` must run from 0 to {lengths[entry]:,}, the length of "
-            f"{quoted(sources.keys[numbers[entry] - 1])}. For only the starts of the rows, write "
-            "`offsets=(key, None)`, and for only their ends, `offsets=(None, key)`. Any other "
-            "ranges are `offsets=(starts, stops)`, and lengths are `counts=key`."
+            f"{quoted(sources.keys[numbers[entry] - 1])}. {OTHER_FORMS}"
         )

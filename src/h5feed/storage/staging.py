@@ -104,7 +104,7 @@ class Staging:
         if left_out:
             size = amount(sum(each.size for each in left_out))
             others = f" and {len(left_out) - 1:,} more" * (len(left_out) > 1)
-            self._warn(f"{where(left_out[0].path)}{others}, of {size}, would not fit", 6)
+            self._warn(f"{where(left_out[0].path)}{others}, of {size}, would not fit", 7)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_started": None, "_first_job": None}

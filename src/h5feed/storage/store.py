@@ -19,6 +19,7 @@ from ..layout.file import File
 from . import limits
 from .fork import Lazy, lazy
 from .names import Names
+from .waiting import map_requests
 
 
 class Store(Lazy):
@@ -93,6 +94,10 @@ class Store(Lazy):
         for number in range(min(len(self), most)):
             with self.explaining(number):
                 self.core.check(number)
+
+    def check_all(self) -> None:
+        """Raises unless every name still leads to the file that was indexed."""
+        map_requests(lambda number: self[number].check(), range(len(self)))
 
     def read(self, number: int, key: str | None, offset: int, size: int) -> bytes:
         """It is cut off at the end of the file, and raises if the file has changed."""

@@ -8,17 +8,18 @@ import h5py
 import numpy as np
 
 from ...layout.layout import Layout, Recipe, derived, in_memory
+from ...storage.names import encode
 from ..source import Kind, Source, join
 from .common import (
     Convention,
     Named,
     attribute,
     member,
-    plain_array,
     refusal,
     require_integers,
     standing_in,
     text_attribute,
+    texts_of,
     unsupported,
 )
 
@@ -30,8 +31,12 @@ def _categories(source: Source, path: str, whole: str) -> Named:
     if source.kind(path) is Kind.GROUP:  # nullable text, of which none is missing
         path = join(path, "values")
     member(source, path, whole)
-    values = plain_array(source.values(path))
-    if values.ndim != 1 or values.dtype.kind not in "biufS":
+    values = np.asarray(source.values(path))
+    if values.ndim == 1 and all(isinstance(each, str | bytes) for each in values.tolist()):
+        # With a fixed width, each name would take as much memory as the longest.
+        text = b"".join(encode(each) + b"\0" for each in texts_of(values))
+        return path, in_memory(np.frombuffer(text, "V1"), source.file)
+    if values.ndim != 1 or values.dtype.kind not in "biuf":
         raise refusal(source, path, "it is not a list of text or numbers. Write the file again")
     return path, in_memory(values, source.file)
 

@@ -54,6 +54,11 @@ def plain_array(value: Any) -> NDArray[Any]:
     return array
 
 
+def texts_of(values: Any) -> list[str]:
+    listed = np.asarray(values).ravel().tolist()
+    return [decode(each) if isinstance(each, bytes) else str(each) for each in listed]
+
+
 def single_number(source: Source, path: str, name: str) -> Any:
     """An attribute as a NumPy scalar, or None if there is none."""
     if (value := attribute(source, path, name)) is None:

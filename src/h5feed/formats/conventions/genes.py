@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 from ...layout.decoding import Dimension
 from ...layout.layout import Layout
-from ...storage.names import decode
 from ..source import Kind, Source, join, parts
-from .common import plain_array, text_attribute
+from .common import text_attribute, texts_of
 
 # The groups whose arrays have the genes on their first axis, in AnnData and in loom.
 _BY_GENE = {"var": "var", "varm": "var", "row_attrs": "row_attrs"}
@@ -29,27 +29,39 @@ def _places(path: str) -> list[tuple[str, int]]:
     return [(join(group, "row_attrs"), 0)] if name == "matrix" else []
 
 
-def _names(source: Source, table: str) -> list[str]:
+def _listed(source: Source, path: str) -> list[str]:
+    if source.kind(path) is Kind.GROUP:  # nullable text
+        path = join(path, "values")
+    return texts_of(source.values(path)) if source.kind(path) is Kind.ARRAY else []
+
+
+def gene_dimension(source: Source, group: str, keys: Iterable[str]) -> Dimension:
+    """The first of these arrays that exists names the genes, and the next gives them aliases."""
+    paths = [join(group, key) for key in keys if key and source.has(join(group, key))]
+    names, aliases, *_ = *("\0".join(_listed(source, path)) for path in paths[:2]), "", ""
+    return Dimension(
+        ticks=names, genes=True, aliases=aliases if aliases.count("\0") == names.count("\0") else ""
+    )
+
+
+def _genes(source: Source, table: str) -> Dimension:
     if not source.has(table):
-        return []
+        return Dimension()
     if stored := source.layout(table):  # anndata before 0.7 wrote a compound array
         has_index = "index" in (stored.encoding.dtype.names or ())
-        values = source.values(table)["index"] if has_index else []
-    else:
-        keys = [text_attribute(source, table, "_index")] if table.endswith("var") else _LOOM_NAMES
-        path = next((join(table, key) for key in keys if key and source.has(join(table, key))), "")
-        if path and source.kind(path) is Kind.GROUP:  # nullable text
-            path = join(path, "values")
-        values = source.values(path) if path and source.kind(path) is Kind.ARRAY else []
-    listed = plain_array(values).ravel().tolist()
-    return [decode(each) if isinstance(each, bytes) else str(each) for each in listed]
+        return Dimension(
+            ticks="\0".join(texts_of(source.values(table)["index"] if has_index else [])),
+            genes=True,
+        )
+    keys = [text_attribute(source, table, "_index")] if table.endswith("var") else _LOOM_NAMES
+    return gene_dimension(source, table, keys)
 
 
 def with_genes(source: Source, path: str, layout: Layout) -> Layout:
     for table, axis in _places(path) if _MAY_HAVE_GENES.search(path) else ():
         if (note := ("genes", table)) not in source.notes:
-            names = _names(source, table)
-            source.notes[note] = len(names), Dimension(ticks="\0".join(names), genes=True)
+            genes = _genes(source, table)
+            source.notes[note] = len(genes.labels), genes
         count, genes = source.notes[note]
         if count and layout.shape[axis : axis + 1] == (count,):
             dimensions = [genes if n == axis else Dimension() for n in range(len(layout.shape))]

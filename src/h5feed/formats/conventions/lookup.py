@@ -15,12 +15,12 @@ from ...errors import FormatError
 from ...layout.decoding import Decoding
 from ...layout.layout import Layout
 from ..source import Hierarchy, Kind, Source, join
-from . import anndata, matlab, netcdf, nwb, pandas, pytables, sparse
+from . import anndata, matlab, netcdf, nwb, pandas, pytables, sparse, tenx
 from .common import Convention, standing_in, text_attribute
 from .dimensions import with_dimensions
 from .genes import with_genes
 
-_CONVENTIONS = (sparse, matlab, anndata, pandas, nwb, netcdf, pytables)
+_CONVENTIONS = (sparse, tenx, matlab, anndata, pandas, nwb, netcdf, pytables)
 _GROUP_ATTRIBUTES = (b"encoding-type", b"h5sparse_format", b"MATLAB_class", b"pandas_type")
 
 
@@ -29,10 +29,12 @@ def _holds_references(layout: Layout) -> bool:
 
 
 def _may_be_one_array(source: Source, group: str) -> bool:
-    """SciPy's sparse matrices have no attribute that gives them away, but an array does."""
+    """SciPy's and 10x's matrices have no attribute that gives them away, but their arrays do."""
     if source.notes.get("plain group") == group:  # it is asked several times in a row
         return False
     if source.has_any_attribute(group, _GROUP_ATTRIBUTES) or source.has(join(group, "format")):
+        return True
+    if tenx.is_matrix(source, group):
         return True
     source.notes["plain group"] = group
     return False
