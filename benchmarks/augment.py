@@ -175,10 +175,13 @@ def _write_jpegs(path: Path, count: int) -> None:
             x[i] = np.frombuffer(data.getvalue(), np.uint8)
 
 
+def jpeg_file(folder: Path) -> Path:
+    return files.once(folder / "jpeg.h5", partial(_write_jpegs, count=10_000))
+
+
 def jpeg(folder: Path) -> Workload:
-    count = 10_000
-    path = files.once(folder / "jpeg.h5", partial(_write_jpegs, count=count))
-    work = Workload(path, 64, partial(Plain, str(path), "xy", count), lambda: None)
+    path = jpeg_file(folder)
+    work = Workload(path, 64, partial(Plain, str(path), "xy", 10_000), lambda: None)
     _against_h5py(work, decode)
     work.dataset, work.matches = _with_field(work, decode), lambda got, x: got.equal(decode(x))
     work.others["Loader"] = partial(_loader, work, work.dataset, 0)

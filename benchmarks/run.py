@@ -21,9 +21,10 @@ from comparison import compare, in_child, kilobytes
 from conventions import PACKED
 from costs import COSTS
 from layouts import LAYOUTS
+from resampling import RESAMPLING
 from shapes import SHAPES
 
-WORKLOADS = workloads.WORKLOADS | LAYOUTS | SHAPES | PACKED | JOBS | SLOW
+WORKLOADS = workloads.WORKLOADS | LAYOUTS | SHAPES | PACKED | JOBS | RESAMPLING | SLOW
 ALL_COSTS = COSTS | SLOW_COSTS
 
 

@@ -6,6 +6,7 @@
 
 #include <cstring>
 #include <map>
+#include <numeric>
 
 #include "codecs/lookup3.h"
 #include "convert/moments.h"
@@ -241,6 +242,7 @@ AxisSelection make_axis(py::handle given, int64_t count) {
   axis.high = per_sample(ATTRIBUTE(given, "high"), count);
   axis.edge = FLAG(given, "edge");
   axis.scale_step = per_sample(ATTRIBUTE(given, "scale_step"), count);
+  axis.pitch = per_sample(ATTRIBUTE(given, "pitch"), count);
   return axis;
 }
 
@@ -256,7 +258,7 @@ py::dict to_python(const AxisSelection& axis, int64_t count) {
                   "points"_a = points, "low"_a = to_python(axis.low),
                   "high"_a = to_python(PerSample::combine(
                       [](int64_t high) { return std::min(high, kMaxSize); }, axis.high)),
-                  "edge"_a = axis.edge, "scale_step"_a = to_python(axis.scale_step));
+                  "edge"_a = axis.edge, "scale_step"_a = to_python(axis.scale_step), "pitch"_a = to_python(axis.pitch));
 }
 
 Cast make_cast(py::handle output, const py::dtype& stored) {
@@ -325,7 +327,8 @@ py::dict to_python(const Read& read) {
   py::object own = py::none();
   if (read.own) {
     const Cast& cast = read.casts[0];
-    own = array_on(read.own, py::dtype(cast.to.kind + std::to_string(cast.to.size)), {cast.length});
+    own = read.label == Read::kOwn ? array_on(read.own, py::dtype(cast.to.kind + std::to_string(cast.to.size)), {cast.length})
+                                   : bytes_on(read.own, cast.length * cast.pitch);
   }
   return py::dict(
       "table"_a = read.table->id, "label"_a = read.label, "own"_a = own, "output"_a = read.output,
@@ -516,7 +519,7 @@ Step make_step(py::handle given) {
                                              {"flip", Step::Kind::flip},
                                              {"permute", Step::Kind::permute},
                                              {"scale", Step::Kind::scale},
-                                             {"agree", Step::Kind::agree}};
+                                             {"agree", Step::Kind::agree}, {"box", Step::Kind::box}, {"turn", Step::Kind::turn}, {"insert", Step::Kind::insert}, {"resize", Step::Kind::resize}, {"warp", Step::Kind::warp}};
   static const auto& places =
       *new std::map<std::string, Step::Place>{{"start", Step::Place::start},
                                               {"center", Step::Place::center},
@@ -529,8 +532,48 @@ Step make_step(py::handle given) {
           NUMBER(given, "padding"),
           places.at(given.attr("place").cast<std::string>()),
           given.attr("probability").cast<double>(),
-          NUMBERS(given, "shape")};
+          NUMBERS(given, "shape"), std::max<int64_t>(NUMBER(given, "unit"), 1), given.attr("ranges").cast<std::vector<double>>(),
+          FLAG(given, "linear"), given.attr("fill").cast<double>()};
 }
+
+std::vector<Pass> make_passes(py::handle all) {
+  std::vector<Pass> passes;
+  for (const py::handle given : all) {
+    const py::dtype dtype = given.attr("dtype");
+    const py::array model(py::dtype(given.attr("result")), Numbers{1});
+    Pass& pass = passes.emplace_back(Pass{FLAG(given, "bfloat16") ? Type{'B', 2} : type_of(dtype), {}, make_cast(py::make_tuple(model, given.attr("cast")), dtype)});
+    for (const py::handle step : given.attr("steps")) pass.steps.push_back(make_step(step));
+    require(passes.size() == 1 || passes.end()[-2].cast.to.size == pass.type.size, "two passes differ in their types");
+  }
+  return passes;
+}
+
+struct BoundPasses {
+  explicit BoundPasses(const py::list& all) : owner(all), passes(make_passes(all)), result(all[all.size() - 1].attr("result")) {}
+
+  py::object apply(const py::array& sample, py::handle draws, py::handle lengths, int64_t slot, const py::object& rows, int64_t row) const {
+    require(plain_array(sample).itemsize() == passes[0].type.size && uintptr_t(sample.data()) % size_t(std::min<int64_t>(sample.itemsize(), 8)) == 0, "the sample has another type");
+    const View<double> values = view_of<double>(draws);
+    const View<int64_t> used = view_of(lengths);
+    const int64_t width = values.size ? py::reinterpret_borrow<py::array>(draws).shape(1) : 0;
+    require(slot >= 0 && (slot + 1) * width <= values.size && (!used.size || used.size == values.size), "expected draws for the sample");
+    SamplePasses planned(passes, {sample.shape(), sample.shape() + sample.ndim()}, {values.data, const_cast<int64_t*>(used.data), width}, slot);
+    const Numbers& shape = planned.shape();
+    const int64_t size = std::accumulate(shape.begin(), shape.end(), int64_t{1}, times);
+    py::array out = rows.is_none() ? py::array() : plain_array(rows);
+    const bool fits = !rows.is_none() && out.ndim() > 0 && out.dtype().equal(result) && Numbers(out.shape() + 1, out.shape() + out.ndim()) == shape;
+    if (!fits) out = array_on(take_buffer(times(size, result.itemsize())), result, shape);
+    const Destination to{static_cast<std::byte*>(out.mutable_data()), out.size(), fits ? times(row, size) : 0};
+    const std::byte* const from = bytes_of(sample);
+    std::atomic<bool> misfit{false};
+    without_gil([&] { planned.run(from, to, misfit), publish_streamed(); });
+    return fits ? py::object(py::none()) : out;
+  }
+
+  py::object owner;
+  std::vector<Pass> passes;
+  py::dtype result;
+};
 
 struct BoundProgram : Program {
   // The dtype of a buffer, and the axes that each element adds.
@@ -570,29 +613,39 @@ struct BoundProgram : Program {
     variant.label = int64_t(elements.size());
     variant.itemsize = dtype.itemsize(), variant.holds_objects = holds_objects(dtype);
     for (const py::handle axis : given.attr("axes"))
-      variant.axes.push_back({make_axis(axis.attr("selection"), 1), NUMBER(axis, "follows")});
+      variant.axes.push_back({make_axis(axis.attr("selection"), 1), NUMBER(axis, "follows"), NUMBER(axis, "unit")});
     variant.hidden = size_t(NUMBER(given, "hidden")), variant.shape = NUMBERS(given, "lengths");
     for (const py::handle step : given.attr("steps")) variant.steps.push_back(make_step(step));
     if (const py::object columns = given.attr("columns"); !columns.is_none()) {
       variant.columns = std::make_shared<const ColumnChoice>(view_of(columns));
     }
+    variant.join_axis = NUMBER(given, "join_axis"), variant.join_start = NUMBER(given, "join_start");
+    variant.passes = make_passes(given.attr("passes"));
     std::vector<Element>& own = elements.emplace_back();
     for (const py::handle target : given.attr("targets")) {
-      // The casts are made for a buffer of one element, and each batch moves them to its own.
-      auto [type, shape] = own.emplace_back(target.attr("dtype"), NUMBERS(target, "shape"));
-      shape.insert(shape.begin(), 1);
-      const py::array model(type, shape);
-      Target& bound =
-          variant.targets.emplace_back(Target{holds_objects(type) ? -1 : model.nbytes(), {}});
-      if (variant.holds_objects) continue;
-      for (const py::handle output : target.attr("outputs")(model)) {
-        Cast cast = make_cast(output, dtype);
-        const int64_t offset = std::exchange(cast.out, nullptr) - bytes_of(model);
-        cast.pitch = model.nbytes();
-        bound.casts.emplace_back(std::move(cast), offset);
-      }
+      own.emplace_back(target.attr("dtype"), NUMBERS(target, "shape"));
+      variant.targets.push_back(make_target(target, dtype));
     }
+    if (variant.passes.empty()) return variant;
+    variant.first_target = make_target(given.attr("first_target"), dtype);
+    require(variant.first_target.element_size == variant.passes[0].type.size && variant.targets.at(0).element_size == variant.passes.back().cast.to.size, "the passes do not fit the buffers");
     return variant;
+  }
+
+  // The casts are made for a buffer of one element, and each batch moves them to its own.
+  static Target make_target(py::handle given, const py::dtype& stored) {
+    Numbers shape = NUMBERS(given, "shape");
+    shape.insert(shape.begin(), 1);
+    const py::array model(py::dtype(given.attr("dtype")), shape);
+    Target target{holds_objects(model.dtype()) ? -1 : model.nbytes(), {}};
+    if (holds_objects(stored)) return target;
+    for (const py::handle output : given.attr("outputs")(model)) {
+      Cast cast = make_cast(output, stored);
+      const int64_t offset = std::exchange(cast.out, nullptr) - bytes_of(model);
+      cast.pitch = model.nbytes();
+      target.casts.emplace_back(std::move(cast), offset);
+    }
+    return target;
   }
 
   Owners owners;
@@ -785,6 +838,7 @@ PYBIND11_MODULE(_core, module) {
   py::class_<BatchTicket, Ticket>(module, "BatchTicket")
       .def("arrays", &BatchTicket::arrays)
       .def("pieces", &BatchTicket::pieces);
+  py::class_<BoundPasses>(module, "Passes").def(py::init<py::list>()).def("apply", &BoundPasses::apply);
   py::class_<BoundProgram>(module, "Program")
       .def(py::init<py::list, py::list>())
       .def("submit", &submit)

@@ -33,14 +33,17 @@ class Chain:
     def __init__(self, draw, samples, least=1, ragged=False):
         self.transforms, self.oracles, self.dtype, self.tolerance = [], [], None, 0
         self.to_longest = ragged  # whether some length is known only once a batch is read
-        kinds = [self.crop, self.crop, self.flip, self.permute, self.normalize, self.pad, self.own]
         for _ in range(draw(st.integers(least, 5))):
-            kind = draw(st.sampled_from(kinds if samples[0].ndim else kinds[3:5]))
+            kind = draw(st.sampled_from(self.kinds(samples)))
             transform, width, oracle = kind(draw, samples)
             self.transforms.append(transform)
             self.oracles.append((width, oracle))
             samples = oracle(samples, np.zeros((len(samples), width)))
             assume(samples[0].size < 50_000)
+
+    def kinds(self, samples):
+        kinds = [self.crop, self.crop, self.flip, self.permute, self.normalize, self.pad, self.own]
+        return kinds if samples[0].ndim else kinds[3:5]
 
     def crop(self, draw, samples):
         rank = samples[0].ndim
@@ -122,7 +125,7 @@ class Chain:
             tolerance = self.tolerance
             np.testing.assert_allclose(tensor.double().numpy(), values, tolerance, tolerance)
 
-    def check(self, ds, samples, stacked=True):
+    def check(self, ds, samples, stacked=True, plainly=True):
         assert len(ds) == len(samples)
         indices = np.random.default_rng(0).integers(len(ds), size=9).tolist()
         for read, chosen in [
@@ -130,7 +133,7 @@ class Chain:
             (ds.__getitems__, indices),
             (lambda chosen: [ds[chosen[0]]], indices[:1]),
             (lambda chosen: [self.plainly(samples[chosen[0]])], indices[1:2]),
-        ]:
+        ][: 3 + plainly]:
             torch.manual_seed(1)
             got = read(chosen)
             torch.manual_seed(1)

@@ -1,5 +1,6 @@
 """Runs the Python in the README, the manual and the examples."""
 
+import io
 import re
 import runpy
 from pathlib import Path
@@ -11,7 +12,9 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
+from PIL import Image
 
+from builders import ragged
 from oracle import numbers, write_h5
 
 ROOT = Path(__file__).parent.parent
@@ -32,6 +35,7 @@ def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pair = {"x": numbers((100, 3, 4, 4)), "y": np.arange(100, dtype="u1")}
     Path("quality.csv").write_text("file,row,is_good\n1.h5,3,True\n2.h5,4,False\n2.h5,7,True\n")
+    Image.new("RGB", (30, 20)).save(jpeg := io.BytesIO(), "jpeg")
     contents = {
         **dict.fromkeys(["train.h5", "train/1.h5", "train/2.h5", "slow.h5", "x.h5"], pair),
         "photos.h5": {"image": numbers((9, 40, 40, 3), "u1"), "mask": numbers((9, 40, 40), "u1")},
@@ -42,6 +46,9 @@ def files(tmp_path, monkeypatch):
             "timeouts": np.arange(20) == 13,
         },
         "sensor.h5": {"time": [0, 1, 2, 3, 7, 8, 9], "value": numbers(7)},
+        "pairs.h5": {"coarse": numbers((3, 10, 10)), "fine": numbers((3, 40, 40))},
+        "surface.h5": {key: numbers((3, 5, 6)) for key in ("t2m", "u10", "v10")},
+        "jpegs.h5": {"x": ragged([np.frombuffer(jpeg.getvalue(), "u1")], "u1")},
         "y.h5": {"y": numbers((100, 1, 1, 1))},
         "jets.h5": {"tracks": numbers((5, 8), [("pt", "f4"), ("eta", "f2")])},
         "knee/1.h5": {"kspace": numbers((4, 6), "c8"), "mask": numbers(6)},

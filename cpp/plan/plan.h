@@ -39,6 +39,8 @@ class Plan {
   // Notes how some of its tasks will read.
   void note(const Access& access) { slow_ |= access.waits(), cold_ |= access.warmth.cold(); }
 
+  std::atomic<bool>& misfit() const { return misfit_; }
+
   // Call once, after the last `add`. The plan must outlive the tasks.
   std::vector<Task> tasks();
   // The reads that Python has to do before the next round.

@@ -167,7 +167,7 @@ class Plan::Planner {
 
   int64_t place_of(int64_t sample) const {
     const int64_t place = read_.places[0] < 0 ? times(sample, size_) : read_.places[sample];
-    require(place >= 0 && place <= room_ - size_, "the output is too small");
+    require(place >= 0 && place <= room_ - span_, "the output is too small");
     return place;
   }
 
@@ -213,7 +213,7 @@ class Plan::Planner {
     const size_t axes = splits_.size();
     bool shiftable = rigid_ && encoding_->chunks.empty() && encoding_->storage < Storage::chunked;
     strides_.resize(axes);
-    size_ = 1, last_.box = nullptr;
+    size_ = span_ = 1, last_.box = nullptr;
     for (size_t i = axes; i-- > 0;) {
       const AxisSelection& each = read_.selection[i];
       Split& result = splits_[i];
@@ -221,7 +221,7 @@ class Plan::Planner {
         before_.swap(result.segments);
         split(each, sample, grid_, planned_.lists, result);
         const auto same = [](const Segment& a, const Segment& b) { return a.loop == b.loop; };
-        if (each.scale_step.varies() || each.length.varies() ||
+        if (each.scale_step.varies() || each.length.varies() || each.pitch.varies() ||
             !std::equal(before_.begin(), before_.end(), result.segments.begin(),
                         result.segments.end(), same)) {
           recent_.clear();
@@ -230,8 +230,11 @@ class Plan::Planner {
       shiftable = shiftable && result.segments.size() == 1 && result.lowest >= 0 &&
                   (each.axes.size() == 1 ? result.highest < grid_[size_t(each.axes[0])].extent
                                          : !each.start.varies());
-      strides_[i] = std::exchange(size_, times(size_, result.length));
+      strides_[i] = each.pitch[sample] ? each.pitch[sample] : size_;
+      size_ = times(size_, result.length);
+      span_ = times(span_ + times(std::max<int64_t>(result.length - 1, 0), strides_[i]), 1);
     }
+    if (size_ == 0) span_ = 0;
     if (!std::exchange(splits_hold_, true)) recent_.clear();
     const int64_t place = place_of(sample);
     if (size_ == 0 || read_.itemsize == 0) return;
@@ -492,7 +495,8 @@ class Plan::Planner {
   std::vector<Segment> before_;
   std::vector<const Box*> recent_;  // its boxes, which serve the next sample too if the loops agree
   BoxKey key_{};
-  int64_t size_ = 0, last_sample_ = 0;
+  int64_t size_ = 0, span_ = 0;  // its elements, and how many of the output's those reach over
+  int64_t last_sample_ = 0;
   Range last_{};
 };
 

@@ -70,11 +70,12 @@ struct AxisSelection {
   PerSample low, high{INT64_MAX};
   bool edge = false;
   PerSample scale_step;
+  PerSample pitch{};  // the elements of the output from one position to the next, or 0 for C order
 
   // Whether samples differ in more than where they start.
   bool reshapes() const {
     return length.varies() || step.varies() || points_pitch || low.varies() || high.varies() ||
-           scale_step.varies();
+           scale_step.varies() || pitch.varies();
   }
   AxisSelection take(const Numbers& samples) const;
 };

@@ -9,7 +9,6 @@
 namespace h5feed {
 namespace {
 
-constexpr int64_t kMostChannels = 8, kLongestRepeated = 1 << 16;
 
 Numbers take(const Numbers& all, const Numbers& some) {
   Numbers result(some.size());
@@ -22,8 +21,15 @@ PerSample variants_of(const FieldPlan& plan, const PerSample& entries) {
   return PerSample::combine([&](int64_t entry) { return plan.variant_of[entry]; }, entries);
 }
 
+void add_casts(Read& read, const Target& target, const Buffer& buffer, int64_t length) {
+  for (const auto& [cast, offset] : target.casts) {
+    Cast& bound = read.casts.emplace_back(cast);
+    bound.out = buffer.get() + (length ? offset : 0), bound.length = length;
+  }
+}
+
 void validate_variant(const Variant& variant, const FieldPlan& plan, const Grid& grid) {
-  for (const auto& [selection, follows] : variant.axes) {
+  for (const auto& [selection, follows, unit] : variant.axes) {
     require(follows < int64_t(grid.strides.size()), "an axis follows no sample axis");
     require(!selection.reshapes() && !selection.start.varies(),
             "a plan is the same for all samples");
@@ -86,8 +92,8 @@ void Batch::begin(Plan& plan) {
       const auto is_before = [wanted = dataset](const FieldPlan& each) {
         return each.dataset < wanted;
       };
-      const auto own = std::partition_point(plans.begin(), plans.end(), is_before);
-      if (own == plans.end() || own->dataset != dataset) continue;
+      auto own = std::partition_point(plans.begin(), plans.end(), is_before);
+      for (; own != plans.end() && own->dataset == dataset; ++own) {
       const PerSample variants = count_ ? variants_of(*own, samples.entries) : 0;
       if (!variants.varies()) {
         if (variants[0] >= 0)
@@ -98,6 +104,7 @@ void Batch::begin(Plan& plan) {
         if (number < 0) continue;
         const auto& part = parts_.emplace_back(take(slots, some), samples.take(some));
         groups_[field].push_back({&*own, &own->variants[size_t(number)], part.first, part.second});
+      }
       }
     }
   }
@@ -128,13 +135,13 @@ void Batch::select(Plan& plan, size_t field) {
     read.table = &table, read.count = samples.count, read.arrays = samples.entries;
     read.direct = group.plan->direct;
     read.selection.reserve(group.variant->axes.size());
-    for (const auto& [selection, follows] : group.variant->axes) {
+    for (const auto& [selection, follows, unit] : group.variant->axes) {
       if (group.plan->is_divided()) group.origins.push_back(int64_t(read.selection.size()));
       AxisSelection& axis = read.selection.emplace_back(selection);
       if (follows >= 0 && group.plan->ragged) {
         axis.start = PerSample(group.runs.starts), axis.length = PerSample(group.runs.lengths);
       } else if (follows >= 0) {
-        axis.start = PerSample::combine(std::plus<int64_t>(), axis.start,
+        axis.start = PerSample::combine([by = unit](int64_t start, int64_t position) { return start + position * by; }, axis.start,
                                         samples.positions[size_t(follows)]);
       } else if (axis.length[0] < 0) {
         const auto extent = [&](int64_t array) {
@@ -146,6 +153,7 @@ void Batch::select(Plan& plan, size_t field) {
   }
   try {
     apply_steps(groups_[field]);
+    for (Group& group : groups_[field]) plan_passes(group);
   } catch (ShapeError& error) {
     error.field = int64_t(field);
     throw;
@@ -191,7 +199,28 @@ void Batch::apply_steps(std::list<Group>& groups) const {
 
 PerSample Batch::Group::length(int64_t axis) const {
   const int64_t given = variant->shape[size_t(axis)];
-  return given >= 0 ? given : read.selection.at(size_t(-1 - given)).length;
+  if (given >= 0) return given;
+  if (!passes) return read.selection.at(size_t(-1 - given)).length;
+  return PerSample::of(read.count, [&](int64_t i) { return (*passes)[size_t(i)].shape().at(size_t(axis)); });
+}
+
+std::vector<PerSample> Batch::Group::pitches() const {
+  std::vector<PerSample> found(variant->shape.size(), 1);
+  for (size_t axis = found.size(); axis-- > 1;) found[axis - 1] = PerSample::combine(times, found[axis], length(int64_t(axis)));
+  return found;
+}
+
+void Batch::plan_passes(Group& group) const {
+  if (group.variant->passes.empty()) return;
+  group.passes = std::make_shared<std::vector<SamplePasses>>();
+  group.passes->reserve(group.slots.size());
+  for (size_t i = 0; i < group.slots.size(); ++i) {
+    Numbers shape;
+    for (size_t axis = group.variant->hidden; axis < group.read.selection.size(); ++axis) {
+      shape.push_back(group.read.selection[axis].length[int64_t(i)]);
+    }
+    group.passes->emplace_back(group.variant->passes, std::move(shape), draws_, group.slots[i]);
+  }
 }
 
 PerSample Batch::Group::size() const {
@@ -223,7 +252,7 @@ void Batch::place(size_t field) {
       }
     }
     if (is_even && std::next(first) == stop &&
-        !first->plan->is_divided()) {  // the reads go end to end
+        !first->plan->is_divided() && !first->passes && first->variant->join_axis < 0) {  // the reads go end to end
       piece.size = times(first->read.count, first->size()[0]);
       continue;
     }
@@ -234,7 +263,7 @@ void Batch::place(size_t field) {
       const PerSample size = group->size();
       for (int64_t i = 0; i < group->read.count; ++i)
         sizes[size_t(group->slots[size_t(i)])] = size[i];
-      for (size_t axis = 0; !is_even && axis < group->variant->shape.size(); ++axis) {
+      for (size_t axis = 0; !is_even && group->variant->join_start == 0 && axis < group->variant->shape.size(); ++axis) {
         const PerSample length = group->length(int64_t(axis));
         for (int64_t i = 0; i < group->read.count; ++i)
           shapes[size_t(group->slots[size_t(i)])].push_back(length[i]);
@@ -269,57 +298,62 @@ void Batch::allocate(size_t field) {
   }
 }
 
-void Batch::bind(Read& read, const Variant& variant, const Piece& piece) {
-  read.itemsize = variant.itemsize, read.label = variant.label,
-  read.columns = variant.columns.get();
-  read.output = piece.variant->output;
-  read.casts.clear();
-  for (size_t i = 0; i < variant.targets.size() && !variant.holds_objects; ++i) {
-    require(variant.targets[i].element_size == piece.variant->targets.at(i).element_size,
-            "variants that share a buffer differ in their types");
-    for (const auto& [cast, offset] : variant.targets[i].casts) {
-      Cast& bound = read.casts.emplace_back(cast);
-      bound.out = piece.buffers[i].get() + (piece.size ? offset : 0), bound.length = piece.size;
+// Sends the group's read to a buffer of its own, from which the next round takes each sample through
+// its passes.
+void Batch::add_passes(Plan& plan, Group& group, const Piece& piece) {
+  Read& read = group.read;
+  const Variant& variant = *group.variant;
+  PerSample sizes = 1;
+  for (const AxisSelection& axis : read.selection) sizes = PerSample::combine(times, sizes, axis.length);
+  const PerSample sources = PerSample::of(read.count, [&](int64_t i) {
+    return std::exchange(group.own_size, times(group.own_size + sizes[i], 1));
+  });
+  const int64_t itemsize = variant.first_target.element_size;
+  read.own = take_buffer(times(group.own_size, itemsize));
+  std::vector<Destination> destinations;
+  const std::vector<PerSample> pitches = variant.join_axis > 0 ? group.pitches() : std::vector<PerSample>();
+  for (int64_t i = 0; i < read.count; ++i) {
+    destinations.push_back({piece.buffers.at(0).get(), piece.size, read.places[i]});
+    for (const PerSample& pitch : pitches) destinations.back().pitches.push_back(pitch[i]);
+  }
+  read.places = sources;
+  plan.then([=, all = group.passes, buffer = read.own](Plan& next) {
+    int64_t cost = 0;
+    for (size_t begin = 0, end = 1; end <= all->size(); ++end) {
+      if ((cost += (*all)[end - 1].cost()) < 4 * kTaskCost && end < all->size()) continue;
+      // The references are to what this function has captured, which is kept until the end.
+      const auto run = [&, begin, end, misfit = &next.misfit()] {
+        for (size_t i = begin; i < end; ++i) (*all)[i].run(buffer.get() + sources[int64_t(i)] * itemsize, destinations[i], *misfit);
+      };
+      next.add(run, std::exchange(cost, 0));
+      begin = end;
     }
-  }
-}
-
-// If scales vary only along a short last axis, as for channels-last images, this repeats them so
-// that they cover a whole line. The copy can then vectorise along that line.
-void Batch::repeat_scales(Read& read) {
-  std::vector<AxisSelection>& axes = read.selection;
-  if (read.casts.size() != 1 || axes.size() < 2 || !read.scale_start.is(0)) return;
-  Cast& cast = read.casts[0];
-  const int64_t channels = cast.scale_count, length = axes.end()[-2].length.largest();
-  const auto is_unscaled = [](const AxisSelection& axis) { return axis.scale_step.is(0); };
-  if (channels < 2 || channels >= kMostChannels || length < 2 || length > kLongestRepeated ||
-      !axes.back().length.is(channels) || !axes.back().scale_step.is(1) ||
-      !std::all_of(axes.begin(), axes.end() - 1, is_unscaled)) {
-    return;
-  }
-  const auto repeated = [&](const std::byte* values, int64_t size) {
-    std::vector<std::byte>& all = scales_.emplace_back(size_t(length * channels * size));
-    for (int64_t i = 0; i < length; ++i)
-      std::copy_n(values, channels * size, all.data() + i * channels * size);
-    return all.data();
-  };
-  cast.offsets = repeated(cast.offsets, cast.scale_type.size),
-  cast.scales = repeated(cast.scales, cast.scale_type.size);
-  if (cast.fill_count > 1) cast.fill = repeated(cast.fill, cast.to.size), cast.fill_count *= length;
-  cast.scale_count *= length;
-  axes.end()[-2].scale_step = channels;
+  });
 }
 
 void Batch::add_reads(Plan& plan, size_t field, Group& group) {
   const Variant& own = *group.variant;
   if (own.targets.empty() || group.read.count == 0) return;  // only its shape is wanted
   const auto is_earlier = [&](const Piece& each) { return each.variant->output < own.output; };
-  const Piece& piece =
-      *std::partition_point(pieces_[field].begin(), pieces_[field].end(), is_earlier);
+  const Piece& piece = *std::partition_point(pieces_[field].begin(), pieces_[field].end(), is_earlier);
+  std::vector<AxisSelection>& selection = group.read.selection;
+  if (own.join_axis >= 0) {
+    const std::vector<PerSample> pitches = group.pitches();
+    const auto moved = [&](int64_t place, int64_t pitch) { return place + own.join_start * pitch; };
+    group.read.places = PerSample::combine(moved, group.read.places, pitches.at(size_t(own.join_axis)));
+    for (size_t i = 0; i < pitches.size() && !group.passes; ++i) selection.at(own.hidden + i).pitch = pitches[i];
+  }
+  if (group.passes) add_passes(plan, group, piece);
   const auto add = [&](Read read, const Variant& variant) {
-    bind(read, variant, piece);
+    read.itemsize = variant.itemsize, read.label = variant.label, read.columns = variant.columns.get();
+    read.output = piece.variant->output;
+    if (group.passes) add_casts(read, variant.first_target, read.own, group.own_size);
+    for (size_t i = 0; i < variant.targets.size() && !variant.holds_objects && !group.passes; ++i) {
+      require(variant.targets[i].element_size == piece.variant->targets.at(i).element_size, "variants that share a buffer differ in their types");
+      add_casts(read, variant.targets[i], piece.buffers[i], piece.size);
+    }
     // Python would not know of scales that were made here.
-    if (read.table->is_native()) repeat_scales(read);
+    if (read.table->is_native()) repeat_scales(read, scales_);
     plan.add(std::move(read));
   };
   const FieldPlan& its_plan = *group.plan;
@@ -332,7 +366,14 @@ void Batch::add_reads(Plan& plan, size_t field, Group& group) {
   const Numbers& origins = group.origins;
   const auto rows =
       size_t(std::find_if(origins.begin(), origins.end(), follows_last) - origins.begin());
-  const int64_t size = group.size()[0];
+  int64_t size = group.size()[0];
+  if (its_plan.starts.size && (!own.steps.empty() || group.passes)) {  // the rows may be any axis
+    PerSample pitch = 1;
+    for (size_t i = selection.size(); i-- > 0; pitch = PerSample::combine(times, pitch, selection[i].length)) {
+      if (selection[i].pitch.is(0)) selection[i].pitch = pitch;
+    }
+    size = pitch.largest();
+  }
   const auto add_pieces = [&](const Read& pieces) {
     for (const auto& [number, some] : groups(variants_of(its_plan, pieces.arrays), pieces.count)) {
       if (some.empty()) continue;

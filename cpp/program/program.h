@@ -5,13 +5,14 @@
 
 #include "plan/runs.h"
 #include "program/index.h"
-#include "program/steps.h"
+#include "program/passes.h"
 
 namespace h5feed {
 
 struct AxisPlan {
   AxisSelection selection;
   int64_t follows;  // the sample axis whose position is added to its start, or -1
+  int64_t unit;     // the elements for each step of that position
 };
 
 // One buffer of a field. The `out` of each cast is null, and its place in an element is beside it.
@@ -32,6 +33,11 @@ struct Variant {
   Numbers shape;  // a negative number `n` stands for the length of the axis `-1 - n`
   std::vector<Target> targets;
   std::shared_ptr<const ColumnChoice> columns;
+  // If there are any, the read goes to a buffer of `first_target`'s type, and these take it on.
+  std::vector<Pass> passes;
+  Target first_target{};
+  // For one of the arrays that a field joins: the axis, or -1, and where on it this one starts.
+  int64_t join_axis = -1, join_start = 0;
 };
 
 struct FieldPlan {
@@ -60,7 +66,8 @@ struct Piece {
 struct Program {
   std::vector<Grid> grids;
   Numbers firsts;  // the number at which each dataset's samples start
-  // For each field, a plan for each dataset that reads it from files, in the datasets' order.
+  // For each field, the plans of the datasets that read it from files, in the datasets' order. A
+  // dataset has several if the field joins arrays.
   std::vector<std::vector<FieldPlan>> fields;
   mutable std::atomic<bool> slow{false};
 
@@ -90,9 +97,13 @@ class Batch {
     Runs runs{};
     Read read{};
     Numbers origins{};  // for each axis of the read, its place among the variant's, or -1
+    std::shared_ptr<std::vector<SamplePasses>> passes{};  // for each sample, if the variant has any
+    int64_t own_size = 0;  // the elements that are read for those
 
     PerSample length(int64_t axis) const;
     PerSample size() const;
+    // For each of the sample's axes, the elements of the buffer from one position to the next.
+    std::vector<PerSample> pitches() const;
   };
 
   void select(Plan& plan, size_t field);
@@ -100,8 +111,8 @@ class Batch {
   void place(size_t field);
   void allocate(size_t field);
   void add_reads(Plan& plan, size_t field, Group& group);
-  void bind(Read& read, const Variant& variant, const Piece& piece);
-  void repeat_scales(Read& read);
+  void plan_passes(Group& group) const;
+  void add_passes(Plan& plan, Group& group, const Piece& piece);
 
   const Program& program_;
   Numbers numbers_;

@@ -1,11 +1,15 @@
 #include "program/steps.h"
 
+#include <array>
+#include <cmath>
 #include <utility>
 
 #include "runtime/error.h"
 
 namespace h5feed {
 namespace {
+
+constexpr int64_t kMostChannels = 8, kLongestRepeated = 1 << 16;
 
 int64_t moved(int64_t start, int64_t steps, int64_t step) {
   int64_t result = 0;
@@ -16,12 +20,49 @@ int64_t moved(int64_t start, int64_t steps, int64_t step) {
   return result;
 }
 
-double draw(const Draws& draws, int64_t slot, int64_t column) {
-  require(column >= 0 && column < draws.width, "a step has no draw");
-  return draws.values[slot * draws.width + column];
+// As torchvision draws it: the start and the length on each of two axes.
+std::array<int64_t, 4> drawn_box(const Step& step, const Draws& draws, int64_t slot, int64_t height, int64_t width) {
+  constexpr int64_t kAttempts = 10;
+  const std::vector<double>& ranges = step.ranges;
+  const auto draw = [&](int64_t nth) { return draws.at(slot, step.column + nth); };
+  const auto rounded = [](double length) { return int64_t(std::nearbyint(std::min(length, 0x1p60))); };
+  for (int64_t i = 0; i < kAttempts; ++i) {
+    const double area = double(height) * double(width) * (ranges.at(0) + draw(2 + 2 * i) * (ranges.at(1) - ranges[0]));
+    const double ratio = ranges.at(2) * std::pow(ranges.at(3) / ranges[2], draw(3 + 2 * i));
+    const int64_t h = rounded(std::sqrt(area / ratio)), w = rounded(std::sqrt(area * ratio));
+    if (h <= 0 || h > height || w <= 0 || w > width) continue;
+    return {int64_t(draw(0) * double(height - h + 1)), h, int64_t(draw(1) * double(width - w + 1)), w};
+  }
+  const int64_t h = std::clamp<int64_t>(rounded(double(width) / ranges[2]), 1, height);
+  const int64_t w = std::clamp<int64_t>(rounded(double(height) * ranges[3]), 1, width);
+  return {(height - h) / 2, h, (width - w) / 2, w};
 }
 
 }  // namespace
+
+void repeat_scales(Read& read, std::list<std::vector<std::byte>>& kept) {
+  std::vector<AxisSelection>& axes = read.selection;
+  if (read.casts.size() != 1 || axes.size() < 2 || !read.scale_start.is(0)) return;
+  Cast& cast = read.casts[0];
+  const int64_t channels = cast.scale_count, length = axes.end()[-2].length.largest();
+  const auto is_unscaled = [](const AxisSelection& axis) { return axis.scale_step.is(0); };
+  if (channels < 2 || channels >= kMostChannels || length < 2 || length > kLongestRepeated ||
+      !axes.back().length.is(channels) || !axes.back().scale_step.is(1) ||
+      !std::all_of(axes.begin(), axes.end() - 1, is_unscaled)) {
+    return;
+  }
+  const auto repeated = [&](const std::byte* values, int64_t size) {
+    std::vector<std::byte>& all = kept.emplace_back(size_t(length * channels * size));
+    for (int64_t i = 0; i < length; ++i)
+      std::copy_n(values, channels * size, all.data() + i * channels * size);
+    return all.data();
+  };
+  cast.offsets = repeated(cast.offsets, cast.scale_type.size),
+  cast.scales = repeated(cast.scales, cast.scale_type.size);
+  if (cast.fill_count > 1) cast.fill = repeated(cast.fill, cast.to.size), cast.fill_count *= length;
+  cast.scale_count *= length;
+  axes.end()[-2].scale_step = channels;
+}
 
 Transforming::Transforming(std::vector<AxisSelection> selection, size_t hidden,
                            const Numbers& slots)
@@ -49,32 +90,63 @@ void Transforming::move(AxisSelection& axis, const PerSample& steps) {
     scale_start_ = PerSample::combine(moved, scale_start_, steps, axis.scale_step);
 }
 
-void Transforming::crop(const Step& step, const Draws& draws, int64_t size) {
-  AxisSelection& axis = at(step.axes.at(0)).selection;
-  const int64_t inner = size - 2 * step.padding;
-  PerSample offset = -step.padding;
-  if (step.place == Step::Place::random) {
-    offset = PerSample::of(count(), [&](int64_t i) {
-      const auto choices = double(std::max<int64_t>(axis.length[i] + 1 - inner, 1));
-      return int64_t(draw(draws, slots_[size_t(i)], step.column) * choices) - step.padding;
-    });
-  } else if (step.place == Step::Place::center) {
-    offset = PerSample::combine([&](int64_t length) { return (length - inner) / 2 - step.padding; },
-                                axis.length);
-  }
-  axis.low = PerSample::combine(
-      [](int64_t low, int64_t by) { return std::max<int64_t>(low - by, 0); }, axis.low, offset);
-  axis.high = PerSample::combine(
-      [=](int64_t high, int64_t by) { return std::min(high - by, size); }, axis.high, offset);
+void Transforming::narrow(AxisSelection& axis, const PerSample& offset, const PerSample& size) {
+  axis.low = PerSample::combine([](int64_t low, int64_t by) { return std::max<int64_t>(low - by, 0); }, axis.low, offset);
+  axis.high = PerSample::combine([](int64_t high, int64_t by, int64_t most) { return std::min(high - by, most); }, axis.high, offset, size);
   move(axis, offset);
   axis.length = size;
 }
 
-void Transforming::flip(const Step& step, const Draws& draws) {
+void Transforming::crop(const Step& step, const Draws& draws, int64_t size) {
   AxisSelection& axis = at(step.axes.at(0)).selection;
-  const PerSample chosen = PerSample::of(count(), [&](int64_t i) {
-    return draw(draws, slots_[size_t(i)], step.column) < step.probability;
-  });
+  const int64_t inner = size - 2 * step.padding, unit = step.unit;
+  PerSample offset = -step.padding * unit;
+  if (step.place == Step::Place::random) {
+    offset = PerSample::of(count(), [&](int64_t i) {
+      const auto choices = double(std::max<int64_t>(axis.length[i] / unit + 1 - inner, 1));
+      return (int64_t(draws.at(slots_[size_t(i)], step.column) * choices) - step.padding) * unit;
+    });
+  } else if (step.place == Step::Place::center) {
+    offset = PerSample::combine([&](int64_t length) { return ((length / unit - inner) / 2 - step.padding) * unit; }, axis.length);
+  }
+  narrow(axis, offset, times(size, unit));
+}
+
+void Transforming::box(const Step& step, const Draws& draws) {
+  AxisSelection &rows = at(step.axes.at(0)).selection, &columns = at(step.axes.at(1)).selection;
+  std::vector<std::array<int64_t, 4>> boxes;
+  for (int64_t i = 0; i < count(); ++i) {
+    const int64_t height = rows.length[i] / step.unit, width = columns.length[i] / step.unit;
+    if (height == 0 || width == 0) refuse(step, i);
+    boxes.push_back(drawn_box(step, draws, slots_[size_t(i)], height, width));
+  }
+  const auto each = [&](size_t nth) {
+    return PerSample::of(count(), [&](int64_t i) { return boxes[size_t(i)][nth] * step.unit; });
+  };
+  narrow(rows, each(0), each(1)), narrow(columns, each(2), each(3));
+}
+
+void Transforming::turn(const Step& step, const Draws& draws) {
+  require(count() == 1, "samples are turned one by one");
+  const auto turns = int(4 * draws.at(slots_[0], step.column));
+  Axis &first = at(step.axes.at(0)), &second = at(step.axes.at(1));
+  reverse(first.selection, turns >= 2), reverse(second.selection, turns == 1 || turns == 2);
+  if (turns % 2) std::swap(first, second);
+}
+
+void Transforming::insert(int64_t axis) {
+  require(axis >= 0 && hidden_ + size_t(axis) <= axes_.size(), "no such axis");
+  AxisSelection added;
+  added.length = added.high = 1, added.step = 0;
+  axes_.insert(axes_.begin() + std::ptrdiff_t(hidden_) + axis, {added, 0, -1});
+}
+
+void Transforming::flip(const Step& step, const Draws& draws) {
+  const auto is_chosen = [&](int64_t i) { return draws.at(slots_[size_t(i)], step.column) < step.probability; };
+  reverse(at(step.axes.at(0)).selection, PerSample::of(count(), is_chosen));
+}
+
+void Transforming::reverse(AxisSelection& axis, const PerSample& chosen) {
   const auto bound = [](int64_t flips, int64_t length, int64_t own, int64_t other) {
     return flips ? length - other : own;
   };
@@ -105,11 +177,7 @@ void Transforming::scale(const Step& step) {
       if (length[i] != extent && length[i] != 1) refuse(step, i);
     }
   }
-  while (int64_t(axes_.size() - hidden_) < rank) {
-    AxisSelection added;
-    added.length = added.high = 1, added.step = 0;
-    axes_.insert(axes_.begin() + std::ptrdiff_t(hidden_), {added, 0, -1});
-  }
+  while (int64_t(axes_.size() - hidden_) < rank) insert(0);
   for (int64_t back = 1, stride = 1; back <= rank; ++back) {
     const int64_t extent = step.shape.end()[-back];
     if (extent == 1) continue;
@@ -134,8 +202,8 @@ void Transforming::agree(const Step& step, const Draws& draws) {
     int64_t* const used = draws.lengths + slots_[size_t(i)] * draws.width + step.column;
     for (size_t nth = 0; nth < step.axes.size(); ++nth) {
       const int64_t length = at(step.axes[nth]).selection.length[i];
-      if (used[nth] >= 0 && used[nth] != length) refuse(step, i);
-      used[nth] = length;
+      if (length % step.unit || (used[nth] >= 0 && used[nth] != length / step.unit)) refuse(step, i);
+      used[nth] = length / step.unit;
     }
   }
 }
@@ -152,6 +220,15 @@ void Transforming::apply(const Step& step, const Draws& draws, int64_t longest) 
       return scale(step);
     case Step::Kind::agree:
       return agree(step, draws);
+    case Step::Kind::box:
+      return box(step, draws);
+    case Step::Kind::turn:
+      return turn(step, draws);
+    case Step::Kind::insert:
+      return insert(step.axes.at(0));
+    case Step::Kind::resize:
+    case Step::Kind::warp:
+      require(false, "resampling is the first step of a pass");
   }
 }
 

@@ -4,12 +4,13 @@
 
 #include <stdexcept>
 
-#include "plan/selection.h"
+#include "plan/read.h"
+#include "runtime/error.h"
 
 namespace h5feed {
 
 struct Step {
-  enum class Kind { crop, flip, permute, scale, agree };
+  enum class Kind { crop, flip, permute, scale, agree, box, turn, insert, resize, warp };
   enum class Place { start, center, random };
   static constexpr int64_t kLongest = -1;
 
@@ -21,6 +22,12 @@ struct Step {
   Place place = Place::start;
   double probability = 0;
   Numbers shape{};
+  int64_t unit = 1;
+  std::vector<double> ranges{};
+  bool linear = false;
+  double fill = 0;
+
+  bool resamples() const { return kind == Kind::resize || kind == Kind::warp; }
 };
 
 // A row for each sample of a batch. `lengths` notes the length of the axis that each was used on.
@@ -28,6 +35,11 @@ struct Draws {
   const double* values = nullptr;
   int64_t* lengths = nullptr;
   int64_t width = 0;
+
+  double at(int64_t slot, int64_t column) const {
+    require(column >= 0 && column < width, "a step has no draw");
+    return values[slot * width + column];
+  }
 };
 
 // A sample has a shape that a step cannot take. Python asks the transform why.
@@ -42,6 +54,10 @@ struct ShapeError : std::runtime_error {
   Numbers shape;
   int64_t field = -1;  // filled in on the way up
 };
+
+// If scales vary only along a short last axis, as for channels-last images, this repeats them so
+// that they cover a whole line. The copy can then vectorise along that line. `kept` gets the memory.
+void repeat_scales(Read& read, std::list<std::vector<std::byte>>& kept);
 
 // The selections of some samples, on their way through their steps.
 class Transforming {
@@ -72,6 +88,11 @@ class Transforming {
   void move(AxisSelection& axis, const PerSample& steps);
   void crop(const Step& step, const Draws& draws, int64_t size);
   void flip(const Step& step, const Draws& draws);
+  void narrow(AxisSelection& axis, const PerSample& offset, const PerSample& size);
+  void reverse(AxisSelection& axis, const PerSample& chosen);
+  void box(const Step& step, const Draws& draws);
+  void turn(const Step& step, const Draws& draws);
+  void insert(int64_t axis);
   void permute(const Step& step);
   void scale(const Step& step);
   void agree(const Step& step, const Draws& draws);

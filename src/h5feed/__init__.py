@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from .arrays.array import Array
     from .arrays.group import Group, open
     from .dataset.datasets import ItemDataset, PatchDataset, RowDataset
-    from .fields.options import Attr, Column, Field, Mask, Origin
+    from .fields.options import Attr, Column, Concat, Field, Mask, Origin, Stack
     from .loader.loader import Loader
     from .loader.order.sampler import BlockShuffleSampler
 
@@ -19,6 +19,7 @@ __all__ = [
     "Attr",
     "BlockShuffleSampler",
     "Column",
+    "Concat",
     "FallbackWarning",
     "Field",
     "FileChangedError",
@@ -31,6 +32,7 @@ __all__ = [
     "Origin",
     "PatchDataset",
     "RowDataset",
+    "Stack",
     "open",
 ]
 
@@ -39,7 +41,7 @@ _MODULES = {
     ".arrays.array": ("Array",),
     ".arrays.group": ("Group", "open"),
     ".dataset.datasets": ("ItemDataset", "PatchDataset", "RowDataset"),
-    ".fields.options": ("Attr", "Column", "Field", "Mask", "Origin"),
+    ".fields.options": ("Attr", "Column", "Concat", "Field", "Mask", "Origin", "Stack"),
     ".loader.loader": ("Loader",),
     ".loader.order.sampler": ("BlockShuffleSampler",),
 }

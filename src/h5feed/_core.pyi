@@ -12,8 +12,7 @@ class Fault(Exception):
     """A read failed. The arguments are kind, detail, errno, array, chunk and table.
 
     The kinds are 0 system, 1 changed, 2 truncated, 3 damaged, 4 invalid and 5 a changed copy. An
-    unknown number is
-    -1.
+    unknown number is -1.
     """
 
 class Misfit(Exception):
@@ -97,6 +96,23 @@ class BatchTicket(Ticket):
 
     def pieces(self, field: int, /) -> list[dict[str, Any]]:
         """The members of each `Piece` of batch/assembly.py."""
+
+class Passes:
+    """A list of transforms/passes.py's `Pass`."""
+
+    def __init__(self, passes: list[Any], /) -> None: ...
+    def apply(
+        self,
+        sample: NDArray[Any],
+        draws: NDArray[np.float64] | None,
+        lengths: _Integers | None,
+        slot: int,
+        rows: NDArray[Any] | None,
+        row: int,
+        /,
+    ) -> NDArray[Any] | None:
+        """None if the result has the shape and dtype of a row of `rows`, and so went into that
+        row."""
 
 class Program:
     """Each dataset's `Grid`, and for each field a list of batch/program.py's `_BoundPlan`."""

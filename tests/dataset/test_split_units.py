@@ -59,7 +59,7 @@ def test_the_block_sampler_and_the_index_work_through_a_split(episodes):
         ([0.8, 0.1], "sample", "adds up to 0.9"),
         ([1.5, -0.5], "sample", "must not be negative"),
         (0.8, "sample", "a list of numbers"),
-        ([0.5, 0.5], "episode", '"sample", "group" or "file"'),
+        ([0.5, 0.5], "patient", '"group" or "file"'),
         ([0.125] * 8, "file", "8 parts need as many files"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Random lists of the six built-in transforms, against NumPy.
+"""Random lists of the built-in transforms that only move and scale elements, against NumPy.
 
 For a long run, add `--hypothesis-profile long --timeout 0`.
 """

@@ -17,17 +17,19 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from ..errors import TextError, add_note, call_user, name_of
-from ..fields.plan import BoundTransform
+from ..fields.plan import Joining
 from ..fields.stacks import Ragged, Split, Stack, interleave, unstack
 from ..fields.types import FieldType, Numbers
 from ..fields.variants import Variant
 from ..layout.selection import Integers
 from ..samples.index import Position, Samples, describe_position
 from ..tensors import NUMPY_DTYPES, as_numpy, tensor_of
+from ..transforms.crops import Pad
 from ..transforms.draws import Draws
-from .collate import collate_ragged
+from ..transforms.passes import BoundTransform, apply_in_core, leading_built_ins
+from .collate import collate_ragged, stacks_as_usual
 from .collector import Collector
-from .memory import Allocate, private
+from .memory import Allocate, empty_tensor, private
 from .program import Program
 
 # What a field's transforms return is collected as it comes.
@@ -50,11 +52,17 @@ class Context(NamedTuple):
     numbers: Integers
     draws: Draws | None
     allocate: Allocate
+    pieces: Callable[[int], list[Piece]]  # of a field
+    split: Callable[[], dict[int, tuple[Integers, Samples]]]  # what `Program.split` gives for it
 
     def place(self, field: int, slot: int) -> tuple[str, int, Position]:
         """The array that a sample takes a field from, and the sample's entry and position."""
         dataset, entry, position = self.program.locate(int(self.numbers[slot]))
-        return self.program.fields[field].readings[dataset].stored.place(entry), entry, position
+        return (
+            self.program.fields[field].plans[dataset].readings[0].stored.place(entry),
+            entry,
+            position,
+        )
 
     def note(self, field: int, slot: int, function: object) -> str:
         place, *sample = self.place(field, slot)
@@ -163,36 +171,69 @@ class _Supply(NamedTuple):
     numpy: bool = False  # whether the user's own functions take arrays
 
 
+class _Rows:
+    """The buffer of a field whose last transforms the core applies, so that it writes there."""
+
+    def __init__(self, count: int, allocate: Allocate) -> None:
+        self._count, self._allocate = count, allocate
+        self.buffer: Tensor | None = None
+        self.filled = 0
+
+    def begin(self, first: Tensor) -> None:
+        self.buffer = empty_tensor((self._count, *first.shape), first.dtype, self._allocate)
+        self.buffer[0], self.filled = first, 1
+
+
+def _on_tensor(bound: BoundTransform, value: Any, draws: Draws | None, slot: int) -> Tensor:
+    function, column, shared, checked = bound
+    value, numbers = function._tensor(value), None
+    if not checked:
+        function._check_axes(value.shape, alone=True)
+    if draws and column >= 0:
+        numbers = draws.values[slot, column : column + function._draws]
+    if draws and shared:
+        draws.agree(function, slot, column, function._shared_lengths(value.shape))
+    return function._apply(value, numbers)  # type: ignore[no-any-return]
+
+
 def _apply(
-    context: Context, field: int, supply: _Supply, transforms: Sequence[BoundTransform]
+    context: Context,
+    field: int,
+    supply: _Supply,
+    transforms: Sequence[BoundTransform],
+    rows: _Rows | None = None,
 ) -> Iterator[Any]:
-    draws = context.draws
-    for slot, value in zip(supply.slots.tolist(), supply.values, strict=True):
-        for function, column, shared, checked in transforms:
+    runs = [leading_built_ins(transforms[number:]) for number in range(len(transforms))]
+    for row, (slot, value) in enumerate(zip(supply.slots.tolist(), supply.values, strict=True)):
+        number = 0
+        while number < len(transforms):
+            bound, run, done = transforms[number], runs[number], 0
             try:
-                if column < 0 and not checked:
-                    value = call_user(function, as_numpy(value) if supply.numpy else value)
-                    continue
-                value, numbers = function._tensor(value), None
-                if not checked:
-                    function._check_axes(value.shape, alone=True)
-                if draws and column >= 0:
-                    numbers = draws.values[slot, column : column + function._draws]
-                if draws and shared:
-                    draws.agree(
-                        function,
-                        slot,
-                        column,
-                        [value.shape[axis] for axis in function._on(value.shape)],
+                if not run:
+                    value = call_user(bound.function, as_numpy(value) if supply.numpy else value)
+                elif not isinstance(
+                    bound.function, Pad
+                ):  # which may have a new length in each batch
+                    last = rows if number + len(run) == len(transforms) else None
+                    value, done = apply_in_core(
+                        run, value, context.draws, slot, last.buffer if last else None, row
                     )
-                value = function._apply(value, numbers)
+                    if last and last.buffer is not None and done and value is None:
+                        value, last.filled = last.buffer[row], last.filled + 1
+                    elif last and done == len(run) and row == 0:
+                        last.begin(value)
+                if run and not done:
+                    value = _on_tensor(bound, value, context.draws, slot)
             except Exception as error:
-                add_note(error, context.note(field, slot, function))
+                add_note(error, context.note(field, slot, bound.function))
                 raise
+            number += done or 1
         yield value
 
 
-def _transformed(context: Context, field: int, supplies: list[_Supply]) -> list[Iterator[Any]]:
+def _transformed(
+    context: Context, field: int, supplies: list[_Supply], rows: _Rows | None
+) -> list[Iterator[Any]]:
     """The supplies go in step from one `Pad` without a length to the next. The transforms after the
     last of those run as the results are iterated."""
     while True:
@@ -204,7 +245,7 @@ def _transformed(context: Context, field: int, supplies: list[_Supply]) -> list[
                 pads[n] = supply.transforms[stop - 1].function
                 supplies[n] = supply._replace(values=values, transforms=supply.transforms[stop:])
         if not pads:
-            return [_apply(context, field, each, each.transforms) for each in supplies]
+            return [_apply(context, field, each, each.transforms, rows) for each in supplies]
         longest = max(
             (x.shape[pad._axes[0]] for n, pad in pads.items() for x in supplies[n].values),
             default=0,
@@ -215,7 +256,7 @@ def _transformed(context: Context, field: int, supplies: list[_Supply]) -> list[
             )
 
 
-def _joined(
+def _merged(
     stacks: list[tuple[Integers, Stack]], ragged: bool, allocate: Allocate
 ) -> tuple[Integers, Stack]:
     """Stacks of one type as one, whose samples need not be all of the batch."""
@@ -227,13 +268,31 @@ def _joined(
     )
 
 
-def assemble(
-    context: Context,
-    field: int,
-    pieces: list[Piece],
-    parts: Callable[[], dict[int, tuple[Integers, Samples]]],
-) -> Assembled:
-    """`parts` gives what `Program.split` does for the batch."""
+def _join(
+    context: Context, field: int, joining: Joining, parts: list[int], slots: Integers
+) -> Iterator[Tensor]:
+    private_parts = context._replace(allocate=private)
+    columns = [values_of(assemble(private_parts, part)) for part in parts]
+    for slot, values in zip(slots.tolist(), zip(*columns, strict=True), strict=True):
+        try:
+            yield (torch.stack if joining.stacks else torch.cat)(
+                list(map(torch.as_tensor, values)), joining.axis
+            )
+        except (RuntimeError, TypeError, IndexError) as error:
+            place, entry, position = context.place(field, slot)
+            given = ", ".join(
+                str(tuple(x.shape)) if hasattr(x, "shape") else type(x).__name__ for x in values
+            )
+            raise ValueError(
+                f"{place}, {describe_position(entry, position)}: its fields give {given}, which "
+                f"cannot be joined on "
+                f"axis {joining.axis}. Make them tensors that fit, with a transform or a "
+                f"`default` of that shape."
+            ) from error
+
+
+def assemble(context: Context, field: int) -> Assembled:
+    pieces, parts = context.pieces(field), context.split
     program = context.program
     joined = program.fields[field]
     final: list[tuple[Integers, Stack]] = []
@@ -258,17 +317,17 @@ def assemble(
             final.append((slots, plan.values.take(samples)))
             kinds.add(plan.values.value_type)
 
-    if not unfinished and len(kinds) == 1:
+    if not unfinished and not joined.parts and len(kinds) == 1:
         ragged = joined.varies or len(shapes) > 1
         return (
             final[0][1]
             if len(final) == 1 and type(final[0][1]) is Ragged
-            else _joined(final, ragged, context.allocate)[1]
+            else _merged(final, ragged, context.allocate)[1]
         )
     supplies = [_Supply(slots, unstack(stack)) for slots, stack in final]
     for dataset, stacks in unfinished.items():
         reading = joined.readings[dataset]
-        slots, values = _joined(stacks, reading.shape is None and not reading.measures, private)
+        slots, values = _merged(stacks, reading.shape is None and not reading.measures, private)
         transforms = reading.in_python
         while (
             transforms
@@ -278,10 +337,23 @@ def assemble(
         ):
             values, transforms = transforms[0].function(values), transforms[1:]
         supplies.append(_Supply(slots, unstack(values), transforms, program.plans[dataset].numpy))
-    results: Any = _transformed(context, field, supplies)
+    for dataset, (slots, _) in parts().items() if joined.parts else ():
+        if dataset in joined.parts and (joining := joined.plans[dataset].joining):
+            joined_values = _join(context, field, joining, joined.parts[dataset], slots)
+            supplies.append(
+                _Supply(slots, joined_values, joining.transforms, program.plans[dataset].numpy)
+            )
     count = sum(len(each.slots) for each in supplies)
+    is_stacked = len(supplies) == 1 and not joined.varies and stacks_as_usual()
+    rows = _Rows(count, context.allocate) if is_stacked else None
+    results: Any = _transformed(context, field, supplies, rows)
     if len(supplies) == 1:
-        results = results[0]
+        first = list(itertools.islice(results[0], 1))
+        if rows and rows.buffer is not None:
+            first += results[0]
+            if rows.filled == count:
+                return rows.buffer
+        results = itertools.chain(first, results[0])
     elif supplies:
         slots = np.sort(np.concatenate([each.slots for each in supplies]))
         results = interleave(

@@ -100,15 +100,21 @@ class Batch(Reads):
         self._ticket.start(pool, threads, True)
 
     def _context(self) -> Context:
-        return Context(self._program, self._numbers, self._draws, self._allocate)
+        return Context(
+            self._program, self._numbers, self._draws, self._allocate, self._pieces, self._split
+        )
 
     def _pieces(self, field: int) -> list[Piece]:
         return [Piece(**each) for each in self._ticket.pieces(field)]
 
-    def _outputs(self, label: int, output: int) -> tuple[np.dtype[Any], tuple[Output, ...]]:
+    def _outputs(
+        self, label: int, output: int, own: Any
+    ) -> tuple[np.dtype[Any], tuple[Output, ...]]:
         """For a read that the core leaves to Python."""
         variants = self._program.variants
         variant, field, _, _ = variants[label]
+        if target := variant.first_target:
+            return variant.dtype, tuple(target.outputs(own.view(target.dtype)))
         piece = next(each for each in self._pieces(field) if variants[each.label][3] == output)
         size = sum(map(math.prod, piece.shapes)) * (
             len(piece.slots) if len(piece.shapes) == 1 else 1
@@ -135,7 +141,7 @@ class Batch(Reads):
         shape = [*shape, *(n for target in reading.variants[0].targets for n in target.shape)]
         try:
             if self._draws and shared:
-                self._draws.agree(function, slot, column, [shape[n] for n in function._on(shape)])
+                self._draws.agree(function, slot, column, function._shared_lengths(shape))
             function._output(SampleType(tuple(shape), torch.float64))
         except ValueError as error:
             add_note(error, self._context().note(field, slot, function))
@@ -174,7 +180,7 @@ class Batch(Reads):
                     else:
                         stacks.insert(
                             field,
-                            assemble(self._context(), field, self._pieces(field), self._split),
+                            assemble(self._context(), field),
                         )
             except CastError as error:
                 raise self._explain_misfit(error) from None

@@ -27,7 +27,12 @@ def _alone(plan: DatasetPlan, reading: Reading, **changes: Any) -> DatasetPlan:
     compiled = compile_field(
         array, use and use._replace(field=field), plan.index, [], DrawColumns()
     )
-    return replace(plan, structure=0, fields=[compiled.keeping(reading.kept)], draws=0)
+    return replace(
+        plan,
+        structure=0,
+        fields=[compiled.keeping({reading.stored: reading.kept} if reading.kept else {})],
+        draws=0,
+    )
 
 
 def _message(plan: DatasetPlan, reading: Reading, number: Integers, fails: Fails) -> str:

@@ -38,10 +38,11 @@ class DatasetPlan(Lazy):
     draws: int = 0  # the random numbers that a sample needs
     stagings: tuple[Staging, ...] = ()
     numpy: bool = False  # whether samples hold arrays, and not tensors
+    shares_draws: bool = False  # whether several fields use the same
 
     @lazy
     def readings(self) -> list[Reading]:
-        return [field.reading for field in self.fields if field.reading]
+        return [each for field in self.fields for each in field.readings]
 
     @lazy
     def uses(self) -> list[Use]:
@@ -66,7 +67,7 @@ class _BoundPlan(NamedTuple):
     pads_episodes: bool
 
 
-class JoinedField:
+class ProgramField:
     """One field of all the datasets whose samples have the same structure."""
 
     def __init__(self, plans: dict[int, FieldPlan], in_tuple: bool, covers_all: bool) -> None:
@@ -80,16 +81,22 @@ class JoinedField:
         is_in_memory = covers_all and len(plans) == 1 and not self.readings
         self.only_values = plans[0].values if is_in_memory else None
         known: dict[Hashable, int] = {}
-        self.outputs = {
-            n: [
-                known.setdefault(_output(n, reading, each), len(known)) for each in reading.variants
-            ]
-            for n, reading in self.readings.items()
-        }
+        # Each dataset's readings, with the number of the buffers that each variant goes to.
+        self.outputs = [
+            (
+                n,
+                reading,
+                [known.setdefault(_output(n, reading, x), len(known)) for x in reading.variants],
+            )
+            for n in self.readings
+            for reading in plans[n].readings
+        ]
+        # For each dataset that joins the field after the read: the program's fields for its parts.
+        self.parts: dict[int, list[int]] = {n: [] for n, plan in plans.items() if plan.joining}
         # The buffers for one sample, if every batch has such buffers and needs nothing else.
         self.buffers: list[tuple[tuple[int, ...], np.dtype[Any]]] = []
         self.is_tensor = False  # whether its only buffer becomes a tensor as it is
-        is_final = all(reading.is_final for reading in self.readings.values())
+        is_final = all(each.is_final for each in self.readings.values()) and not self.parts
         if covers_all and len(known) == 1 and is_final and not self.has_values and not self.varies:
             variant, shape = self.readings[0].variants[0], shapes.pop() or ()
             if -1 not in shape and all(each.dtype in TORCH_DTYPES for each in variant.targets):
@@ -120,7 +127,7 @@ class Program(Lazy):
         self.readings = [reading for plan in plans for reading in plan.readings]
         self.numpy = any(plan.numpy for plan in plans)
         self.draws = max(plan.draws for plan in plans)
-        self.shares_draws = any(x.shared for each in self.readings for x in each.transforms)
+        self.shares_draws = any(plan.shares_draws for plan in plans)
         self.runs_transforms = any(reading.in_python for reading in self.readings)
         # Roughly the memory that reading a sample takes, at most.
         self.sample_bytes = max(sum(x.sample_bytes for x in plan.fields) for plan in plans)
@@ -128,7 +135,7 @@ class Program(Lazy):
         members: dict[Structure, list[int]] = {}
         for number, plan in enumerate(plans):
             members.setdefault(plan.structure, []).append(number)
-        self.fields: list[JoinedField] = []
+        self.fields: list[ProgramField] = []
         # For each structure: its datasets, and the place of its fields among all.
         self.structures: list[tuple[Structure, list[int], slice]] = []
         for structure, numbers in members.items():
@@ -136,10 +143,17 @@ class Program(Lazy):
             for leaf, path in enumerate(paths(structure)):
                 own = {number: plans[number].fields[leaf] for number in numbers}
                 in_tuple = bool(path) and path[-1][0].kind is not dict
-                self.fields.append(JoinedField(own, in_tuple, len(members) == 1))
+                self.fields.append(ProgramField(own, in_tuple, len(members) == 1))
             self.structures.append((structure, numbers, slice(start, len(self.fields))))
         self.tensors = [n for n, field in enumerate(self.fields) if field.is_tensor]
         self.others = [n for n, field in enumerate(self.fields) if not field.is_tensor]
+        for field in self.fields:  # which grows, because parts may be joined too
+            for number, numbers in field.parts.items():
+                joining = field.plans[number].joining
+                for part in joining.parts if joining else ():
+                    numbers.append(len(self.fields))
+                    self.fields.append(ProgramField({number: part}, False, False))
+                self.runs_transforms = True
         # Whether a batch may hold a list, which `default_collate` would fail on.
         self.ragged = any(
             field.varies or any(x.ragged for x in field.plans.values()) for field in self.fields
@@ -148,8 +162,8 @@ class Program(Lazy):
         self.variants = [
             (variant, number, dataset, output)
             for number, field in enumerate(self.fields)
-            for dataset, reading in field.readings.items()
-            for variant, output in zip(reading.variants, field.outputs[dataset], strict=True)
+            for dataset, reading, outputs in field.outputs
+            for variant, output in zip(reading.variants, outputs, strict=True)
         ]
 
     @lazy
@@ -191,10 +205,7 @@ class Program(Lazy):
                 reading.footprint.pads_episodes,
             )
 
-        fields = [
-            [bound(n, each, field.outputs[n]) for n, each in field.readings.items()]
-            for field in self.fields
-        ]
+        fields = [[bound(*each) for each in field.outputs] for field in self.fields]
         return _core.Program([plan.index.grid() for plan in self.plans], fields)
 
     def tend_stagings(self) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
-import itertools
 import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +13,10 @@ import numpy as np
 from ..batch.program import DatasetPlan
 from ..batch.structure import Branch, Structure, parse
 from ..errors import FallbackWarning, quoted, unreadable, where
-from ..fields.compile import bind_transforms, compile_field
+from ..fields.compile import bind_transforms
+from ..fields.joining import Compiler, Several, Single
 from ..fields.meaning import ArrayOfField, require_sample_axis, with_one_meaning
-from ..fields.options import Attr, Column, Field, Mask, Origin, tidy_decode
+from ..fields.options import Attr, Column, Field, Joined, Mask, Origin, tidy_decode
 from ..fields.own_values import bare_column, column_field, is_column, laid_out
 from ..fields.plan import FieldPlan, Reading, Values
 from ..fields.types import common_dtype
@@ -30,6 +32,7 @@ from ..scan.cache import without_cache
 from ..scan.query import EVERY_ARRAY, IndexEntries, IndexField, IndexQuery
 from ..storage.staging import staging_folder
 from ..transforms.draws import DrawColumns
+from ..transforms.normalize import Normalize
 from .scanning import IndexFields, Scan
 
 
@@ -46,9 +49,15 @@ class Access(NamedTuple):
 _MOST_NAMED = 3
 
 
-def tidy_leaf(leaf: Any, sampling: Sampling) -> Any:
-    if leaf is None or isinstance(leaf, str):
-        return Field(leaf)
+def tidy_leaf(leaf: Any, sampling: Sampling, normalized: bool = False) -> Any:
+    """`normalized` says that a `Stack` or `Concat` around it has a `Normalize`."""
+    leaf = Field(leaf) if leaf is None or isinstance(leaf, str) else leaf
+    if isinstance(leaf, Field | Joined):
+        normalized = normalized or any(isinstance(each, Normalize) for each in leaf._transforms)
+    if isinstance(leaf, Joined):
+        return replace(leaf, fields=[tidy_leaf(each, sampling, normalized) for each in leaf.fields])
+    if isinstance(leaf, Field) and normalized and leaf.interpolation is None:
+        leaf = replace(leaf, interpolation="linear")
     if is_column(leaf):
         return leaf
     if not isinstance(leaf, Field | Attr | Origin | Mask | Column):
@@ -120,53 +129,83 @@ def use_of(array: ArrayOfField, sampling: Sampling) -> Use | None:
     return Use(array.field, axes) if axes else None
 
 
-# Each leaf of `fields` in turn, with what it needs from the files.
-_Requests = list[tuple[Any, IndexField | None]]
+class _Request(NamedTuple):
+    """A leaf of `fields`, with what it needs from the files, or with the fields that it joins."""
+
+    leaf: Any
+    needed: IndexField | None
+    parts: tuple[Any, ...] = ()
 
 
-def _requests(fields: Any, sampling: Sampling, wanted: IndexFields) -> _Requests:
+def _requests(fields: Any, sampling: Sampling, wanted: IndexFields) -> list[_Request]:
     if is_column(fields):
         raise TypeError(
             f"`fields` is a {type(fields).__name__}, which would be a column of your own values. "
             'To name several arrays, use a tuple such as ("x", "y"), or a dict.'
         )
-    found: _Requests = []
+    found: list[_Request] = []
+
+    def request(leaf: Any) -> _Request:
+        return _Request(
+            leaf,
+            wanted.add(leaf),
+            tuple(map(request, leaf.fields)) if isinstance(leaf, Joined) else (),
+        )
 
     def find(leaf: Any) -> int:
-        leaf = tidy_leaf(leaf, sampling)
-        found.append((leaf, wanted.add(leaf)))
+        found.append(request(tidy_leaf(leaf, sampling)))
         return 0
 
     parse(fields, find)
     return found
 
 
+class _Leaf(NamedTuple):
+    """One value of a sample, or one that is joined with others."""
+
+    field: Any
+    array: int | None = None  # its number among the dataset's arrays, if it reads one
+    parts: tuple[Any, ...] = ()
+
+
 def _bind(
-    fields: Any, requests: _Requests, scan: Scan
-) -> tuple[Structure, list[Any], dict[int, ArrayOfField]]:
-    """The structure, its leaves, and the arrays of those that have any."""
-    leaves: list[Any] = []
-    arrays: dict[int, ArrayOfField] = {}
+    fields: Any, requests: list[_Request], scan: Scan
+) -> tuple[Structure, list[_Leaf], list[ArrayOfField]]:
+    leaves: list[_Leaf] = []
+    arrays: list[ArrayOfField] = []
     pending = iter(requests)
 
-    def add(leaf: Any, needed: IndexField | None = None, name: str = "") -> int:
-        if needed is not None and (table := scan.tables[needed][name]):
-            field = _attribute_field(table, leaf.default) if isinstance(leaf, Attr) else leaf
-            if isinstance(leaf, Attr) or (leaf.key is None and not len(scan.entries.keys)):
-                name = leaf.name if isinstance(leaf, Attr) else table.keys[0]
-            arrays[len(leaves)] = ArrayOfField(field, name, needed, table, {})
-        leaves.append(leaf)
-        return len(leaves) - 1
+    def of_table(leaf: Any, needed: IndexField, name: str) -> _Leaf:
+        if (table := scan.tables[needed][name]) is None:
+            return _Leaf(leaf)
+        field = _attribute_field(table, leaf.default) if isinstance(leaf, Attr) else leaf
+        if isinstance(leaf, Attr) or (leaf.key is None and not len(scan.entries.keys)):
+            name = leaf.name if isinstance(leaf, Attr) else table.keys[0]
+        arrays.append(ArrayOfField(field, name, needed, table, {}))
+        return _Leaf(field, len(arrays) - 1)
+
+    def expand(request: _Request) -> list[_Leaf]:
+        """A glob has a leaf for each match."""
+        leaf, needed, parts = request
+        if needed is None:
+            return [_Leaf(leaf, None, tuple(each for part in parts for each in expand(part)))]
+        return [of_table(leaf, needed, name) for name in scan.tables[needed]]
 
     def bind(_: Any) -> Structure:
-        leaf, needed = next(pending)
-        if needed is None:
-            return add(leaf)
-        numbers = tuple(add(leaf, needed, name) for name in scan.tables[needed])
-        names = glob_names(leaf, scan.tables[needed])
-        return numbers[0] if names is None else Branch(dict, names, numbers)
+        request, first = next(pending), len(leaves)
+        leaves.extend(expand(request))
+        names = request.needed and glob_names(request.leaf, scan.tables[request.needed])
+        return first if names is None else Branch(dict, names, tuple(range(first, len(leaves))))
 
     return parse(fields, bind), leaves, arrays
+
+
+def _with_transforms(leaves: Sequence[_Leaf]) -> Iterator[Any]:
+    """The fields that can have transforms, with those that are joined before their whole."""
+    for leaf in leaves:
+        yield from _with_transforms(leaf.parts)
+        if leaf.parts or leaf.array is not None:
+            yield leaf.field
 
 
 def keep_in_memory(
@@ -227,7 +266,7 @@ def require_fit(uses: list[Use], earlier: DatasetPlan, sampling: Sampling) -> No
 
 def _compile(
     fields: Any,
-    requests: _Requests,
+    requests: list[_Request],
     scan: Scan,
     sampling: Sampling,
     numpy: bool,
@@ -236,7 +275,7 @@ def _compile(
 ) -> DatasetPlan:
     """With `earlier`, the samples are that plan's, of which a `Column` may cover only a `part`."""
     structure, leaves, own_arrays = _bind(fields, requests, scan)
-    settled = settle(list(own_arrays.values()), sampling, scan.decode)
+    settled = settle(own_arrays, sampling, scan.decode)
     # Rows count as written if any field has data there, which the earlier ones may.
     beside = [each.array for each in earlier.readings] if earlier else []
     written = sampling.without_unwritten([(each.field, each.table) for each in settled + beside])
@@ -246,22 +285,19 @@ def _compile(
     if earlier:
         require_fit(uses, earlier, sampling)
     index = earlier.index if earlier else sampling.index(scan.entries, uses)
-    transforms = bind_transforms([array.field for array in arrays], columns := DrawColumns())
-    pending = zip(arrays, own_uses, transforms, strict=True)
+    transforms = iter(bind_transforms(list(_with_transforms(leaves)), columns := DrawColumns()))
 
-    def plan_of(number: int, leaf: Any) -> FieldPlan:
-        if number in own_arrays:
-            array, use, bound = next(pending)
-            return compile_field(array, use, index, bound, columns)
-        return FieldPlan.in_memory(
-            _values(leaf, scan.entries, index, uses + (earlier.uses if earlier else []), part)
-        )
+    def part_of(leaf: _Leaf) -> Any:
+        if leaf.parts:
+            return Several(leaf.field, list(map(part_of, leaf.parts)), next(transforms))
+        if leaf.array is not None:
+            return Single(arrays[leaf.array], own_uses[leaf.array], next(transforms))
+        all_uses = uses + (earlier.uses if earlier else [])
+        return FieldPlan.in_memory(_values(leaf.field, scan.entries, index, all_uses, part))
 
-    plans = list(itertools.starmap(plan_of, enumerate(leaves)))
+    plans = [Compiler(index, columns).compile(part_of(leaf)) for leaf in leaves]
     kept = keep_in_memory(arrays, bool(sampling.axes), earlier)  # last, because it can take long
-    plans = [
-        each.keeping(kept.get(each.reading.stored) if each.reading else None) for each in plans
-    ]
+    plans = [each.keeping(kept) for each in plans]
     place = _describe_files(scan.entries)
     plan = DatasetPlan(
         scan.stores[0],
@@ -273,6 +309,7 @@ def _compile(
         columns.width,
         scan.stagings,
         numpy,
+        columns.any_shared(),
     )
     _warn_of_fallbacks(plan.readings, scan.native)
     return plan

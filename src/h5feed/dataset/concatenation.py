@@ -51,7 +51,12 @@ def require_one_meaning(datasets: Sequence[tuple[DatasetPlan, bool]]) -> None:
     alike = all(plan.structure == datasets[0][0].structure for plan, _ in datasets)
     for plan, is_transformed in datasets if len(datasets) > 1 else ():
         own: dict[Any, tuple[Any, ArrayOfField]] = {}
-        for number, array in ((n, x.reading.array) for n, x in enumerate(plan.fields) if x.reading):
+        arrays = (
+            ((n, i), x.array)
+            for n, field in enumerate(plan.fields)
+            for i, x in enumerate(field.readings)
+        )
+        for number, array in arrays:
             for matter, value, remedy in _claims(array, is_transformed):
                 name = number if alike else category_key(array.key), matter
                 own[name] = value, array

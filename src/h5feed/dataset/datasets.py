@@ -147,7 +147,7 @@ class FileDataset(SampleSet, Lazy, Dataset[Any]):
         lines = [repr(self)]
         for label, field in zip(labels(self._plan.structure), self._plan.fields, strict=True):
             lines.append(f"  {label}: {field.explain()}")
-            if field.reading in self._program.direct:
+            if not self._program.direct.isdisjoint(field.readings):
                 lines.append(f"    {_direct_note()}")
         return "\n".join(lines)
 

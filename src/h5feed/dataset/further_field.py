@@ -7,15 +7,16 @@ from typing import Any
 
 from ..batch.program import DatasetPlan
 from ..errors import quoted
-from ..fields.compile import bind_transforms, compile_field
+from ..fields.compile import bind_transforms
+from ..fields.joining import Compiler, Single
 from ..fields.meaning import ArrayOfField
-from ..fields.options import Field, Required
-from ..fields.plan import BoundTransform
+from ..fields.options import Field, Joined, Required
 from ..fields.variants import lacks_genes
 from ..formats.source import parts
 from ..scan.query import IndexField
 from ..transforms.base import Transform
 from ..transforms.draws import DrawColumns
+from ..transforms.passes import BoundTransform
 from .build import Built, glob_names, keep_in_memory, require_fit, settle, tidy_leaf, use_of
 from .scanning import Scan
 
@@ -49,6 +50,7 @@ def _of_key(plan: DatasetPlan, scan: Scan, key: str | None) -> ArrayOfField | No
         whole=own.whole,
         columns=own.columns,
         axis=own.axis,
+        resolution=own.resolution,
         default=own.default
         if lacks_genes(array.table)
         else None
@@ -89,27 +91,55 @@ def _filled_with(field: Field, value: int, pads: bool) -> Field:
     )
 
 
+def _refilled(field: Any, value: int, padded: set[Any], known: dict[int, Any]) -> Any:
+    """The same joined field with this value in all its padding. `known` keeps shared transforms
+    one."""
+    field = Field(field) if isinstance(field, str) else field
+    if not isinstance(field, Field | Joined):
+        return field
+    steps = (x for x in field._transforms if not BoundTransform(x).to_longest)
+    transform = [
+        known.setdefault(id(x), x._filling(value)) if isinstance(x, Transform) else x for x in steps
+    ]
+    if isinstance(field, Joined):
+        return replace(
+            field,
+            fields=[_refilled(x, value, padded, known) for x in field.fields],
+            transform=transform,
+        )
+    return replace(field, pad=value if field.key in padded else None, transform=transform)
+
+
+def _of_joined(built: Built, field: Joined) -> list[DatasetPlan]:
+    plain = built.with_fields(field, None)
+    padded = {x.array.field.key for x in plain.plan.readings if x.footprint.pad is not None}
+    known: dict[int, Any] = {}
+    first = _refilled(field, 0, padded, known)
+    if not padded and all(id(each) == name for name, each in known.items()):
+        return [plain.with_fields(first, None).plan]
+    return [plain.with_fields(x, None).plan for x in (first, _refilled(field, 1, padded, {}))]
+
+
 def with_only(built: Built, field: Any) -> list[DatasetPlan]:
     """The same samples, with another field as all that they hold. If it may be padded, there are
     two such datasets, which differ only in what their padding holds."""
+    if isinstance(field, Joined):
+        return _of_joined(built, field)
     if not isinstance(field, str | Field | None):
-        raise TypeError(f"`field` is the key of an array or a `Field`, not {field!r}.")
+        raise TypeError(
+            f"`field` is the key of an array, a `Field`, a `Stack` or a `Concat`, not {field!r}."
+        )
     plan, scan, sampling, first = built
     own = None if isinstance(field, Field) else _of_key(plan, scan, field)
     array = own or _of_field(built, tidy_leaf(field, sampling))
     use = use_of(array, sampling)
     require_fit([use] if use else [], first, sampling)
-    kept = keep_in_memory([array], bool(sampling.axes), plan).get(array.table)
+    kept = keep_in_memory([array], bool(sampling.axes), plan)
 
     def only(field: Field) -> DatasetPlan:
         (bound,) = bind_transforms([field], columns := DrawColumns())
-        compiled = compile_field(
-            array._replace(field=field),
-            use and use._replace(field=field),
-            plan.index,
-            bound,
-            columns,
-        )
+        single = Single(array._replace(field=field), use and use._replace(field=field), bound)
+        compiled = Compiler(plan.index, columns).compile(single)
         return replace(plan, structure=0, fields=[compiled.keeping(kept)], draws=columns.width)
 
     result = only(array.field)

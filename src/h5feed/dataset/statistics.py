@@ -186,7 +186,7 @@ def find_statistics(
     # A result with many positions takes long to merge, which a batch of more samples repays.
     least = min(128, _MOST_BATCH_BYTES // each) if len(keep_axes) > 1 else 1
     size = min(max(_BATCH_BYTES // each, least, 1), _MOST_SAMPLES)
-    threads = 1 if plan.readings[0].in_python else limits.default_threads()
+    threads = 1 if any(each.in_python for each in plan.readings) else limits.default_threads()
     step = size * max(min(_BATCHES_A_TURN, length // size // 16), 1)
     starts = range(0, length, step)
     # Helper threads would only compete with these for the cores, unless there are chunks to decode.

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,22 +15,26 @@ from numpy.typing import NDArray
 from ..errors import quoted
 from ..layout.selection import AxisSelection, Integers, groups
 from ..read.ragged import has_runs
+from ..read.read import Cast
 from ..read.table import Table
 from ..samples.index import AxisPlan, Footprint, Index, Use
 from ..tensors import NUMPY_DTYPES
 from ..transforms.base import Transform, is_built_in
 from ..transforms.draws import DrawColumns, disagreement
-from ..transforms.steps import Length, SampleType, Step, Varies, fill_of
+from ..transforms.passes import BoundTransform, compile_steps, leading_built_ins, scales_of
+from ..transforms.steps import Length, SampleType, Varies, fill_of
 from .meaning import ArrayOfField
-from .options import Field
+from .options import Field, Joined
 from .own_values import as_numbers
-from .plan import BoundTransform, FieldPlan, Reading, selected_table
-from .types import Members, numbers_of
+from .plan import FieldPlan, Reading, selected_table
+from .types import Members, Numbers, Target, numbers_of
 from .values import Default
 from .variants import Variant, error_context, lacks_genes, make_variants
 
 
-def bind_transforms(fields: Sequence[Field], columns: DrawColumns) -> list[list[BoundTransform]]:
+def bind_transforms(
+    fields: Sequence[Field | Joined], columns: DrawColumns
+) -> list[list[BoundTransform]]:
     """For all the fields of a dataset, because they may share draws."""
     lists = []
     for field in fields:
@@ -45,7 +49,26 @@ def bind_transforms(fields: Sequence[Field], columns: DrawColumns) -> list[list[
             else:
                 bound.append(BoundTransform(function))
         lists.append(bound)
+        columns.users.update({id(each.function) for each in bound})
     return [[x._replace(shared=columns.is_shared(x.column)) for x in bound] for bound in lists]
+
+
+def in_field(
+    transforms: Sequence[BoundTransform], array: ArrayOfField, columns: DrawColumns
+) -> list[BoundTransform]:
+    """The transforms with the field's `interpolation` and `resolution`."""
+    field, results = array.field, list(transforms)
+    for number, bound in enumerate(transforms):
+        if is_built_in(bound.function):
+            with error_context(array.table, 0):
+                own = bound.function._in_field(
+                    field.interpolation, field.resolution, columns.users[id(bound.function)] > 1
+                )
+            # A flip, a turn or a warp means the same on a grid of any fineness.
+            results[number] = bound._replace(
+                function=own, shared=bound.shared and own._unit == field.resolution
+            )
+    return results
 
 
 def _fill(array: ArrayOfField, pad: Any) -> Any:
@@ -74,7 +97,9 @@ def _footprint(array: ArrayOfField, use: Use | None, index: Index) -> Footprint:
     # On variable-length values, `select` indexes the array, and not the value.
     in_row = array.field.select is None or table.derived_encodings.any()
     # A ragged row is a window on a flat array, with a start and a length of its own.
-    is_ragged = footprint.is_one_row and in_row and has_runs(table)
+    is_ragged = (
+        footprint.is_one_row and in_row and has_runs(table) and array.field.dtype is not bytes
+    )
     return footprint._replace(window=(-1,), is_one_row=False) if is_ragged else footprint
 
 
@@ -117,11 +142,13 @@ def _as_read(
         stored=np.dtype(cast.dtype if cast.unpacked_in is None else cast.unpacked_in),
         fill=None if footprint.fill is None else fill_of(footprint.fill, numbers.dtype),
         inner=len(target.shape),
-        keeps_first=footprint.starts is not None and bool(footprint.window),
+        is_rigid=any(x.points is not None for x in variant.selection) or footprint.window > (0,),
     )
 
 
-def _trace(sample: SampleType | None, transforms: Sequence[Transform]) -> list[SampleType]:
+def trace_transforms(
+    sample: SampleType | None, transforms: Sequence[Transform]
+) -> list[SampleType]:
     """What the samples are like before these built-in transforms, and after each."""
     if sample is None and transforms:
         raise TypeError(
@@ -151,7 +178,10 @@ def _check_shared(
 ) -> None:
     """Compares the lengths that a draw is used on with those in earlier fields, if they are
     known."""
-    found: list[Any] = [[x.known[axis] for axis in bound.function._on(x.shape)] for x in samples]
+    found: list[Any] = []
+    for sample, these in zip(samples, entries, strict=True):
+        with error_context(table, int(these[0])):
+            found.append(bound.function._shared_lengths(sample.known))
     if any(length is None for each in found for length in each):
         return
     lengths = np.full((len(table), len(found[0])), -1)
@@ -172,14 +202,25 @@ def _with_cast(variant: Variant, sample: SampleType) -> Variant:
         if sample.dtype not in NUMPY_DTYPES:
             values = values.to(torch.complex64 if sample.dtype.is_complex else torch.float32)
         fill = numbers.for_buffer(values.numpy())
-    scales = None if sample.scales is None else np.ascontiguousarray(sample.scales.reshape(2, -1))
     casts = tuple(
-        cast._replace(bfloat16=sample.dtype == torch.bfloat16, fill=fill, scales=scales)
+        cast._replace(bfloat16=sample.dtype == torch.bfloat16, fill=fill, scales=scales_of(sample))
         for cast in target.casts
     )
     return variant._replace(
         type=numbers, targets=[target._replace(dtype=numbers.buffer_dtype, casts=casts)]
     )
+
+
+def _with_steps(
+    variant: Variant, transforms: Sequence[BoundTransform], trace: list[SampleType]
+) -> Variant:
+    steps, as_read, passes = compile_steps(transforms, trace)
+    variant = _with_cast(variant, as_read)._replace(steps=steps, passes=passes)
+    if not passes:
+        return variant
+    numbers = Numbers(trace[len(transforms)].dtype)
+    targets = [Target(numbers.buffer_dtype, (), (Cast(),))]
+    return variant._replace(type=numbers, targets=targets, first_target=variant.targets[0])
 
 
 def _with_axes(
@@ -218,16 +259,6 @@ def _with_axes(
     return variant._replace(axes=[*first, *rest], hidden=hidden, lengths=list(lengths))
 
 
-def _steps(transforms: Sequence[BoundTransform], trace: list[SampleType]) -> list[Step]:
-    steps = []
-    for number, ((function, column, shared, _), sample) in enumerate(
-        zip(transforms, trace, strict=False)
-    ):
-        own = [Step("agree", tuple(function._on(sample.shape)), column)] if shared else []
-        steps += [x._replace(transform=number) for x in (*own, *function._steps(sample, column))]
-    return steps
-
-
 def _has_length(variant: Variant, footprint: Footprint) -> bool:
     """Whether `len` of a sample is the length of the first axis of its selection."""
     is_dict = isinstance(variant.type, Members) and not variant.type.single
@@ -235,7 +266,7 @@ def _has_length(variant: Variant, footprint: Footprint) -> bool:
     return not is_dict and bool(footprint.window or rank)
 
 
-def _one_shape(samples: list[SampleType]) -> tuple[int, ...] | None:
+def one_shape(samples: list[SampleType]) -> tuple[int, ...] | None:
     """The shape that all samples have, with -1 where each batch has its own length."""
     if any(each.varies for each in samples):
         return None
@@ -246,8 +277,12 @@ def _one_shape(samples: list[SampleType]) -> tuple[int, ...] | None:
 def _sample_bytes(reading: Reading) -> int:
     variant, shape, footprint = reading.variants[0], reading.shape, reading.footprint
     element = sum(each.dtype.itemsize * math.prod(each.shape) for each in variant.targets)
-    if shape is not None and -1 not in shape:
+    if shape is not None and -1 not in shape and not variant.first_target:
         return element * math.prod(shape)
+    if variant.first_target:  # the sample is in memory as it was read, and as it ends up
+        as_read = variant._replace(targets=[variant.first_target], first_target=None)
+        size = _sample_bytes(replace(reading, variants=(as_read,), shape=None))
+        return size + element * math.prod(shape or ())
     if footprint.box:
         return element * math.prod(variant.shape or ())
     # The mean size of a row or item. For variable-length values, that of the file stands in.
@@ -284,14 +319,28 @@ def _with_default(plan: FieldPlan, reading: Reading, absent: NDArray[np.bool_]) 
     return replace(plan, shape=None, shape_is_known=True, ragged=True) if default.ragged else plan
 
 
-def compile_field(
-    array: ArrayOfField,
-    use: Use | None,
-    index: Index,
-    transforms: list[BoundTransform],
-    columns: DrawColumns,
-) -> FieldPlan:
-    """`use` is None for a field that gives each sample a whole array."""
+def require_one_turn(sample: SampleType) -> None:
+    if any(length is Varies.BY_TURN for length in sample.shape):
+        raise ValueError(
+            "`RandomRot90` turns two axes that differ in length, so the samples would differ in "
+            "shape. "
+            "Crop or resize them to a square before it, or to any one shape after it"
+        )
+
+
+class Traced(NamedTuple):
+    """A field's variants, and what its built-in transforms make of the samples of each."""
+
+    footprint: Footprint
+    variants: list[Variant]
+    variant_of: NDArray[np.int32] | None
+    entries: list[Integers]  # for each variant, those that have it
+    traces: list[list[SampleType]]  # empty without such transforms
+
+
+def trace_field(
+    array: ArrayOfField, use: Use | None, index: Index, built_in: Sequence[Any]
+) -> Traced:
     stored, footprint = array.table, _footprint(array, use, index)
     table, used = selected_table(stored, footprint), _used_entries(stored, index)
     variants, variant_of = make_variants(array.field, table, used, footprint)
@@ -300,17 +349,38 @@ def compile_field(
     )
     if footprint.starts is not None:
         _require_crossable(stored, int(used[0]), variants)
-
-    built_in: list[Any] = [*itertools.takewhile(is_built_in, (x.function for x in transforms))]
     traces = []
     for variant, these in zip(variants, entries, strict=True) if built_in else ():
         with error_context(stored, int(these[0])):
-            traces.append(_trace(_as_read(variant, footprint, table, these), built_in))
+            traces.append(trace_transforms(_as_read(variant, footprint, table, these), built_in))
+    return Traced(footprint, variants, variant_of, entries, traces)
+
+
+def compile_field(
+    array: ArrayOfField,
+    use: Use | None,
+    index: Index,
+    transforms: list[BoundTransform],
+    columns: DrawColumns,
+) -> FieldPlan:
+    """`use` is None for a field that gives each sample a whole array. The transforms have been
+    through `in_field`."""
+    transforms, built_in = (
+        list(transforms),
+        [each.function for each in leading_built_ins(transforms)],
+    )
+    footprint, variants, variant_of, entries, traces = trace_field(array, use, index, built_in)
+    stored, table = array.table, selected_table(array.table, footprint)
     points = [list(samples) for samples in zip(*traces, strict=True)]
     for number, transform in enumerate(built_in):
-        with error_context(stored, int(used[0])):
+        with error_context(stored, int(entries[0][0])):
             _check_default_axes(transform, points[number])
         transforms[number] = transforms[number]._replace(checked=True)
+    for trace, these in (
+        zip(traces, entries, strict=False) if len(built_in) == len(transforms) else ()
+    ):
+        with error_context(stored, int(these[0])):
+            require_one_turn(trace[-1])
     for bound, samples in zip(transforms, points[:-1], strict=False):
         if bound.shared:
             _check_shared(bound, samples, entries, stored, columns)
@@ -319,19 +389,19 @@ def compile_field(
     first, inner = variants[0], len(variants[0].targets[0].shape)
     alike = first.shape is not None and all(each.shape == first.shape for each in variants)
     shape = footprint.window + (first.shape or ()) if alike and -1 not in footprint.window else None
-    if count and (shape := _one_shape(points[count])) is not None:
+    if count and (shape := one_shape(points[count])) is not None:
         shape = shape[: len(shape) - inner]
     measures = (
         count < len(transforms)
         and transforms[count].function is len
+        and not (count and points[count][0].in_memory)
         and all(_has_length(each, footprint) for each in variants)
     )
     for number, (variant, these) in enumerate(zip(variants, entries, strict=True)):
         rank = len(traces[number][count].shape) - len(variant.targets[0].shape) if count else None
         variant = _with_axes(variant, footprint, index, table, int(these[0]), rank)
         if count:
-            variant = _with_cast(variant, traces[number][count])
-            variant = variant._replace(steps=_steps(transforms[:count], traces[number]))
+            variant = _with_steps(variant, transforms[:count], traces[number])
         variants[number] = variant._replace(targets=[]) if measures else variant
 
     reading = Reading(
@@ -346,7 +416,7 @@ def compile_field(
     )
     if not reading.is_final:
         is_known = len(built_in) == len(transforms)
-        final = _one_shape(points[-1]) if is_known else ()
+        final = one_shape(points[-1]) if is_known else ()
         plan = replace(
             plan, value_type="transformed", shape=final, ragged=True, shape_is_known=is_known
         )

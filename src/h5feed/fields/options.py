@@ -14,7 +14,7 @@ from typing import Any, Literal
 import numpy as np
 from torch.nn import ModuleList
 
-from ..arguments import tidy_axes
+from ..arguments import tidy_axes, whole_number
 from ..errors import some
 from ..layout.selection import Integers
 from ..scan.patterns import Files
@@ -24,6 +24,7 @@ from .types import time_dtype
 
 _MOST_OFFSET = 1 << 60  # so that sums of positions and offsets cannot overflow
 _MOST_STEPS = 10_000_000
+_MOST_RESOLUTION = 65_536
 
 
 class Required(enum.Enum):
@@ -123,8 +124,29 @@ def _categories(names: Any) -> tuple[Any, ...]:
     return listed
 
 
+def _tidy_transform(transform: Any) -> Any:
+    is_list = isinstance(transform, ModuleList) or not callable(transform)
+    if is_list and isinstance(transform, Iterable):
+        transform = _ordered((transform,) if isinstance(transform, str) else transform, "transform")
+    for step in transform if type(transform) is tuple else [transform] * (transform is not None):
+        if not callable(step):
+            raise TypeError(f"`transform` takes callables, and {step!r} is not one.")
+        if isinstance(step, type) and issubclass(step, Transform):
+            raise TypeError(f"`transform` holds a class. Call it: {step.__name__}(...).")
+    return transform
+
+
+class _Transformed:
+    transform: Any
+
+    @property
+    def _transforms(self) -> tuple[Callable[[Any], Any], ...]:
+        steps: Any = () if self.transform is None else self.transform
+        return steps if type(steps) is tuple else (steps,)
+
+
 @dataclass(frozen=True, eq=False)
-class Field:
+class Field(_Transformed):
     """An array, with options for how each sample takes from it.
 
     Args:
@@ -155,6 +177,9 @@ class Field:
         decode: Whether to apply the conventions of the file's format, in place of the dataset's.
         default: The value where a file or group has no such array, which is not transformed, or
             where it lacks one of the genes in `columns`.
+        interpolation: How transforms resample it. It must be given unless they include `Normalize`,
+            which implies "linear".
+        resolution: How many times as fine its grid is as the one that crops and patches count in.
     """
 
     key: str | None
@@ -175,6 +200,8 @@ class Field:
     categories: Sequence[Any] | None = None
     decode: bool | None = None
     default: Any = Required.REQUIRED
+    interpolation: Literal["linear", "nearest"] | None = None
+    resolution: int = 1
 
     def __post_init__(self) -> None:
         if not isinstance(self.key, str | None):
@@ -204,20 +231,16 @@ class Field:
             object.__setattr__(self, "columns", _ordered(self.columns, "columns"))
             if not self.columns:
                 raise ValueError("`columns` is empty. Name at least one member.")
-        is_list = isinstance(self.transform, ModuleList) or not callable(self.transform)
-        if is_list and isinstance(self.transform, Iterable):
-            steps = (self.transform,) if isinstance(self.transform, str) else self.transform
-            object.__setattr__(self, "transform", _ordered(steps, "transform"))
-        for step in self._transforms:
-            if not callable(step):
-                raise TypeError(f"`transform` takes callables, and {step!r} is not one.")
-            if isinstance(step, type) and issubclass(step, Transform):
-                raise TypeError(f"`transform` holds a class. Call it: {step.__name__}(...).")
-
-    @property
-    def _transforms(self) -> tuple[Callable[[Any], Any], ...]:
-        steps: Any = () if self.transform is None else self.transform
-        return steps if type(steps) is tuple else (steps,)
+        object.__setattr__(self, "transform", _tidy_transform(self.transform))
+        if self.interpolation not in (None, "linear", "nearest"):
+            raise ValueError(
+                f'`interpolation` is "linear" or "nearest", not {self.interpolation!r}.'
+            )
+        object.__setattr__(self, "resolution", whole_number(self.resolution, "resolution"))
+        if not 1 <= self.resolution <= _MOST_RESOLUTION:
+            raise ValueError(
+                f"`resolution` must be from 1 to {_MOST_RESOLUTION:,}, not {self.resolution}."
+            )
 
     @property
     def _members(self) -> tuple[str, ...] | None:
@@ -317,3 +340,36 @@ class Column:
             raise TypeError("Samples have no names, so give `Column` a list or array for them.")
         if not isinstance(values, Mapping | range) and not hasattr(values, "__array__"):
             object.__setattr__(self, "values", list(values))
+
+
+@dataclass(frozen=True, eq=False)
+class Joined(_Transformed):
+    fields: Any
+    axis: int = 0
+    _: KW_ONLY
+    transform: Callable[[Any], Any] | Sequence[Callable[[Any], Any]] | None = None
+
+    def __post_init__(self) -> None:
+        name, fields = (
+            type(self).__name__,
+            [self.fields] if isinstance(self.fields, str) else self.fields,
+        )
+        if isinstance(fields, Mapping) or not isinstance(fields, Iterable):
+            raise TypeError(
+                f"`{name}` takes a list of keys or fields, not a {type(fields).__name__}."
+            )
+        object.__setattr__(self, "fields", _ordered(fields, "fields"))
+        if not self.fields:
+            raise ValueError(f"`{name}` has no fields. Name at least one array.")
+        object.__setattr__(self, "axis", whole_number(self.axis, "axis"))
+        object.__setattr__(self, "transform", _tidy_transform(self.transform))
+
+
+class Stack(Joined):
+    """One tensor from several keys or fields, on a new `axis`. `transform` is applied to the
+    whole."""
+
+
+class Concat(Joined):
+    """One tensor from several keys or fields, on an `axis` that they have. `transform` is
+    applied to the whole."""

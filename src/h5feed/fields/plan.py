@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from ..read.table import RowReader, Table
 from ..samples.index import Footprint, Samples
 from ..storage.fork import Lazy, lazy
 from ..tensors import NUMPY_DTYPES
-from ..transforms.base import Transform
+from ..transforms.passes import BoundTransform
 from .meaning import ArrayOfField
 from .stacks import Stack
 from .types import Numbers
@@ -39,19 +39,6 @@ class Values(abc.ABC):
 
     @abc.abstractmethod
     def explain(self) -> str: ...
-
-
-class BoundTransform(NamedTuple):
-    """One of a field's transforms, with its place among the draws."""
-
-    function: Any
-    column: int = -1  # of its first draw, if it is random
-    shared: bool = False  # whether another field uses those draws too
-    checked: bool = False  # whether it is built in, and is known to suit all samples
-
-    @property
-    def to_longest(self) -> bool:
-        return isinstance(self.function, Transform) and self.function._to_longest
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,6 +170,15 @@ def _with_one_dtype(table: Table) -> Table:
     return table.converted([common] * len(dtypes))
 
 
+class Joining(NamedTuple):
+    """For fields that cannot be read straight into their places, and are joined afterwards."""
+
+    parts: tuple[FieldPlan, ...]
+    axis: int
+    stacks: bool  # whether the axis is a new one
+    transforms: tuple[BoundTransform, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class FieldPlan:
     """The first three members are as in `Values`, for the field's final values."""
@@ -194,20 +190,43 @@ class FieldPlan:
     values: Values | None = None  # for the samples that have no array to read
     shape_is_known: bool = True  # false where a function of the user's decides it
     sample_bytes: int = 0  # roughly what is read for one sample, on average
+    beside: tuple[Reading, ...] = ()  # further arrays that are read into the same samples
+    joining: Joining | None = None  # in place of a reading
+
+    @property
+    def readings(self) -> list[Reading]:
+        inner = (
+            [each for part in self.joining.parts for each in part.readings] if self.joining else []
+        )
+        return [self.reading, *self.beside] if self.reading else inner
 
     @classmethod
     def in_memory(cls, values: Values) -> FieldPlan:
         return cls(values.value_type, values.shape, values.ragged, values=values)
 
-    def keeping(self, kept: KeptTable | None) -> FieldPlan:
-        return (
-            replace(self, reading=replace(self.reading, kept=kept))
-            if kept and self.reading
-            else self
-        )
+    def keeping(self, kept: Mapping[Table, KeptTable]) -> FieldPlan:
+        if self.joining:
+            parts = tuple(each.keeping(kept) for each in self.joining.parts)
+            return replace(self, joining=self.joining._replace(parts=parts))
+        if not any(each.stored in kept for each in self.readings):
+            return self
+        first, *beside = (replace(each, kept=kept.get(each.stored)) for each in self.readings)
+        return replace(self, reading=first, beside=tuple(beside))
 
     def explain(self) -> str:
+        if self.joining:
+            names = ", ".join(name_of(each.function) for each in self.joining.transforms)
+            lines = [each.explain() for each in self.joining.parts]
+            return "\n    ".join(
+                [
+                    "These are joined after the read.",
+                    *lines,
+                    *[f"Applied after that: {names}."] * bool(names),
+                ]
+            )
         if self.reading is None:
             return self.values.explain() if self.values else ""
-        varies = ["Shapes vary, so a batch holds a list."] * (self.shape is None)
-        return "\n    ".join([self.reading.explain(), *varies, *self.reading.explain_transforms()])
+        lines = [each.explain() for each in self.readings]
+        lines += ["Each is read straight into its place."] * bool(self.beside)
+        lines += ["Shapes vary, so a batch holds a list."] * (self.shape is None)
+        return "\n    ".join([*lines, *self.reading.explain_transforms()])

@@ -217,6 +217,18 @@ class Sequences(_Copied):
 
 
 @dataclass(frozen=True)
+class Blobs(_Copied):
+    """Rows of uint8 that vary in length, such as JPEG files, as `bytes`."""
+
+    @property
+    def value_type(self) -> Hashable:
+        return Text(False)
+
+    def convert(self, values: NDArray[Any]) -> Stack:
+        return _deeply(np.ndarray.tobytes, values.tolist(), values.ndim)
+
+
+@dataclass(frozen=True)
 class Members(FieldType):
     """A compound, as a dict. With `single`, its one member alone."""
 
@@ -371,6 +383,8 @@ def type_for(stored: np.dtype[Any], dtype: Any = None) -> FieldType:
     element = h5py.check_vlen_dtype(stored)
     if element is None:
         raise TypeError("it holds HDF5 references, which no sample can. Read it with h5feed.open")
+    if dtype is bytes and element in (np.uint8, np.int8):
+        return Blobs()
     return Sequences(type_for(_element(element), dtype))
 
 

@@ -16,6 +16,7 @@ from ..layout.layout import Encoding, Recipe
 from ..layout.selection import AxisSelection, Integers, Selected, Selection, distinct, select
 from ..read.table import Table
 from ..samples.index import AxisPlan, Footprint
+from ..transforms.passes import Pass
 from ..transforms.steps import Step
 from .options import Field
 from .types import FieldType, Sequences, Target, chosen_members, stacked_columns, type_for
@@ -47,6 +48,11 @@ class Variant(NamedTuple):
     hidden: int = 0  # so many of the first have one element, and are not among the sample's
     steps: Sequence[Step] = ()
     lengths: Sequence[int] = ()  # the sample's; a negative `n` stands for that of the axis `-1 - n`
+    passes: Sequence[Pass] = ()  # what is done to each sample after the read
+    first_target: Target | None = None  # if there are any, what the read gives them
+    # If the field joins several arrays: the sample's axis, and where on it this one starts.
+    join_axis: int = -1
+    join_start: int = 0
 
     def geometry(self) -> Hashable:
         """Equal for variants that take the same elements, however those are stored."""

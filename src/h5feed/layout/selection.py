@@ -63,6 +63,7 @@ class AxisSelection(NamedTuple):
     high: Any = 2**62
     edge: bool = False
     scale_step: Any = 0  # the stride in the cast's scales
+    pitch: Any = 0  # the stride in the output, where that is not in C order
 
     @property
     def varies(self) -> bool:
@@ -71,14 +72,13 @@ class AxisSelection(NamedTuple):
         return not shared or (self.points is not None and self.points.ndim > 2)
 
     def take(self, samples: int | Integers) -> AxisSelection:
-        axes, length, start, step, points, low, high, edge, scale_step = self
-        numbers = [
-            of_samples(each, samples) for each in (length, start, step, low, high, scale_step)
-        ]
+        axes, length, start, step, points, low, high, edge, *strides = self
+        length, start, step, low, high, *strides = (
+            of_samples(each, samples) for each in (length, start, step, low, high, *strides)
+        )
         if points is not None and points.ndim > 2:
             points = points[samples]
-        length, start, step, low, high, scale_step = numbers
-        return AxisSelection(axes, length, start, step, points, low, high, edge, scale_step)
+        return AxisSelection(axes, length, start, step, points, low, high, edge, *strides)
 
     def positions(self) -> Integers:
         """A row of positions for each sample, or one for all. It must be on a single axis."""

@@ -188,7 +188,8 @@ class Loader(DataLoader[Any]):
         """Whether the epoch's seed may be of use to any transform."""
         part = part_of(self.dataset, overridden_too=True)
         return self.batch_transform is not None or bool(
-            part and any(x.transforms for x in part.program.readings)
+            part
+            and (part.program.runs_transforms or any(x.transforms for x in part.program.readings))
         )
 
     def state_dict(self) -> dict[str, Any]:

@@ -34,8 +34,9 @@ def explain(fault: _core.Fault) -> OSError:
     return table.files.explain(fault, int(table.file_numbers[array]), place)
 
 
-# Gives the dtype and the outputs of the read with this label, and this number of an output.
-OutputsOf = Callable[[int, int], tuple[np.dtype[Any], tuple[Output, ...]]]
+# Gives the dtype and the outputs of the read with this label, this number of an output, and any
+# bytes of the core's own that it goes to.
+OutputsOf = Callable[[int, int, Any], tuple[np.dtype[Any], tuple[Output, ...]]]
 
 
 def _deferred(
@@ -49,8 +50,8 @@ def _deferred(
 ) -> Read:
     """The keywords are what a ticket's `wait` says of a read."""
     found = bound_table(table)
-    if outputs_of and own is None:
-        dtype, outputs = outputs_of(label, output)
+    if outputs_of and label >= 0:
+        dtype, outputs = outputs_of(label, output, own)
     else:
         encoding = found.encoding(of_samples(rest["arrays"], 0))
         if own.dtype == np.int64 and encoding.decoded_dtype.str[1:] == "u8":
@@ -96,7 +97,7 @@ class Reads:
         """By the time that it raises anything, nothing is writing to the buffers any more."""
         tables = [read.table for read in reads]
         ticket = started(_core.plan_reads(reads, [table.core for table in tables]))
-        self.complete(ticket, tables, lambda label, _: (reads[label].dtype, reads[label].outputs))
+        self.complete(ticket, tables, lambda label, *_: (reads[label].dtype, reads[label].outputs))
 
     def find_runs(self, table: Table, arrays: PerSample, rows: Integers) -> Integers:
         """The start and the length of each ragged row in its array's first source, as two rows."""

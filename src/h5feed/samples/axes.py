@@ -21,8 +21,12 @@ class SampleAxes:
 
     lent: Integers | None = None  # the extents of other fields, for where its own array is absent
 
-    def __init__(self, table: Table, axes: Sequence[int], fewer: bool = False) -> None:
-        """With `fewer`, the arrays may have only the first few of the axes."""
+    def __init__(
+        self, table: Table, axes: Sequence[int], fewer: bool = False, unit: int = 1
+    ) -> None:
+        """With `fewer`, the arrays may have only the first few of the axes. So many elements as
+        `unit` count as one position."""
+        self.unit = unit
         self.table, self.along = table, list[tuple[int, ...]]()
         for number, encoding in enumerate(table.encodings):
             order = encoding.axes
@@ -57,6 +61,15 @@ class SampleAxes:
         """It has a row for each entry."""
         along = np.array(self.along)[self.table.encoding_numbers]
         extents = np.take_along_axis(self.table.shapes, along, axis=1)
+        if self.unit > 1:
+            extents, rests = np.divmod(extents, self.unit)
+            for entry in np.flatnonzero(rests.any(axis=1))[:1].tolist():
+                raise ValueError(
+                    f"{self.table.place(entry)} has the shape {self.table.decoded_shape(entry)}, "
+                    f"whose lengths "
+                    f"under the patches are no multiples of its `resolution` of {self.unit}. "
+                    f"Check that number."
+                )
         if (absent := self.table.absent) is not None:
             extents[absent] = 0 if self.lent is None else self.lent[absent, : self.count]
         return extents
@@ -93,6 +106,10 @@ def common_extents(fields: Sequence[SampleAxes], shortest: bool) -> Integers:
                 for each in (leader, field)
             ]
             on = [f" on axis {each}" if any(stored) else "" for each in stored]
+            on = [
+                f"{text} at its `resolution`" if x.unit > 1 else text
+                for text, x in zip(on, (leader, field), strict=True)
+            ]
             raise ValueError(
                 f"{first.place(entry)} has {shared[entry, axis]} rows{on[0]}, but "
                 f"{quoted(table.keys[entry]) if same else table.place(entry)} has "

@@ -42,6 +42,8 @@ class Placement(Protocol):
     @property
     def axis(self) -> Any: ...
     @property
+    def resolution(self) -> int: ...
+    @property
     def default(self) -> Any: ...
     @property
     def has_default(self) -> bool: ...
@@ -111,6 +113,7 @@ class AxisPlan(NamedTuple):
 
     selection: AxisSelection
     follows: int = -1  # the sample axis whose position is added to its start
+    unit: int = 1  # the elements for each step of that position
 
 
 class Reach(NamedTuple):

@@ -52,7 +52,11 @@ class Patches(Sampling):
         return ""
 
     def axes_of(self, field: Placement, table: Table) -> SampleAxes | None:
-        return None if field.whole else SampleAxes(table, field.axis or self.axes)
+        return (
+            None
+            if field.whole
+            else SampleAxes(table, field.axis or self.axes, unit=field.resolution)
+        )
 
     def index(self, entries: IndexEntries, uses: Sequence[Use]) -> Index:
         prepare_axes(entries, axes := [use.axes for use in uses], "patches")
@@ -168,14 +172,15 @@ class PatchIndex(Index):
     def footprint(self, use: Use) -> Footprint:
         is_short = (use.axes.extents()[self.used_entries()] < self.size).any()
         pad = (0 if use.field.pad is None else use.field.pad) if is_short else None
-        return Footprint(use, box=tuple(self.size.tolist()), pad=pad)
+        return Footprint(use, box=tuple((self.size * use.axes.unit).tolist()), pad=pad)
 
     def base_selection(
         self, footprint: Footprint, along: tuple[int, ...], rest: Selection
     ) -> tuple[list[AxisPlan], list[AxisPlan]]:
         follows, edge = {(axis,): n for n, axis in enumerate(along)}, footprint.pad == "edge"
+        unit = footprint.box[0] // int(self.size[0])
         return [], [
-            AxisPlan(axis._replace(edge=edge), follows[axis.axes])
+            AxisPlan(axis._replace(edge=edge), follows[axis.axes], unit)
             if axis.axes in follows
             else AxisPlan(axis)
             for axis in rest

@@ -1,18 +1,27 @@
-"""The transforms that reverse or reorder axes."""
+"""The transforms that reverse, turn or reorder axes."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..arguments import whole_number, whole_numbers
-from .base import Transform, ends_in_channels, shown
-from .steps import SampleType, Step
+from .base import Transform, ends_in_channels, refuse_channels, shown
+from .steps import SampleType, Step, Varies
 
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+_LAST_TWO = (-2, -1)
+
+
+def _signed(x: Tensor) -> Tensor:
+    """torch cannot flip unsigned integers of several bytes."""
+    return x.view(_SIGNED[x.dtype])
 
 
 class RandomFlip(Transform):
@@ -46,9 +55,7 @@ class RandomFlip(Transform):
         axes = self._on(x.shape)
         if draws[0] >= self._p:
             return x
-        if x.dtype in _SIGNED:  # torch cannot flip these
-            return x.view(_SIGNED[x.dtype]).flip(axes).view(x.dtype)
-        return x.flip(axes)
+        return _signed(x).flip(axes).view(x.dtype) if x.dtype in _SIGNED else x.flip(axes)
 
     def __repr__(self) -> str:
         return f"RandomFlip(axis={self._axes[0]}, p={self._p})"
@@ -73,8 +80,10 @@ class Permute(Transform):
 
     def _output(self, sample: SampleType) -> SampleType:
         order = self._on(sample.shape)
-        fits = not (sample.keeps_first and order[0])
-        return sample.changed(order, fits, shape=tuple(sample.shape[axis] for axis in order))
+        return sample.changed(order, shape=tuple(sample.shape[axis] for axis in order))
+
+    def _for_slice(self, shape: Sequence[Any], axis: int, span: slice) -> tuple[Transform, int]:
+        return self, self._order.index(axis)
 
     def _steps(self, sample: SampleType, column: int) -> list[Step]:
         return [Step("permute", tuple(self._order))]
@@ -84,3 +93,63 @@ class Permute(Transform):
 
     def __repr__(self) -> str:
         return f"Permute({', '.join(map(str, self._axes))})"
+
+
+class RandomRot90(Transform):
+    """Gives 0 to 3 quarter turns, as `torch.rot90` does. The two axes must be equally long,
+    unless a later transform gives the samples one shape."""
+
+    _draws = 2
+
+    def __init__(self, axes: Sequence[int] = _LAST_TWO) -> None:
+        self._axes, self._has_axes = whole_numbers(axes, "axes"), axes is not _LAST_TWO
+        if len(self._axes) != 2:
+            raise ValueError(
+                f"`axes` names the two axes to turn, such as (0, 1), and not {axes!r}."
+            )
+
+    def _check_axes(self, lengths: Sequence[Any], alone: bool = False) -> None:
+        if not self._has_axes:
+            refuse_channels(self, lengths)
+
+    def _output(self, sample: SampleType) -> SampleType:
+        axes, shape = self._on(sample.shape), list(sample.shape)
+        first, second = (sample.known[axis] for axis in axes)
+        if first is None or second is None or np.any(first != second):
+            is_unknown = Varies.BY_SAMPLE in (
+                shape[axis] for axis in axes if sample.known[axis] is None
+            )
+            shape[axes[0]] = shape[axes[1]] = Varies.BY_SAMPLE if is_unknown else Varies.BY_TURN
+        return (sample if sample.in_memory else sample.in_next_pass())._replace(shape=tuple(shape))
+
+    def _steps(self, sample: SampleType, column: int) -> list[Step]:
+        return [Step("pass")] * (not sample.in_memory) + [
+            Step("turn", tuple(self._on(sample.shape)), column)
+        ]
+
+    def _apply(self, x: Tensor, draws: Any) -> Tensor:
+        turn = int(4 * draws[0]), self._on(x.shape)
+        return _signed(x).rot90(*turn).view(x.dtype) if x.dtype in _SIGNED else x.rot90(*turn)
+
+    def __repr__(self) -> str:
+        return f"RandomRot90(axes={self._axes})"
+
+
+class NewAxis(Transform):
+    """Adds the axis along which `Stack` joins its fields."""
+
+    def __init__(self, axis: int) -> None:
+        self._axis = axis
+
+    def _output(self, sample: SampleType) -> SampleType:
+        shape = (*sample.shape[: self._axis], 1, *sample.shape[self._axis :])
+        return sample.changed((), not sample.inner, shape=shape)
+
+    def _steps(self, sample: SampleType, column: int) -> list[Step]:
+        return [Step("insert", (self._axis,))]
+
+    def _apply(self, x: Tensor, draws: Any) -> Tensor:
+        return x.unsqueeze(self._axis)
+
+    def __repr__(self) -> str:
+        return f"a new axis {self._axis}"

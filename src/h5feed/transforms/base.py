@@ -7,8 +7,9 @@ Each has two forms that give the same result. `_steps` is how it is compiled int
 from __future__ import annotations
 
 import abc
+import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +17,8 @@ from torch import Tensor
 
 from .draws import uniform
 from .steps import SampleType, Step, Varies
+
+_Self = TypeVar("_Self")
 
 
 def shown(shape: Sequence[Any]) -> str:
@@ -34,9 +37,10 @@ def ends_in_channels(lengths: Sequence[Any]) -> bool:
 class Transform(abc.ABC):
     """The message of an error from `_output` or `_apply` ends without a full stop."""
 
-    _draws = 0  # the random numbers that it takes for each sample, which is one for each axis
+    _draws = 0  # the random numbers that it takes for each sample, at least one for each axis
     _axes: tuple[int, ...] = ()
     _to_longest = False  # whether it depends on the longest sample of a batch
+    _unit = 1  # the `resolution` of its field, if its sizes count in coarser elements
 
     def __call__(self, x: Any) -> Tensor:
         self._check_axes((x := self._tensor(x)).shape, alone=True)
@@ -77,6 +81,36 @@ class Transform(abc.ABC):
     def _steps(self, sample: SampleType, column: int) -> list[Step]:
         """`column` is that of its first draw."""
 
+    def _in_field(self, interpolation: str | None, resolution: int, is_common: bool) -> Transform:
+        """What it does in a field with these options. `is_common` says if other fields have it
+        too."""
+        return self
+
+    def _changed(self: _Self, **members: Any) -> _Self:
+        other = copy.copy(self)
+        vars(other).update(members)
+        return other
+
+    def _shared_lengths(self, shape: Sequence[Any]) -> list[Any]:
+        """Those that must be equal in all the fields that share its draws."""
+        lengths = [shape[axis] for axis in self._on(shape)]
+        if self._unit == 1 or any(each is None for each in lengths):
+            return lengths
+        if any(np.any(each % self._unit) for each in lengths):
+            raise ValueError(
+                f"{self!r} gets a sample of shape {shown(shape)}, whose lengths are no multiples "
+                f"of "
+                f"its `resolution` of {self._unit}. Cut it to such lengths with `select`"
+            )
+        return [each // self._unit for each in lengths]
+
+    def _for_slice(
+        self, shape: Sequence[Any], axis: int, span: slice
+    ) -> tuple[Transform, int] | None:
+        """What it does to this part of one axis of a sample, and where that axis is afterwards.
+        None if that depends on the rest of the axis."""
+        return None if axis in self._on(shape) else (self, axis)
+
     def _joined(self, following: object) -> Transform | None:
         """One transform that does what this and the following one do in turn, if there is one."""
         return None
@@ -100,3 +134,14 @@ class Transform(abc.ABC):
 def is_built_in(function: object) -> bool:
     """A subclass that has its own `__call__` is the user's code."""
     return isinstance(function, Transform) and type(function).__call__ is Transform.__call__
+
+
+def refuse_channels(transform: Transform, lengths: Sequence[Any]) -> None:
+    """For a transform whose axes were left out, and so are the last ones."""
+    if ends_in_channels(lengths):
+        raise ValueError(
+            f"{transform!r} works on the last axes of a sample of shape {shown(lengths)}, and "
+            f"the last "
+            "looks like its channels. Name the `axes`, such as `axes=(0, 1)` for an image with its "
+            "channels last"
+        )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
@@ -40,9 +39,12 @@ class BoxTransform(Transform):
             )
 
     def _filling(self, fill: int) -> BoxTransform:
-        other = copy.copy(self)
-        other._fill = fill
-        return other
+        return self._changed(_fill=fill)
+
+    def _in_field(self, interpolation: str | None, resolution: int, is_common: bool) -> Transform:
+        is_crop = self._place != "start"
+        scales = resolution > 1 and (is_crop or (is_common and not self._to_longest))
+        return self._changed(_unit=resolution) if scales else self
 
     def _check_axes(self, lengths: Sequence[Any], alone: bool = False) -> None:
         if self._has_axes or len(lengths) < len(self._size):
@@ -58,7 +60,7 @@ class BoxTransform(Transform):
             return
         for axis, size, padding in zip(self._axes, self._size, self._padding, strict=True):
             is_known = lengths[axis] is not None and (axis == -1 or not alone)
-            if is_known and np.max(lengths[axis]) + 2 * padding < size:
+            if is_known and np.max(lengths[axis]) // self._unit + 2 * padding < size:
                 raise ValueError(
                     f"{self!r} works on the last axes, and is longer than the axis {axis} of every "
                     f"sample, whose shape is {shown(lengths)}. {remedy}, or `axes={self._axes}` "
@@ -81,16 +83,16 @@ class BoxTransform(Transform):
         for i, axis in enumerate(self._on(shape)):
             size, padding = self._size[i], self._padding[i]
             offset = self._offset(
-                shape[axis], size - 2 * padding, draws[i] if self._draws else None
+                shape[axis] // self._unit, size - 2 * padding, draws[i] if self._draws else None
             )
-            yield axis, offset - padding, size
+            yield axis, (offset - padding) * self._unit, size * self._unit
 
     def _output(self, sample: SampleType) -> SampleType:
         axes, shape, pads = self._on(sample.shape), list(sample.shape), self._to_longest
         for axis, size, padding in zip(axes, self._size, self._padding, strict=True):
             length = sample.known[axis]
-            pads = pads or bool(padding or length is None or np.min(length) < size)
-            shape[axis] = Varies.BY_BATCH if self._to_longest else size
+            pads = pads or bool(padding or length is None or np.min(length) < size * self._unit)
+            shape[axis] = Varies.BY_BATCH if self._to_longest else size * self._unit
         if not pads:
             return sample.changed(axes, shape=tuple(shape))
         self._check_fill(sample.dtype)
@@ -98,12 +100,21 @@ class BoxTransform(Transform):
         fits = sample.fill is None or torch.equal(
             *(each.reshape(-1).view(torch.uint8) for each in (sample.fill, fill))
         )
+        fits = fits and not (self._to_longest and sample.in_memory)
         return sample.changed(axes, fits, shape=tuple(shape), fill=fill)
 
     def _steps(self, sample: SampleType, column: int) -> list[Step]:
         sizes = (LONGEST,) if self._to_longest else self._size
         return [
-            Step("crop", (axis,), column + i, sizes[i], self._padding[i], self._place)
+            Step(
+                "crop",
+                (axis,),
+                column + i,
+                sizes[i],
+                self._padding[i],
+                self._place,
+                unit=self._unit,
+            )
             for i, axis in enumerate(self._on(sample.shape))
         ]
 

@@ -44,7 +44,8 @@ def disagreement(transform: object, ours: Any, theirs: Any, other: str) -> Value
     return ValueError(
         f"{transform!r} makes one draw for this field and for {other}, but the lengths on its axes "
         f"are {tuple(map(int, ours))} here and {tuple(map(int, theirs))} there. Give it `axes` on "
-        "which they agree, or give each field a transform of its own"
+        "which they agree, give a field on a finer grid its `resolution`, or give each field a "
+        "transform of its own"
     )
 
 
@@ -53,6 +54,9 @@ class DrawColumns:
 
     def __init__(self) -> None:
         self.width = 0
+        self.users: Counter[int] = (
+            Counter()
+        )  # by the `id` of any transform, the fields that have it
         self._uses: Counter[int] = Counter()
         self._columns: dict[tuple[object, int], int] = {}
         self._lengths: dict[int, tuple[Integers, str]] = {}
@@ -67,6 +71,9 @@ class DrawColumns:
     def is_shared(self, column: int) -> bool:
         """It is known once every field has been added."""
         return self._uses[column] > 1
+
+    def any_shared(self) -> bool:
+        return max(self._uses.values(), default=0) > 1
 
     def mismatch(self, column: int, lengths: Integers, field: str) -> tuple[int, Any, str] | None:
         """Compares a field's lengths, which have a row for each entry, with those of the first

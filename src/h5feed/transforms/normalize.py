@@ -133,9 +133,20 @@ class Normalize(Transform):
     def _output(self, sample: SampleType) -> SampleType:
         shape, scales = self._broadcast(sample.shape), self._scales(sample.dtype)
         fits = sample.scales is None and _keeps_values(sample, scales) and not sample.inner
-        fits = fits and not (sample.keeps_first and len(shape) > len(sample.shape))
         fill = None if sample.fill is None or not fits else self._apply(sample.fill, None)
         return sample.changed((), fits, shape=shape, dtype=self._dtype, scales=scales, fill=fill)
+
+    def _for_slice(
+        self, shape: Sequence[Any], axis: int, span: slice
+    ) -> tuple[Transform, int] | None:
+        back, moved = len(shape) - axis, axis + max(self._mean.ndim - len(shape), 0)
+        if back > self._mean.ndim or self._mean.shape[-back] == 1:
+            return self, moved
+        if self._mean.shape[-back] != shape[axis]:
+            return None
+        index = (..., span, *(slice(None),) * (back - 1))
+        names = ("_mean", "_std", "_doubles", "_singles")
+        return self._changed(**{name: vars(self)[name][index] for name in names}), moved
 
     def _steps(self, sample: SampleType, column: int) -> list[Step]:
         return [Step("scale", shape=self._mean.shape)]
