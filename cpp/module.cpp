@@ -10,6 +10,7 @@
 
 #include "codecs/lookup3.h"
 #include "convert/moments.h"
+#include "http/client.h"
 #include "plan/rows.h"
 #include "program/program.h"
 #include "program/ticket.h"
@@ -18,6 +19,7 @@
 #include "store/gather.h"
 #include "store/header.h"
 #include "store/heap.h"
+#include "store/remote.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -258,7 +260,8 @@ py::dict to_python(const AxisSelection& axis, int64_t count) {
                   "points"_a = points, "low"_a = to_python(axis.low),
                   "high"_a = to_python(PerSample::combine(
                       [](int64_t high) { return std::min(high, kMaxSize); }, axis.high)),
-                  "edge"_a = axis.edge, "scale_step"_a = to_python(axis.scale_step), "pitch"_a = to_python(axis.pitch));
+                  "edge"_a = axis.edge, "scale_step"_a = to_python(axis.scale_step),
+                  "pitch"_a = to_python(axis.pitch));
 }
 
 Cast make_cast(py::handle output, const py::dtype& stored) {
@@ -327,8 +330,10 @@ py::dict to_python(const Read& read) {
   py::object own = py::none();
   if (read.own) {
     const Cast& cast = read.casts[0];
-    own = read.label == Read::kOwn ? array_on(read.own, py::dtype(cast.to.kind + std::to_string(cast.to.size)), {cast.length})
-                                   : bytes_on(read.own, cast.length * cast.pitch);
+    own = read.label == Read::kOwn
+              ? array_on(read.own, py::dtype(cast.to.kind + std::to_string(cast.to.size)),
+                         {cast.length})
+              : bytes_on(read.own, cast.length * cast.pitch);
   }
   return py::dict(
       "table"_a = read.table->id, "label"_a = read.label, "own"_a = own, "output"_a = read.output,
@@ -338,10 +343,7 @@ py::dict to_python(const Read& read) {
 
 py::list wait_for(Ticket& ticket) {
   py::list deferred;
-  const auto check_signals = [] {
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-  };
-  for (const Read& read : ticket.wait(check_signals)) deferred.append(to_python(read));
+  for (const Read& read : ticket.wait()) deferred.append(to_python(read));
   if (deferred.empty() && ticket.misfit()) {
     PyErr_SetNone(misfit_type);
     throw py::error_already_set();
@@ -458,7 +460,7 @@ Grid make_grid(py::handle given, Owners& owners) {
   const auto array = [&](const char* name) { return borrow(given.attr(name), owners); };
   const Grid grid{NUMBER(given, "length"), NUMBER(given, "entries"), NUMBERS(given, "strides"),
                   array("offsets"),        array("counts"),          array("firsts"),
-                  array("lasts"), array("listed"), array("episodes")};
+                  array("lasts"),          array("listed"),          array("episodes")};
   grid.validate();
   return grid;
 }
@@ -514,12 +516,12 @@ struct BoundMap : IndexMap {
 };
 
 Step make_step(py::handle given) {
-  static const auto& kinds =
-      *new std::map<std::string, Step::Kind>{{"crop", Step::Kind::crop},
-                                             {"flip", Step::Kind::flip},
-                                             {"permute", Step::Kind::permute},
-                                             {"scale", Step::Kind::scale},
-                                             {"agree", Step::Kind::agree}, {"box", Step::Kind::box}, {"turn", Step::Kind::turn}, {"insert", Step::Kind::insert}, {"resize", Step::Kind::resize}, {"warp", Step::Kind::warp}};
+  static const auto& kinds = *new std::map<std::string, Step::Kind>{
+      {"crop", Step::Kind::crop},       {"flip", Step::Kind::flip},
+      {"permute", Step::Kind::permute}, {"scale", Step::Kind::scale},
+      {"agree", Step::Kind::agree},     {"box", Step::Kind::box},
+      {"turn", Step::Kind::turn},       {"insert", Step::Kind::insert},
+      {"resize", Step::Kind::resize},   {"warp", Step::Kind::warp}};
   static const auto& places =
       *new std::map<std::string, Step::Place>{{"start", Step::Place::start},
                                               {"center", Step::Place::center},
@@ -532,8 +534,11 @@ Step make_step(py::handle given) {
           NUMBER(given, "padding"),
           places.at(given.attr("place").cast<std::string>()),
           given.attr("probability").cast<double>(),
-          NUMBERS(given, "shape"), std::max<int64_t>(NUMBER(given, "unit"), 1), given.attr("ranges").cast<std::vector<double>>(),
-          FLAG(given, "linear"), given.attr("fill").cast<double>()};
+          NUMBERS(given, "shape"),
+          std::max<int64_t>(NUMBER(given, "unit"), 1),
+          given.attr("ranges").cast<std::vector<double>>(),
+          FLAG(given, "linear"),
+          given.attr("fill").cast<double>()};
 }
 
 std::vector<Pass> make_passes(py::handle all) {
@@ -541,29 +546,42 @@ std::vector<Pass> make_passes(py::handle all) {
   for (const py::handle given : all) {
     const py::dtype dtype = given.attr("dtype");
     const py::array model(py::dtype(given.attr("result")), Numbers{1});
-    Pass& pass = passes.emplace_back(Pass{FLAG(given, "bfloat16") ? Type{'B', 2} : type_of(dtype), {}, make_cast(py::make_tuple(model, given.attr("cast")), dtype)});
+    Pass& pass =
+        passes.emplace_back(Pass{FLAG(given, "bfloat16") ? Type{'B', 2} : type_of(dtype),
+                                 {},
+                                 make_cast(py::make_tuple(model, given.attr("cast")), dtype)});
     for (const py::handle step : given.attr("steps")) pass.steps.push_back(make_step(step));
-    require(passes.size() == 1 || passes.end()[-2].cast.to.size == pass.type.size, "two passes differ in their types");
+    require(passes.size() == 1 || passes.end()[-2].cast.to.size == pass.type.size,
+            "two passes differ in their types");
   }
   return passes;
 }
 
 struct BoundPasses {
-  explicit BoundPasses(const py::list& all) : owner(all), passes(make_passes(all)), result(all[all.size() - 1].attr("result")) {}
+  explicit BoundPasses(const py::list& all)
+      : owner(all), passes(make_passes(all)), result(all[all.size() - 1].attr("result")) {}
 
-  py::object apply(const py::array& sample, py::handle draws, py::handle lengths, int64_t slot, const py::object& rows, int64_t row) const {
-    require(plain_array(sample).itemsize() == passes[0].type.size && uintptr_t(sample.data()) % size_t(std::min<int64_t>(sample.itemsize(), 8)) == 0, "the sample has another type");
+  py::object apply(const py::array& sample, py::handle draws, py::handle lengths, int64_t slot,
+                   const py::object& rows, int64_t row) const {
+    require(plain_array(sample).itemsize() == passes[0].type.size &&
+                uintptr_t(sample.data()) % size_t(std::min<int64_t>(sample.itemsize(), 8)) == 0,
+            "the sample has another type");
     const View<double> values = view_of<double>(draws);
     const View<int64_t> used = view_of(lengths);
     const int64_t width = values.size ? py::reinterpret_borrow<py::array>(draws).shape(1) : 0;
-    require(slot >= 0 && (slot + 1) * width <= values.size && (!used.size || used.size == values.size), "expected draws for the sample");
-    SamplePasses planned(passes, {sample.shape(), sample.shape() + sample.ndim()}, {values.data, const_cast<int64_t*>(used.data), width}, slot);
+    require(
+        slot >= 0 && (slot + 1) * width <= values.size && (!used.size || used.size == values.size),
+        "expected draws for the sample");
+    SamplePasses planned(passes, {sample.shape(), sample.shape() + sample.ndim()},
+                         {values.data, const_cast<int64_t*>(used.data), width}, slot);
     const Numbers& shape = planned.shape();
     const int64_t size = std::accumulate(shape.begin(), shape.end(), int64_t{1}, times);
     py::array out = rows.is_none() ? py::array() : plain_array(rows);
-    const bool fits = !rows.is_none() && out.ndim() > 0 && out.dtype().equal(result) && Numbers(out.shape() + 1, out.shape() + out.ndim()) == shape;
+    const bool fits = !rows.is_none() && out.ndim() > 0 && out.dtype().equal(result) &&
+                      Numbers(out.shape() + 1, out.shape() + out.ndim()) == shape;
     if (!fits) out = array_on(take_buffer(times(size, result.itemsize())), result, shape);
-    const Destination to{static_cast<std::byte*>(out.mutable_data()), out.size(), fits ? times(row, size) : 0};
+    const Destination to{static_cast<std::byte*>(out.mutable_data()), out.size(),
+                         fits ? times(row, size) : 0};
     const std::byte* const from = bytes_of(sample);
     std::atomic<bool> misfit{false};
     without_gil([&] { planned.run(from, to, misfit), publish_streamed(); });
@@ -613,13 +631,15 @@ struct BoundProgram : Program {
     variant.label = int64_t(elements.size());
     variant.itemsize = dtype.itemsize(), variant.holds_objects = holds_objects(dtype);
     for (const py::handle axis : given.attr("axes"))
-      variant.axes.push_back({make_axis(axis.attr("selection"), 1), NUMBER(axis, "follows"), NUMBER(axis, "unit")});
+      variant.axes.push_back(
+          {make_axis(axis.attr("selection"), 1), NUMBER(axis, "follows"), NUMBER(axis, "unit")});
     variant.hidden = size_t(NUMBER(given, "hidden")), variant.shape = NUMBERS(given, "lengths");
     for (const py::handle step : given.attr("steps")) variant.steps.push_back(make_step(step));
     if (const py::object columns = given.attr("columns"); !columns.is_none()) {
       variant.columns = std::make_shared<const ColumnChoice>(view_of(columns));
     }
-    variant.join_axis = NUMBER(given, "join_axis"), variant.join_start = NUMBER(given, "join_start");
+    variant.join_axis = NUMBER(given, "join_axis"),
+    variant.join_start = NUMBER(given, "join_start");
     variant.passes = make_passes(given.attr("passes"));
     std::vector<Element>& own = elements.emplace_back();
     for (const py::handle target : given.attr("targets")) {
@@ -628,7 +648,9 @@ struct BoundProgram : Program {
     }
     if (variant.passes.empty()) return variant;
     variant.first_target = make_target(given.attr("first_target"), dtype);
-    require(variant.first_target.element_size == variant.passes[0].type.size && variant.targets.at(0).element_size == variant.passes.back().cast.to.size, "the passes do not fit the buffers");
+    require(variant.first_target.element_size == variant.passes[0].type.size &&
+                variant.targets.at(0).element_size == variant.passes.back().cast.to.size,
+            "the passes do not fit the buffers");
     return variant;
   }
 
@@ -656,7 +678,7 @@ struct BatchTicket : Ticket {
   BatchTicket(const std::shared_ptr<Batch>& its_batch, const std::shared_ptr<Owners>& owners,
               const BoundProgram& its_program, py::object given)
       : Ticket([batch = its_batch.get()](Plan& plan) { batch->begin(plan); }, its_batch, owners,
-               &its_program.slow),
+               &its_program.pace),
         program(its_program),
         batch(*its_batch),
         given_buffers(std::move(given)) {}
@@ -756,13 +778,15 @@ py::array moments(const py::array& values) {
   return out;
 }
 
-std::shared_ptr<Store> make_files(std::vector<std::string> paths, const py::array& identities) {
+std::shared_ptr<Store> make_files(std::vector<std::string> paths, const py::array& identities,
+                                  const std::vector<std::shared_ptr<Remote>>& remotes) {
   const View<int64_t> numbers = view_of(identities);
   std::vector<Identity> list;
   for (int64_t i = 0; i + 3 <= numbers.size; i += 3) {
     list.push_back({uint64_t(numbers[i]), numbers[i + 1], numbers[i + 2]});
   }
-  return {new Store(std::move(paths), std::move(list)), [](Store* files) {
+  return {new Store(std::move(paths), std::move(list), {remotes.begin(), remotes.end()}),
+          [](Store* files) {
             ChunkCache::instance().forget(files->id());
             delete files;
           }};
@@ -790,6 +814,51 @@ void keep_decoded(const Store& files, int64_t file, int64_t address, const py::a
   });
 }
 
+// URLs
+
+PyObject* sign = nullptr;
+std::atomic<bool> is_leaving{false};
+
+void attend() {
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  if (is_leaving) throw Cancelled();
+  if (!sign) return;
+  for (const int64_t signer : Remote::take_signers()) py::handle{sign}(signer);
+}
+
+using VersionTuple = std::tuple<int64_t, std::string, std::string, bool>;
+
+std::shared_ptr<Remote> make_remote(std::string url, std::vector<std::string> headers,
+                                    std::string certificates, const std::string& resolved,
+                                    const VersionTuple& version, int64_t signer, double seconds) {
+  const auto& [size, etag, modified, has_ranges] = version;
+  return std::make_shared<Remote>(
+      Address{std::move(url), std::move(headers), std::move(certificates)}, resolved,
+      Version{size, etag, modified, has_ranges}, signer, seconds);
+}
+
+py::tuple probe(Remote& remote, int64_t size) {
+  std::string start;
+  without_gil([&] { start = remote.probe(size); });
+  const Version& found = remote.version();
+  return py::make_tuple(py::make_tuple(found.size, py::bytes(found.etag), py::bytes(found.modified),
+                                       found.has_ranges),
+                        py::bytes(start));
+}
+
+py::list read_remote(const Remote& remote, const std::vector<std::pair<int64_t, int64_t>>& wanted) {
+  py::list results;
+  std::vector<std::pair<int64_t, Bytes>> ranges;
+  for (const auto& [offset, size] : wanted) {
+    require(offset >= 0 && size >= 0, "a range is negative");
+    const py::bytes out(nullptr, size_t(size));
+    ranges.push_back({offset, {reinterpret_cast<std::byte*>(PyBytes_AS_STRING(out.ptr())), size}});
+    results.append(out);
+  }
+  without_gil([&] { remote.read(ranges); });
+  return results;
+}
+
 }  // namespace
 }  // namespace h5feed
 
@@ -804,6 +873,16 @@ PYBIND11_MODULE(_core, module) {
   shape_error_type = exception("ShapeError");
   py::register_local_exception_translator(translate);
 
+  attend_to_python = attend;
+
+  py::class_<Remote, std::shared_ptr<Remote>>(module, "Remote")
+      .def(py::init(&make_remote))
+      .def("probe", &probe)
+      .def("read", &read_remote)
+      .def("download", [](Remote& remote,
+                          int descriptor) { without_gil([&] { remote.download(descriptor); }); })
+      .def("resolved", [](const Remote& remote) { return py::bytes(remote.resolved()); })
+      .def("set_origin", &Remote::set_origin);
   py::class_<Store, std::shared_ptr<Store>>(module, "Store")
       .def(py::init(&make_files))
       .def("check",
@@ -832,17 +911,19 @@ PYBIND11_MODULE(_core, module) {
       .def("resume", &Ticket::resume)
       .def("cost", [](const Ticket& ticket) {
         const Cost cost = ticket.cost();
-        return std::tuple(cost.traffic.bytes, cost.traffic.direct_bytes, cost.seconds,
-                          cost.planning_seconds);
+        return std::tuple(cost.traffic.bytes, cost.traffic.direct_bytes, cost.traffic.requests,
+                          cost.traffic.retries, cost.seconds, cost.planning_seconds);
       });
   py::class_<BatchTicket, Ticket>(module, "BatchTicket")
       .def("arrays", &BatchTicket::arrays)
       .def("pieces", &BatchTicket::pieces);
-  py::class_<BoundPasses>(module, "Passes").def(py::init<py::list>()).def("apply", &BoundPasses::apply);
+  py::class_<BoundPasses>(module, "Passes")
+      .def(py::init<py::list>())
+      .def("apply", &BoundPasses::apply);
   py::class_<BoundProgram>(module, "Program")
       .def(py::init<py::list, py::list>())
       .def("submit", &submit)
-      .def("slow", [](const BoundProgram& program) { return program.slow.load(); });
+      .def("pace", [](const BoundProgram& program) { return int(program.pace.load()); });
   py::class_<BoundMap, std::shared_ptr<BoundMap>>(module, "IndexMap")
       .def(py::init<std::string, int64_t, py::object, int64_t, int64_t,
                     std::vector<std::shared_ptr<BoundMap>>, Numbers>(),
@@ -862,6 +943,12 @@ PYBIND11_MODULE(_core, module) {
   module.def("copy_to_row", &copy_to_row);
   module.def("moments", &moments);
   module.def("row_reader", &row_reader);
+  module.def("load_curl", [](const std::string& path, py::function signer) {
+    load_curl(path);
+    sign = signer.release().ptr();
+  });
+  module.def("requests_made", [] { return std::pair(traffic.requests, traffic.retries); });
+  module.def("end_waits", [](bool end) { is_leaving = end; });
   module.def("generation", &generation);
   module.def("children", &children);
   module.def("lookup3", &lookup3);

@@ -86,9 +86,10 @@ def files(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", list(filter(code_in, PAGES)), ids=lambda page: page.name)
-def test_the_code_of_a_page_runs(files, page):
+def test_the_code_of_a_page_runs(files, web, page):
     names = {}
     for block in code_in(page):
+        block = block.replace("https://data.example.org", web.url(Path.cwd()))
         exec(compile(block, page.name, "exec"), names)
     assert names.keys() & {"h5feed", "RowDataset"}
 

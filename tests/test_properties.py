@@ -34,11 +34,18 @@ pytestmark = [
 ]
 
 
+def urls_of(web, paths):
+    """There are none if only h5py can resolve a virtual dataset, which it cannot from a URL."""
+    reasons = [h5feed.open(path)["x"]._table.encodings[0].reason for path in paths]
+    return [] if any("virtual" in each for each in reasons) else list(map(web.url, paths))
+
+
 @given(st.data(), st.lists(EXTENTS, max_size=4).map(tuple), SIMPLE | COMPOUNDS | VARIABLE)
-def test_any_index_into_any_file(data, shape, dtype):
+def test_any_index_into_any_file(web, data, shape, dtype):
     with tempfile.TemporaryDirectory() as folder:
         whole = draw_file(data.draw, Path(folder, "a"), shape, dtype)
-        arrays = [h5feed.open(Path(folder, "a"), native=native)["x"] for native in (True, False)]
+        names = [Path(folder, "a"), *urls_of(web, [Path(folder, "a")])]
+        arrays = [h5feed.open(x, native=native)["x"] for x in names for native in (True, False)]
         for index in (..., *data.draw(st.lists(indices(shape), min_size=3, max_size=3))):
             for array in arrays:
                 try:
@@ -86,7 +93,7 @@ def picked(record, select, dtype):
 
 
 @given(st.data(), NUMBERS, st.lists(st.integers(0, 9), min_size=1, max_size=3), st.booleans())
-def test_any_field_of_rows(data, stored, lengths, native):
+def test_any_field_of_rows(web, data, stored, lengths, native):
     draw = data.draw
     row = tuple(draw(st.lists(st.integers(1, 5), max_size=2)))
     window = draw(st.none() | st.lists(st.integers(-3, 3), min_size=1, max_size=4))
@@ -112,7 +119,9 @@ def test_any_field_of_rows(data, stored, lengths, native):
         options = {"select": select, "dtype": dtype, "window": window, "shift": shift, "pad": pad}
         field = Field("x", **options, cache=draw(st.booleans()))
         fields = (field, Mask(steps), Field("x", whole=True, select=0))
-        assert_samples(h5feed.RowDataset(folder, fields, stride=stride, native=native), expected)
+        paths = [Path(folder, str(i)) for i in range(len(lengths))]
+        files = (draw(st.booleans()) and urls_of(web, paths)) or folder
+        assert_samples(h5feed.RowDataset(files, fields, stride=stride, native=native), expected)
 
 
 @given(st.data(), NUMBERS, st.integers(0, 3), st.booleans())

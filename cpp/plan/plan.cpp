@@ -129,7 +129,7 @@ std::vector<Task> Plan::tasks() {
   for (const PlannedRead& read : reads_) {
     if (!read.table->files) continue;
     note(read.table->access(read.direct));
-    any_slow |= read.table->access(read.direct).slow();
+    any_slow |= is_remote_ || read.table->access(read.direct).slow();
   }
   sort(chunks_, [](const ChunkRead& a, const ChunkRead& b) {
     return std::tie(a.key.files, a.file) < std::tie(b.key.files, b.file);

@@ -22,6 +22,9 @@ struct SparseRead {
   std::vector<Range> ranges{};  // the `array` of each is the number of its row among those above
 };
 
+// How long reads wait, which decides how many should be in flight.
+enum class Pace { quick, slow, remote };
+
 class Plan {
  public:
   using Then = std::function<void(Plan& next)>;
@@ -37,7 +40,10 @@ class Plan {
   void then(Then then) { following_.push_back(std::move(then)); }
 
   // Notes how some of its tasks will read.
-  void note(const Access& access) { slow_ |= access.waits(), cold_ |= access.warmth.cold(); }
+  void note(const Access& access) {
+    slow_ |= access.waits(), cold_ |= access.warmth.cold();
+    is_remote_ |= access.store.is_remote();
+  }
 
   std::atomic<bool>& misfit() const { return misfit_; }
 
@@ -50,6 +56,7 @@ class Plan {
   int64_t cost() const { return cost_; }
   // Whether the tasks will mostly wait, because the storage has been slow or the reads are direct.
   bool slow() const { return slow_; }
+  Pace pace() const { return is_remote_ ? Pace::remote : slow_ ? Pace::slow : Pace::quick; }
   // Whether they may wait at all, because some bytes have not been in the page cache.
   bool may_wait() const { return slow_ || cold_; }
 
@@ -90,7 +97,7 @@ class Plan {
   std::vector<Read> deferred_;
   std::vector<Then> following_;
   int64_t cost_ = 0;
-  bool slow_ = false, cold_ = false;
+  bool slow_ = false, cold_ = false, is_remote_ = false;
 };
 
 }  // namespace h5feed

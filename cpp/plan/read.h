@@ -16,8 +16,8 @@ struct ColumnChoice {
   int64_t count;
 };
 
-// Unless its axes have pitches, each sample is written in C order over the selection's axes, followed
-// by the array axes that the selection leaves out.
+// Unless its axes have pitches, each sample is written in C order over the selection's axes,
+// followed by the array axes that the selection leaves out.
 struct Read {
   static constexpr int64_t kOwn = -1;
 

@@ -116,7 +116,8 @@ AxisSelection AxisSelection::take(const Numbers& samples) const {
                      low.take(samples),
                      high.take(samples),
                      edge,
-                     scale_step.take(samples), pitch.take(samples)};
+                     scale_step.take(samples),
+                     pitch.take(samples)};
   if (points_pitch == 0) return some;
   Numbers own;
   for (const int64_t sample : samples) {

@@ -44,8 +44,10 @@ std::vector<Read> split_at_entries(Read read, size_t rows, View<int64_t> starts,
   AxisSelection& cut = pieces.selection[rows];
   const auto minus = [](int64_t bound, int64_t by) { return bound - by; };
   pieces.arrays = PerSample(std::move(owners));
-  pieces.places = PerSample::combine(
-      [&](int64_t place, int64_t i, int64_t pitch) { return place + i * (pitch ? pitch : size / length); }, pieces.places, first, cut.pitch);
+  pieces.places =
+      PerSample::combine([&](int64_t place, int64_t i,
+                             int64_t pitch) { return place + i * (pitch ? pitch : size / length); },
+                         pieces.places, first, cut.pitch);
   pieces.scale_start =
       PerSample::combine([](int64_t start, int64_t i, int64_t step) { return start + i * step; },
                          pieces.scale_start, first, cut.scale_step);

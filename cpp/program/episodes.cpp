@@ -4,7 +4,8 @@
 
 namespace h5feed {
 
-std::vector<Read> keep_within(Read read, size_t rows, const PerSample& lows, const PerSample& highs) {
+std::vector<Read> keep_within(Read read, size_t rows, const PerSample& lows,
+                              const PerSample& highs) {
   AxisSelection& axis = read.selection.at(rows);
   const int64_t length = axis.length[0];
   const auto row_at = [&](int64_t sample, int64_t i) {

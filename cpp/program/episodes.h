@@ -7,6 +7,7 @@ namespace h5feed {
 
 // Reads that take only the rows from `lows` up to `highs`. `rows` is the place in the selection of
 // the axis of rows. The read must have its `places`.
-std::vector<Read> keep_within(Read read, size_t rows, const PerSample& lows, const PerSample& highs);
+std::vector<Read> keep_within(Read read, size_t rows, const PerSample& lows,
+                              const PerSample& highs);
 
 }  // namespace h5feed

@@ -4,7 +4,8 @@
 
 namespace h5feed {
 Samples Samples::take(const Numbers& samples) const {
-  Samples some{int64_t(samples.size()), entries.take(samples), {}, lows.take(samples), highs.take(samples)};
+  Samples some{
+      int64_t(samples.size()), entries.take(samples), {}, lows.take(samples), highs.take(samples)};
   for (const PerSample& axis : positions) some.positions.push_back(axis.take(samples));
   return some;
 }
@@ -51,10 +52,12 @@ Samples Grid::samples(Numbers numbers) const {
   }
   if (!episodes.size) return result;
   const auto column = [&](int64_t nth) {
-    return PerSample::combine([&](int64_t piece) { return episodes[3 * piece + nth]; }, result.entries);
+    return PerSample::combine([&](int64_t piece) { return episodes[3 * piece + nth]; },
+                              result.entries);
   };
   result.lows = column(1), result.highs = column(2), result.entries = column(0);
-  for (int64_t i = 0; i < count; ++i) require(uint64_t(result.entries[i]) < uint64_t(entries), "no such entry");
+  for (int64_t i = 0; i < count; ++i)
+    require(uint64_t(result.entries[i]) < uint64_t(entries), "no such entry");
   return result;
 }
 

@@ -12,7 +12,9 @@ constexpr int64_t kResamplingCost = 16;  // for each element
 
 using Matrix = decltype(Warp::matrix);
 
-int64_t size_of(const Numbers& shape) { return std::accumulate(shape.begin(), shape.end(), int64_t{1}, times); }
+int64_t size_of(const Numbers& shape) {
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, times);
+}
 
 // The draws are for whether to warp at all, the zoom, each axis's shift, and each plane's angle.
 Warp drawn_warp(const Step& step, const Numbers& shape, const Draws& draws, int64_t slot) {
@@ -36,7 +38,9 @@ Warp drawn_warp(const Step& step, const Numbers& shape, const Draws& draws, int6
   }
   Warp warp{step.axes, {}, {}, step.fill};
   std::sort(warp.axes.begin(), warp.axes.end());
-  const auto place = [&](size_t i) { return size_t(std::find(warp.axes.begin(), warp.axes.end(), step.axes[i]) - warp.axes.begin()); };
+  const auto place = [&](size_t i) {
+    return size_t(std::find(warp.axes.begin(), warp.axes.end(), step.axes[i]) - warp.axes.begin());
+  };
   const auto length = [&](size_t i) { return double(shape.at(size_t(step.axes[i]))); };
   for (size_t i = 0; i < rank; ++i) {
     warp.offset[place(i)] = (length(i) - 1) / 2;
@@ -51,8 +55,8 @@ Warp drawn_warp(const Step& step, const Numbers& shape, const Draws& draws, int6
 bool changes_nothing(const std::vector<AxisSelection>& selection, const Numbers& shape) {
   for (size_t i = 0; i < selection.size(); ++i) {
     const AxisSelection& axis = selection[i];
-    if (axis.axes != Numbers{int64_t(i)} || !axis.length.is(shape[i]) || !axis.start.is(0) || !axis.step.is(1) ||
-        !axis.low.is(0) || axis.high[0] < shape[i]) {
+    if (axis.axes != Numbers{int64_t(i)} || !axis.length.is(shape[i]) || !axis.start.is(0) ||
+        !axis.step.is(1) || !axis.low.is(0) || axis.high[0] < shape[i]) {
       return false;
     }
   }
@@ -61,7 +65,8 @@ bool changes_nothing(const std::vector<AxisSelection>& selection, const Numbers&
 
 }  // namespace
 
-SamplePasses::SamplePasses(const std::vector<Pass>& passes, Numbers shape, const Draws& draws, int64_t slot)
+SamplePasses::SamplePasses(const std::vector<Pass>& passes, Numbers shape, const Draws& draws,
+                           int64_t slot)
     : draws_(draws), slot_(slot), shape_(std::move(shape)) {
   const Numbers slots{slot};
   planned_.reserve(passes.size());
@@ -70,19 +75,22 @@ SamplePasses::SamplePasses(const std::vector<Pass>& passes, Numbers shape, const
     auto step = pass.steps.begin();
     if (step != pass.steps.end() && step->resamples()) {
       const bool resizes = step->kind == Step::Kind::resize;
-      require(resizes || step->axes.size() == 2 || step->axes.size() == 3, "a warp has two or three axes");
+      require(resizes || step->axes.size() == 2 || step->axes.size() == 3,
+              "a warp has two or three axes");
       for (size_t i = 0; i < step->axes.size(); ++i) {
         int64_t& length = planned.resampled.at(size_t(step->axes[i]));
         if (resizes && length == 0) throw ShapeError(step->transform, slot, shape_);
         if (resizes) length = step->shape.at(i);
       }
       planned.resamples = size_of(planned.resampled) > 0 &&
-                          (resizes ? planned.resampled != shape_ : draws.at(slot, step->column) < step->probability);
+                          (resizes ? planned.resampled != shape_
+                                   : draws.at(slot, step->column) < step->probability);
       cost_ += kResamplingCost * std::max(size_of(shape_), size_of(planned.resampled));
       ++step;
     }
     std::vector<AxisSelection> whole(shape_.size());
-    for (size_t i = 0; i < whole.size(); ++i) whole[i].axes = {int64_t(i)}, whole[i].length = planned.resampled[i];
+    for (size_t i = 0; i < whole.size(); ++i)
+      whole[i].axes = {int64_t(i)}, whole[i].length = planned.resampled[i];
     Transforming selection(std::move(whole), 0, slots);
     for (; step != pass.steps.end(); ++step) selection.apply(*step, draws, -1);
     Numbers origins;
@@ -101,12 +109,14 @@ void SamplePasses::resample(const Planned& planned, const std::byte* from, std::
   warp(image, drawn_warp(step, planned.given, draws_, slot_), step.linear, to);
 }
 
-void SamplePasses::copy(Planned& planned, const std::byte* from, const Destination& to, std::atomic<bool>& misfit) {
+void SamplePasses::copy(Planned& planned, const std::byte* from, const Destination& to,
+                        std::atomic<bool>& misfit) {
   const int64_t itemsize = planned.pass.type.size;
   Numbers row(kShape);
   row.insert(row.end(), planned.resampled.begin(), planned.resampled.end());
   Table table;
-  table.encodings.push_back({Storage::memory, itemsize, int64_t(planned.resampled.size()), false, {}, {}, {}, 0});
+  table.encodings.push_back(
+      {Storage::memory, itemsize, int64_t(planned.resampled.size()), false, {}, {}, {}, 0});
   table.arrays = {row.data(), table.width = int64_t(row.size())};
   table.memory = {from, size_of(planned.resampled) * itemsize};
 

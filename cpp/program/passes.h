@@ -42,7 +42,8 @@ class SamplePasses {
   };
 
   void resample(const Planned& planned, const std::byte* from, std::byte* to) const;
-  static void copy(Planned& planned, const std::byte* from, const Destination& to, std::atomic<bool>& misfit);
+  static void copy(Planned& planned, const std::byte* from, const Destination& to,
+                   std::atomic<bool>& misfit);
 
   const Draws draws_;
   const int64_t slot_;

@@ -9,7 +9,6 @@
 namespace h5feed {
 namespace {
 
-
 Numbers take(const Numbers& all, const Numbers& some) {
   Numbers result(some.size());
   for (size_t i = 0; i < some.size(); ++i) result[i] = all[size_t(some[i])];
@@ -94,17 +93,18 @@ void Batch::begin(Plan& plan) {
       };
       auto own = std::partition_point(plans.begin(), plans.end(), is_before);
       for (; own != plans.end() && own->dataset == dataset; ++own) {
-      const PerSample variants = count_ ? variants_of(*own, samples.entries) : 0;
-      if (!variants.varies()) {
-        if (variants[0] >= 0)
-          groups_[field].push_back({&*own, &own->variants[size_t(variants[0])], slots, samples});
-        continue;
-      }
-      for (const auto& [number, some] : groups(variants, samples.count)) {
-        if (number < 0) continue;
-        const auto& part = parts_.emplace_back(take(slots, some), samples.take(some));
-        groups_[field].push_back({&*own, &own->variants[size_t(number)], part.first, part.second});
-      }
+        const PerSample variants = count_ ? variants_of(*own, samples.entries) : 0;
+        if (!variants.varies()) {
+          if (variants[0] >= 0)
+            groups_[field].push_back({&*own, &own->variants[size_t(variants[0])], slots, samples});
+          continue;
+        }
+        for (const auto& [number, some] : groups(variants, samples.count)) {
+          if (number < 0) continue;
+          const auto& part = parts_.emplace_back(take(slots, some), samples.take(some));
+          groups_[field].push_back(
+              {&*own, &own->variants[size_t(number)], part.first, part.second});
+        }
       }
     }
   }
@@ -141,8 +141,9 @@ void Batch::select(Plan& plan, size_t field) {
       if (follows >= 0 && group.plan->ragged) {
         axis.start = PerSample(group.runs.starts), axis.length = PerSample(group.runs.lengths);
       } else if (follows >= 0) {
-        axis.start = PerSample::combine([by = unit](int64_t start, int64_t position) { return start + position * by; }, axis.start,
-                                        samples.positions[size_t(follows)]);
+        axis.start = PerSample::combine(
+            [by = unit](int64_t start, int64_t position) { return start + position * by; },
+            axis.start, samples.positions[size_t(follows)]);
       } else if (axis.length[0] < 0) {
         const auto extent = [&](int64_t array) {
           return table.array(array)[kShape + axis.axes[0]];
@@ -201,12 +202,14 @@ PerSample Batch::Group::length(int64_t axis) const {
   const int64_t given = variant->shape[size_t(axis)];
   if (given >= 0) return given;
   if (!passes) return read.selection.at(size_t(-1 - given)).length;
-  return PerSample::of(read.count, [&](int64_t i) { return (*passes)[size_t(i)].shape().at(size_t(axis)); });
+  return PerSample::of(read.count,
+                       [&](int64_t i) { return (*passes)[size_t(i)].shape().at(size_t(axis)); });
 }
 
 std::vector<PerSample> Batch::Group::pitches() const {
   std::vector<PerSample> found(variant->shape.size(), 1);
-  for (size_t axis = found.size(); axis-- > 1;) found[axis - 1] = PerSample::combine(times, found[axis], length(int64_t(axis)));
+  for (size_t axis = found.size(); axis-- > 1;)
+    found[axis - 1] = PerSample::combine(times, found[axis], length(int64_t(axis)));
   return found;
 }
 
@@ -251,8 +254,8 @@ void Batch::place(size_t field) {
         is_even = group->length(int64_t(axis)).is(piece.shapes[0][axis]);
       }
     }
-    if (is_even && std::next(first) == stop &&
-        !first->plan->is_divided() && !first->passes && first->variant->join_axis < 0) {  // the reads go end to end
+    if (is_even && std::next(first) == stop && !first->plan->is_divided() && !first->passes &&
+        first->variant->join_axis < 0) {  // the reads go end to end
       piece.size = times(first->read.count, first->size()[0]);
       continue;
     }
@@ -263,7 +266,9 @@ void Batch::place(size_t field) {
       const PerSample size = group->size();
       for (int64_t i = 0; i < group->read.count; ++i)
         sizes[size_t(group->slots[size_t(i)])] = size[i];
-      for (size_t axis = 0; !is_even && group->variant->join_start == 0 && axis < group->variant->shape.size(); ++axis) {
+      for (size_t axis = 0;
+           !is_even && group->variant->join_start == 0 && axis < group->variant->shape.size();
+           ++axis) {
         const PerSample length = group->length(int64_t(axis));
         for (int64_t i = 0; i < group->read.count; ++i)
           shapes[size_t(group->slots[size_t(i)])].push_back(length[i]);
@@ -298,20 +303,22 @@ void Batch::allocate(size_t field) {
   }
 }
 
-// Sends the group's read to a buffer of its own, from which the next round takes each sample through
-// its passes.
+// Sends the group's read to a buffer of its own, from which the next round takes each sample
+// through its passes.
 void Batch::add_passes(Plan& plan, Group& group, const Piece& piece) {
   Read& read = group.read;
   const Variant& variant = *group.variant;
   PerSample sizes = 1;
-  for (const AxisSelection& axis : read.selection) sizes = PerSample::combine(times, sizes, axis.length);
+  for (const AxisSelection& axis : read.selection)
+    sizes = PerSample::combine(times, sizes, axis.length);
   const PerSample sources = PerSample::of(read.count, [&](int64_t i) {
     return std::exchange(group.own_size, times(group.own_size + sizes[i], 1));
   });
   const int64_t itemsize = variant.first_target.element_size;
   read.own = take_buffer(times(group.own_size, itemsize));
   std::vector<Destination> destinations;
-  const std::vector<PerSample> pitches = variant.join_axis > 0 ? group.pitches() : std::vector<PerSample>();
+  const std::vector<PerSample> pitches =
+      variant.join_axis > 0 ? group.pitches() : std::vector<PerSample>();
   for (int64_t i = 0; i < read.count; ++i) {
     destinations.push_back({piece.buffers.at(0).get(), piece.size, read.places[i]});
     for (const PerSample& pitch : pitches) destinations.back().pitches.push_back(pitch[i]);
@@ -323,7 +330,8 @@ void Batch::add_passes(Plan& plan, Group& group, const Piece& piece) {
       if ((cost += (*all)[end - 1].cost()) < 4 * kTaskCost && end < all->size()) continue;
       // The references are to what this function has captured, which is kept until the end.
       const auto run = [&, begin, end, misfit = &next.misfit()] {
-        for (size_t i = begin; i < end; ++i) (*all)[i].run(buffer.get() + sources[int64_t(i)] * itemsize, destinations[i], *misfit);
+        for (size_t i = begin; i < end; ++i)
+          (*all)[i].run(buffer.get() + sources[int64_t(i)] * itemsize, destinations[i], *misfit);
       };
       next.add(run, std::exchange(cost, 0));
       begin = end;
@@ -335,21 +343,26 @@ void Batch::add_reads(Plan& plan, size_t field, Group& group) {
   const Variant& own = *group.variant;
   if (own.targets.empty() || group.read.count == 0) return;  // only its shape is wanted
   const auto is_earlier = [&](const Piece& each) { return each.variant->output < own.output; };
-  const Piece& piece = *std::partition_point(pieces_[field].begin(), pieces_[field].end(), is_earlier);
+  const Piece& piece =
+      *std::partition_point(pieces_[field].begin(), pieces_[field].end(), is_earlier);
   std::vector<AxisSelection>& selection = group.read.selection;
   if (own.join_axis >= 0) {
     const std::vector<PerSample> pitches = group.pitches();
     const auto moved = [&](int64_t place, int64_t pitch) { return place + own.join_start * pitch; };
-    group.read.places = PerSample::combine(moved, group.read.places, pitches.at(size_t(own.join_axis)));
-    for (size_t i = 0; i < pitches.size() && !group.passes; ++i) selection.at(own.hidden + i).pitch = pitches[i];
+    group.read.places =
+        PerSample::combine(moved, group.read.places, pitches.at(size_t(own.join_axis)));
+    for (size_t i = 0; i < pitches.size() && !group.passes; ++i)
+      selection.at(own.hidden + i).pitch = pitches[i];
   }
   if (group.passes) add_passes(plan, group, piece);
   const auto add = [&](Read read, const Variant& variant) {
-    read.itemsize = variant.itemsize, read.label = variant.label, read.columns = variant.columns.get();
+    read.itemsize = variant.itemsize, read.label = variant.label,
+    read.columns = variant.columns.get();
     read.output = piece.variant->output;
     if (group.passes) add_casts(read, variant.first_target, read.own, group.own_size);
     for (size_t i = 0; i < variant.targets.size() && !variant.holds_objects && !group.passes; ++i) {
-      require(variant.targets[i].element_size == piece.variant->targets.at(i).element_size, "variants that share a buffer differ in their types");
+      require(variant.targets[i].element_size == piece.variant->targets.at(i).element_size,
+              "variants that share a buffer differ in their types");
       add_casts(read, variant.targets[i], piece.buffers[i], piece.size);
     }
     // Python would not know of scales that were made here.
@@ -369,7 +382,8 @@ void Batch::add_reads(Plan& plan, size_t field, Group& group) {
   int64_t size = group.size()[0];
   if (its_plan.starts.size && (!own.steps.empty() || group.passes)) {  // the rows may be any axis
     PerSample pitch = 1;
-    for (size_t i = selection.size(); i-- > 0; pitch = PerSample::combine(times, pitch, selection[i].length)) {
+    for (size_t i = selection.size(); i-- > 0;
+         pitch = PerSample::combine(times, pitch, selection[i].length)) {
       if (selection[i].pitch.is(0)) selection[i].pitch = pitch;
     }
     size = pitch.largest();
@@ -381,19 +395,22 @@ void Batch::add_reads(Plan& plan, size_t field, Group& group) {
       const Variant& variant = its_plan.variants.at(size_t(number));
       Read read = pieces.take(some);
       for (size_t i = 0; i < origins.size(); ++i) {
-        if (origins[i] >= 0) read.selection[i].axes = variant.axes.at(size_t(origins[i])).selection.axes;
+        if (origins[i] >= 0)
+          read.selection[i].axes = variant.axes.at(size_t(origins[i])).selection.axes;
       }
       add(std::move(read), variant);
     }
   };
   std::vector<Read> reads{std::move(group.read)};
-  if (its_plan.pads_episodes) reads = keep_within(std::move(reads[0]), rows, group.samples.lows, group.samples.highs);
+  if (its_plan.pads_episodes)
+    reads = keep_within(std::move(reads[0]), rows, group.samples.lows, group.samples.highs);
   for (Read& read : reads) {
     if (!its_plan.starts.size) {
       add(std::move(read), own);
       continue;
     }
-    for (const Read& pieces : split_at_entries(std::move(read), rows, its_plan.starts, size)) add_pieces(pieces);
+    for (const Read& pieces : split_at_entries(std::move(read), rows, its_plan.starts, size))
+      add_pieces(pieces);
   }
 }
 

@@ -69,7 +69,7 @@ struct Program {
   // For each field, the plans of the datasets that read it from files, in the datasets' order. A
   // dataset has several if the field joins arrays.
   std::vector<std::vector<FieldPlan>> fields;
-  mutable std::atomic<bool> slow{false};
+  mutable std::atomic<Pace> pace{Pace::quick};
 
   // Throws unless the plans fit the grids. Planning relies on it.
   void validate() const;
@@ -98,7 +98,7 @@ class Batch {
     Read read{};
     Numbers origins{};  // for each axis of the read, its place among the variant's, or -1
     std::shared_ptr<std::vector<SamplePasses>> passes{};  // for each sample, if the variant has any
-    int64_t own_size = 0;  // the elements that are read for those
+    int64_t own_size = 0;                                 // the elements that are read for those
 
     PerSample length(int64_t axis) const;
     PerSample size() const;

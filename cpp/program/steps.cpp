@@ -21,17 +21,22 @@ int64_t moved(int64_t start, int64_t steps, int64_t step) {
 }
 
 // As torchvision draws it: the start and the length on each of two axes.
-std::array<int64_t, 4> drawn_box(const Step& step, const Draws& draws, int64_t slot, int64_t height, int64_t width) {
+std::array<int64_t, 4> drawn_box(const Step& step, const Draws& draws, int64_t slot, int64_t height,
+                                 int64_t width) {
   constexpr int64_t kAttempts = 10;
   const std::vector<double>& ranges = step.ranges;
   const auto draw = [&](int64_t nth) { return draws.at(slot, step.column + nth); };
-  const auto rounded = [](double length) { return int64_t(std::nearbyint(std::min(length, 0x1p60))); };
+  const auto rounded = [](double length) {
+    return int64_t(std::nearbyint(std::min(length, 0x1p60)));
+  };
   for (int64_t i = 0; i < kAttempts; ++i) {
-    const double area = double(height) * double(width) * (ranges.at(0) + draw(2 + 2 * i) * (ranges.at(1) - ranges[0]));
+    const double area = double(height) * double(width) *
+                        (ranges.at(0) + draw(2 + 2 * i) * (ranges.at(1) - ranges[0]));
     const double ratio = ranges.at(2) * std::pow(ranges.at(3) / ranges[2], draw(3 + 2 * i));
     const int64_t h = rounded(std::sqrt(area / ratio)), w = rounded(std::sqrt(area * ratio));
     if (h <= 0 || h > height || w <= 0 || w > width) continue;
-    return {int64_t(draw(0) * double(height - h + 1)), h, int64_t(draw(1) * double(width - w + 1)), w};
+    return {int64_t(draw(0) * double(height - h + 1)), h, int64_t(draw(1) * double(width - w + 1)),
+            w};
   }
   const int64_t h = std::clamp<int64_t>(rounded(double(width) / ranges[2]), 1, height);
   const int64_t w = std::clamp<int64_t>(rounded(double(height) * ranges[3]), 1, width);
@@ -91,8 +96,11 @@ void Transforming::move(AxisSelection& axis, const PerSample& steps) {
 }
 
 void Transforming::narrow(AxisSelection& axis, const PerSample& offset, const PerSample& size) {
-  axis.low = PerSample::combine([](int64_t low, int64_t by) { return std::max<int64_t>(low - by, 0); }, axis.low, offset);
-  axis.high = PerSample::combine([](int64_t high, int64_t by, int64_t most) { return std::min(high - by, most); }, axis.high, offset, size);
+  axis.low = PerSample::combine(
+      [](int64_t low, int64_t by) { return std::max<int64_t>(low - by, 0); }, axis.low, offset);
+  axis.high = PerSample::combine(
+      [](int64_t high, int64_t by, int64_t most) { return std::min(high - by, most); }, axis.high,
+      offset, size);
   move(axis, offset);
   axis.length = size;
 }
@@ -107,7 +115,9 @@ void Transforming::crop(const Step& step, const Draws& draws, int64_t size) {
       return (int64_t(draws.at(slots_[size_t(i)], step.column) * choices) - step.padding) * unit;
     });
   } else if (step.place == Step::Place::center) {
-    offset = PerSample::combine([&](int64_t length) { return ((length / unit - inner) / 2 - step.padding) * unit; }, axis.length);
+    offset = PerSample::combine(
+        [&](int64_t length) { return ((length / unit - inner) / 2 - step.padding) * unit; },
+        axis.length);
   }
   narrow(axis, offset, times(size, unit));
 }
@@ -142,7 +152,9 @@ void Transforming::insert(int64_t axis) {
 }
 
 void Transforming::flip(const Step& step, const Draws& draws) {
-  const auto is_chosen = [&](int64_t i) { return draws.at(slots_[size_t(i)], step.column) < step.probability; };
+  const auto is_chosen = [&](int64_t i) {
+    return draws.at(slots_[size_t(i)], step.column) < step.probability;
+  };
   reverse(at(step.axes.at(0)).selection, PerSample::of(count(), is_chosen));
 }
 
@@ -202,7 +214,8 @@ void Transforming::agree(const Step& step, const Draws& draws) {
     int64_t* const used = draws.lengths + slots_[size_t(i)] * draws.width + step.column;
     for (size_t nth = 0; nth < step.axes.size(); ++nth) {
       const int64_t length = at(step.axes[nth]).selection.length[i];
-      if (length % step.unit || (used[nth] >= 0 && used[nth] != length / step.unit)) refuse(step, i);
+      if (length % step.unit || (used[nth] >= 0 && used[nth] != length / step.unit))
+        refuse(step, i);
       used[nth] = length / step.unit;
     }
   }

@@ -56,7 +56,8 @@ struct ShapeError : std::runtime_error {
 };
 
 // If scales vary only along a short last axis, as for channels-last images, this repeats them so
-// that they cover a whole line. The copy can then vectorise along that line. `kept` gets the memory.
+// that they cover a whole line. The copy can then vectorise along that line. `kept` gets the
+// memory.
 void repeat_scales(Read& read, std::list<std::vector<std::byte>>& kept);
 
 // The selections of some samples, on their way through their steps.

@@ -10,7 +10,6 @@ namespace {
 
 // Below this cost, waking another thread takes longer than it saves.
 constexpr int64_t kWorthSharing = 3 << 19;
-constexpr std::chrono::milliseconds kSignalInterval{20};
 
 }  // namespace
 
@@ -21,9 +20,10 @@ struct Ticket::State final : Tasks::Rounds {
   std::list<Plan> plans;  // one for each round so far, until the last has ended
   std::shared_ptr<Tasks> tasks;
   Cost earlier;  // of the rounds before Python last did some reads
-  std::atomic<bool> misfit{false}, own_slow{false};
-  std::atomic<bool>* slow = &own_slow;
-  bool any_slow = false, ahead = false;
+  std::atomic<bool> misfit{false};
+  std::atomic<Pace> own_pace{Pace::quick}, *pace = &own_pace;
+  Pace slowest = Pace::quick;
+  bool ahead = false;
   std::weak_ptr<Pool> pool;
   size_t threads = 0;
 
@@ -32,14 +32,15 @@ struct Ticket::State final : Tasks::Rounds {
     while (round.empty() && plans.back().deferred().empty()) {
       const std::vector<Plan::Then>& following = plans.back().following();
       if (following.empty()) {
-        slow->store(any_slow, std::memory_order_relaxed);
+        pace->store(slowest, std::memory_order_relaxed);
         plans.clear();
         break;
       }
       Plan& plan = plans.emplace_back(misfit);
       for (const Plan::Then& then : following) then(plan);
       round = plan.tasks();
-      if ((any_slow |= plan.slow())) slow->store(true, std::memory_order_relaxed);
+      slowest = std::max(slowest, plan.pace());
+      if (plan.slow()) pace->store(slowest, std::memory_order_relaxed);
     }
     return round;
   }
@@ -48,25 +49,28 @@ struct Ticket::State final : Tasks::Rounds {
     return plans.back().cost() < kTaskCost && !plans.back().may_wait();
   }
 
-  void share_round(std::shared_ptr<Tasks> round) override {
+  bool is_remote() const override { return plans.back().pace() == Pace::remote; }
+
+  bool share_round(std::shared_ptr<Tasks> round) override {
     const Plan& plan = plans.back();
-    if (ahead || plan.slow() || plan.cost() >= kWorthSharing)
-      share(std::move(round), plan.slow(), true);
+    return (ahead || plan.slow() || plan.cost() >= kWorthSharing) &&
+           share(std::move(round), plan.pace(), true);
   }
 
-  void share(std::shared_ptr<Tasks> round, bool waits, bool begun) {
-    if (ahead && threads == 0) return;
-    if (waits) return start_waiting(std::move(round), threads + 1);
+  bool share(std::shared_ptr<Tasks> round, Pace its_pace, bool begun) {
+    const bool remote = its_pace == Pace::remote;
+    if (ahead && threads == 0 && !(remote && begun)) return false;
+    if (its_pace != Pace::quick) return start_waiting(std::move(round), threads + 1, remote);
     const std::shared_ptr<Pool> helpers = pool.lock();
-    if (helpers && threads > 0) helpers->submit(std::move(round), threads, begun);
+    return helpers && threads > 0 && helpers->submit(std::move(round), threads, begun);
   }
 };
 
 Ticket::Ticket(Plan::Then begin, std::shared_ptr<void> work, std::shared_ptr<void> owners,
-               std::atomic<bool>* slow)
+               std::atomic<Pace>* pace)
     : state_(std::make_unique<State>()) {
   state_->owners = std::move(owners), state_->work = std::move(work);
-  if (slow) state_->slow = slow;
+  if (pace) state_->pace = pace;
   state_->plans.emplace_back(state_->misfit).then(std::move(begin));
   state_->tasks = std::make_shared<Tasks>(*state_);
 }
@@ -101,30 +105,30 @@ void Ticket::release_abandoned() {
 void Ticket::start(const std::shared_ptr<Pool>& pool, size_t threads, bool ahead) {
   require(!state_->ahead, "the reads have started");
   state_->pool = pool, state_->threads = threads, state_->ahead = ahead;
-  if (ahead) state_->share(state_->tasks, state_->slow->load(std::memory_order_relaxed), false);
+  if (ahead) state_->share(state_->tasks, state_->pace->load(std::memory_order_relaxed), false);
 }
 
-const std::vector<Read>& Ticket::wait(const std::function<void()>& check_signals) {
+const std::vector<Read>& Ticket::wait() {
   require(state_->born == generation(), "the reads were not started in this process");
   const std::shared_ptr<Tasks> tasks = state_->tasks;
   for (bool done = tasks->done(); !done;) {
     const std::shared_ptr<Pool> pool = state_->ahead ? state_->pool.lock() : nullptr;
     without_gil([&] {
-      const auto deadline = std::chrono::steady_clock::now() + kSignalInterval;
+      const auto deadline = std::chrono::steady_clock::now() + kCheckpointInterval;
       while (!done && std::chrono::steady_clock::now() < deadline) {
         // Going to sleep and being woken costs more than a small batch does. So while other threads
         // finish the last of these tasks, work on the batches that follow.
         if (tasks->work() || (done = tasks->done()) || (pool && pool->help())) continue;
-        done = tasks->done(kSignalInterval);
+        done = tasks->done(kCheckpointInterval);
       }
     });
     try {
-      if (!done) check_signals();
+      if (!done) attend_to_python();
     } catch (const std::exception&) {
       if (state_->ahead) throw;
       tasks->cancel();
       without_gil([&] {
-        while (!tasks->done(kSignalInterval)) continue;
+        while (!tasks->done(kCheckpointInterval)) continue;
       });
       throw;
     }

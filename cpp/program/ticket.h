@@ -10,10 +10,10 @@ namespace h5feed {
 class Ticket {
  public:
   // `begin` plans the first round, on whichever thread gets to it. The tasks may change `work`, and
-  // use the Python objects among `owners`, which is freed with the GIL held. `slow` remembers from
+  // use the Python objects among `owners`, which is freed with the GIL held. `pace` remembers from
   // one ticket to the next whether the storage has made reads wait for long.
   Ticket(Plan::Then begin, std::shared_ptr<void> work, std::shared_ptr<void> owners,
-         std::atomic<bool>* slow = nullptr);
+         std::atomic<Pace>* pace = nullptr);
   // It cancels what has not started, and never waits.
   ~Ticket();
 
@@ -21,9 +21,9 @@ class Ticket {
   // with large rounds.
   void start(const std::shared_ptr<Pool>& pool, size_t threads, bool ahead);
   // Works until all is done, or until Python has to do the reads that this returns. It calls
-  // `check_signals` now and then. If that throws, a ticket that was started ahead runs on and can
-  // be waited for again, and any other has stopped writing.
-  const std::vector<Read>& wait(const std::function<void()>& check_signals);
+  // `attend_to_python` now and then. If that throws, a ticket that was started ahead runs on and
+  // can be waited for again, and any other has stopped writing.
+  const std::vector<Read>& wait();
   // Goes on, once Python has done those reads.
   void resume();
 

@@ -58,8 +58,9 @@ void with_type(Type type, Body body) {
     return body(value), true;
   };
   require(is('u', uint8_t{}) || is('f', float{}) || is('b', uint8_t{}) || is('i', int8_t{}) ||
-              is('i', int16_t{}) || is('u', uint16_t{}) || is('i', int32_t{}) || is('u', uint32_t{}) ||
-              is('i', int64_t{}) || is('u', uint64_t{}) || is('f', Half{}) || is('B', BFloat{}) || is('f', double{}),
+              is('i', int16_t{}) || is('u', uint16_t{}) || is('i', int32_t{}) ||
+              is('u', uint32_t{}) || is('i', int64_t{}) || is('u', uint64_t{}) || is('f', Half{}) ||
+              is('B', BFloat{}) || is('f', double{}),
           "this type cannot be resampled");
 }
 
@@ -73,10 +74,12 @@ H5FEED_AVX2 inline void store_sums(__m256 sums, T* out, int64_t stride, int64_t 
     _mm256_storeu_ps(to, sums);
   } else {
     const __m256i whole = _mm256_cvtps_epi32(sums);
-    const __m128i words = _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
+    const __m128i words =
+        _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
     _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packus_epi16(words, words));
   }
-  for (int64_t i = 0; to != out && i < std::min<int64_t>(count, 8); ++i) out[i * stride] = values[i];
+  for (int64_t i = 0; to != out && i < std::min<int64_t>(count, 8); ++i)
+    out[i * stride] = values[i];
 }
 #endif
 

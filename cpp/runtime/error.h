@@ -14,6 +14,7 @@ enum class Fault {
   damaged,    // a chunk does not decode
   invalid,    // an array's values are not those of offsets or columns; `what` has the whole remedy
   changed_copy,  // the file's staged copy changed, and is not used again
+  remote,        // a server did not give the bytes; see `RemoteFailure`
 };
 
 // Where a read failed, for the message. `table` is a `Table::id`. What is not known is -1.

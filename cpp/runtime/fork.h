@@ -16,6 +16,14 @@ uint64_t children();
 // only briefly, and never while waiting for the GIL.
 std::mutex& fork_lock();
 
+// The HTTP client holds this while it is in libcurl, and a fork waits for it. Otherwise a child
+// could find a lock of the TLS library taken for good.
+std::mutex& client_lock();
+// No child gets a private descriptor, since it would hold the parent's connection open. Call these
+// with `client_lock` held.
+void make_private(int descriptor);
+void close_private(int descriptor);
+
 // One T for each process. A child abandons its parent's: another thread may have been halfway
 // through it, and even destroying its locks could hang. None is ever destroyed, so threads that
 // outlive `main` stay safe too.

@@ -8,7 +8,7 @@
 namespace h5feed {
 namespace {
 
-constexpr size_t kWaitingTasks = 32;
+constexpr size_t kWaitingTasks = 32, kRemoteTasks = 128;
 
 std::atomic<size_t> most_permits{1};
 
@@ -36,9 +36,10 @@ void overlap(size_t count, size_t depth, const std::function<void(size_t)>& body
   tasks->rethrow();
 }
 
-void start_waiting(std::shared_ptr<Tasks> tasks, size_t cores) {
+bool start_waiting(std::shared_ptr<Tasks> tasks, size_t cores, bool is_remote) {
   most_permits = cores;
-  process_local<Shared>().pool.submit(std::move(tasks), kWaitingTasks);
+  return process_local<Shared>().pool.submit(std::move(tasks),
+                                             is_remote ? kRemoteTasks : kWaitingTasks);
 }
 
 CorePermit::CorePermit() {

@@ -13,7 +13,8 @@ namespace h5feed {
 void overlap(size_t count, size_t depth, const std::function<void(size_t)>& body);
 
 // Has those threads start on tasks that will mostly wait. Only `cores` of them may compute at once.
-void start_waiting(std::shared_ptr<Tasks> tasks, size_t cores);
+// Returns false if there is no thread.
+bool start_waiting(std::shared_ptr<Tasks> tasks, size_t cores, bool is_remote);
 
 // Lets only as many threads compute as there are cores for. Whoever holds one must not wait.
 class CorePermit {

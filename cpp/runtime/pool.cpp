@@ -32,6 +32,11 @@ class BlockedSignals {
 
 }  // namespace
 
+void start_thread(std::function<void()> body) {
+  const BlockedSignals blocked;
+  std::thread(std::move(body)).detach();
+}
+
 struct Pool::State {
   const uint64_t born = generation();
   std::mutex mutex;
@@ -78,23 +83,24 @@ Pool::~Pool() {
   state_->wake.notify_all();
 }
 
-void Pool::submit(std::shared_ptr<Tasks> tasks, size_t threads, bool begun) {
-  if (state_->born != generation()) return;
-  const size_t wanted = std::min(threads, tasks->startable());
+bool Pool::submit(std::shared_ptr<Tasks> tasks, size_t threads, bool begun) {
+  if (state_->born != generation()) return false;
+  const size_t wanted = std::min(threads, tasks->waiting());
   {
     std::lock_guard<std::mutex> lock(state_->mutex);
     try {
       for (; state_->threads < std::min(threads, wanted + state_->busy + state_->queue.size());
            ++state_->threads) {
-        const BlockedSignals blocked;
-        std::thread([state = state_] { state->serve(); }).detach();
+        start_thread([state = state_] { state->serve(); });
       }
     } catch (const std::system_error&) {  // the process may have no more threads, so use fewer
     }
     auto& queue = state_->queue;
-    if (state_->threads > 0) queue.insert(begun ? queue.begin() : queue.end(), std::move(tasks));
+    if (state_->threads == 0) return false;
+    queue.insert(begun ? queue.begin() : queue.end(), std::move(tasks));
   }
   for (size_t i = 0; i < wanted; ++i) state_->wake.notify_one();
+  return true;
 }
 
 bool Pool::help() {

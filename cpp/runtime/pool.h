@@ -11,6 +11,9 @@
 
 namespace h5feed {
 
+// Starts a detached thread that gets no signals. Throws `std::system_error` if it cannot.
+void start_thread(std::function<void()> body);
+
 class Pool {
  public:
   Pool();
@@ -20,7 +23,8 @@ class Pool {
   ~Pool();
 
   // Lets up to `threads` threads work on the tasks. Those that have `begun` go before the others.
-  void submit(std::shared_ptr<Tasks> tasks, size_t threads, bool begun = false);
+  // Returns false if the pool has no thread.
+  bool submit(std::shared_ptr<Tasks> tasks, size_t threads, bool begun = false);
 
   // Runs the oldest task that has not started. Returns false if there is none.
   bool help();

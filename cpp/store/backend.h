@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <memory>
 
 #include "store/warmth.h"
@@ -11,6 +12,9 @@
 namespace h5feed {
 
 class Queue;
+
+// Fetching so many unwanted bytes from a server costs less than one more request.
+constexpr int64_t kRemoteGap = 32 << 10;
 
 // Every method may be called from any thread.
 class OpenFile {
@@ -27,6 +31,9 @@ class OpenFile {
   // name.
   virtual bool is_stale() const = 0;
   virtual std::shared_ptr<OpenFile> reopen() { return nullptr; }
+
+  // Whether each read is a request to a server. Such a file holds no descriptor.
+  virtual bool is_remote() const { return false; }
 
   // Makes a queue for many reads in flight. Null if it has none for such reads, and hints or
   // threads have to do. `direct` reads go past the page cache.
@@ -63,11 +70,14 @@ class Queue {
     size_t tag;
     // They last until the next call. Null means that `OpenFile::read` has to try, and say why not.
     const std::byte* bytes;
+    std::exception_ptr error = nullptr;
   };
 
   virtual ~Queue() = default;
-  // Returns false if it is full, which it never is with nothing in flight.
-  virtual bool start(OpenFile& file, int64_t offset, int64_t size, size_t tag) = 0;
+  // Returns false if it is full, which it never is with nothing in flight. If there is a `target`,
+  // it may put the bytes there.
+  virtual bool start(OpenFile& file, int64_t offset, int64_t size, std::byte* target,
+                     size_t tag) = 0;
   // Waits for any one of the reads.
   virtual Arrival next() = 0;
 };

@@ -1,5 +1,6 @@
 #include "store/chunk_cache.h"
 
+#include "runtime/checkpoint.h"
 #include "runtime/fork.h"
 
 namespace h5feed {
@@ -36,10 +37,11 @@ ChunkCache::Chunk ChunkCache::get(const ChunkKey& key, const std::function<void(
     if (Chunk chunk = find_or_claim(key, is_claimed)) return chunk;
     if (is_claimed) return fill(key, load);
     std::unique_lock<std::mutex> lock(mutex_);
-    loaded_.wait(lock, [&] {
+    const auto is_settled = [&] {
       const auto found = entries_.find(key);
       return found == entries_.end() || found->second.chunk;
-    });
+    };
+    while (!loaded_.wait_for(lock, kCheckpointInterval, is_settled)) throw_if_cancelled();
   }
 }
 

@@ -37,6 +37,15 @@ void deliver(const ChunkRead& chunk, const Scratch& decoded) {
   }
 }
 
+// Adds a later chunk to a request to a server, if it is near.
+bool join(Request& request, const Request& next) {
+  const int64_t start = next.offset - request.offset,
+                size = std::max(request.size, start + next.size);
+  if (start - request.size > kRemoteGap || size > Queue::kLongestRead / 4) return false;
+  request.size = size, ++request.ranges;
+  return true;
+}
+
 // The chunks of one store. It asks only for those that are not cached, and that no other thread is
 // loading.
 class WantedChunks final : public Wanted {
@@ -48,6 +57,7 @@ class WantedChunks final : public Wanted {
         borders_.push_back(each), sites_.push_back(each->site());
     }
     borders_.push_back(end);
+    claimed_.resize(sites_.size());
   }
 
   ~WantedChunks() override {
@@ -65,7 +75,7 @@ class WantedChunks final : public Wanted {
   }
 
   std::vector<Request> requests(size_t nth, OpenFile& file, bool) override {
-    std::vector<Request> found;
+    std::vector<const ChunkRead*>& claimed = claimed_[nth];
     for (const ChunkRead* each = borders_[nth]; each < borders_[nth + 1]; ++each) {
       bool is_ours = false;
       if (const ChunkCache::Chunk decoded = cache_.find_or_claim(each->key, is_ours)) {
@@ -75,16 +85,29 @@ class WantedChunks final : public Wanted {
       states_[size_t(each - first_)] = is_ours ? State::claimed : State::elsewhere;
       if (!is_ours) continue;
       naming(each->site(), [&] { require_within(*each, file); });
-      found.push_back({each->key.address, each->stored_size, each->site(), nullptr, each});
+      claimed.push_back(each);
+    }
+    if (file.is_remote()) {
+      std::sort(claimed.begin(), claimed.end(), [](const ChunkRead* a, const ChunkRead* b) {
+        return a->key.address < b->key.address;
+      });
+    }
+    std::vector<Request> found;
+    for (const ChunkRead* const& each : claimed) {
+      const Request own{each->key.address, each->stored_size, each->site(), nullptr, &each};
+      if (found.empty() || !file.is_remote() || !join(found.back(), own)) found.push_back(own);
     }
     return found;
   }
 
   void arrived(const Request& request, const std::byte* bytes, OpenFile& file) override {
-    const auto& chunk = *static_cast<const ChunkRead*>(request.first);
-    states_[size_t(&chunk - first_)] = State::delivered;
-    deliver(chunk,
-            *cache_.fill(chunk.key, [&](Scratch& out) { decode_into(chunk, bytes, file, out); }));
+    for (int64_t i = 0; i < request.ranges; ++i) {
+      const ChunkRead& chunk = *static_cast<const ChunkRead* const*>(request.first)[i];
+      const std::byte* const stored = bytes + (chunk.key.address - request.offset);
+      const auto load = [&](Scratch& out) { decode_into(chunk, stored, file, out); };
+      states_[size_t(&chunk - first_)] = State::delivered;
+      naming(chunk.site(), [&] { deliver(chunk, *cache_.fill(chunk.key, load)); });
+    }
   }
 
  private:
@@ -106,6 +129,7 @@ class WantedChunks final : public Wanted {
   const ChunkRead* const first_;
   std::vector<State> states_;
   std::vector<const ChunkRead*> borders_;
+  std::vector<std::vector<const ChunkRead*>> claimed_;  // for each file
   std::vector<Site> sites_;
 };
 

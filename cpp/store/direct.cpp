@@ -68,7 +68,7 @@ class DirectQueue final : public Queue {
     process_local<Channels>().give_back(channel_);
   }
 
-  bool start(OpenFile& opened, int64_t offset, int64_t size, size_t tag) override {
+  bool start(OpenFile& opened, int64_t offset, int64_t size, std::byte*, size_t tag) override {
     auto& file = static_cast<Descriptor&>(opened);
     const int64_t unit = std::max<int64_t>(file.alignment(), 512), lead = offset % unit;
     const int64_t length = (lead + size + unit - 1) / unit * unit, place = room_for(length, unit);

@@ -13,7 +13,7 @@ namespace {
 // two bytes, and its size. Both headers have this length, and both sizes are in their second half.
 constexpr int64_t kHeader = 16;
 constexpr int64_t kFirstWindow = 4 << 10;  // no collection is smaller
-constexpr int64_t kWindow = 64 << 10;
+constexpr int64_t kWindow = 64 << 10, kRemoteWindow = 4 << 20;
 constexpr int64_t kLargeObject = 8 << 10;  // past these, only the next header is worth reading
 
 // A directory has one of these for each number up to the highest.
@@ -79,7 +79,7 @@ std::vector<Extent> walk(OpenFile& file, int64_t address, Warmth& warmth, View<s
   const int64_t end = address + int64_t(declared);
   int64_t window = kWindow;
   for (int64_t at = address + kHeader, count = 0; end - at >= kHeader; ++count) {
-    header = headers.at(at, std::min(window, end - at));
+    header = headers.at(at, std::min(file.is_remote() ? kRemoteWindow : window, end - at));
     const size_t number = little_endian(header, 2);
     const uint64_t size = little_endian(header + 8, 8);
     if (number == 0) break;  // the free space, which comes last

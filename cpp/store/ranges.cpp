@@ -15,9 +15,12 @@ constexpr int64_t kMaxMerged = 256 << 10;
 constexpr int64_t kMaxStaged = 32 << 10;
 
 // The neighbouring ranges that one request reads.
-Request merge(const Range* begin, const Range* end, const Latency& latency, int64_t table) {
-  const bool slow = latency.slow();
-  const int64_t most_gap = slow ? latency.gap() : kMaxGap,
+Request merge(const Range* begin, const Range* end, const OpenFile& file, const Latency& latency,
+              int64_t table) {
+  const bool slow = file.is_remote() || latency.slow();
+  const int64_t most_gap = file.is_remote() ? kRemoteGap
+                           : slow           ? latency.gap()
+                                            : kMaxGap,
                 most_size = slow ? kMaxRange : kMaxMerged;
   int64_t merged = begin->size;
   const Range* next = begin + 1;
@@ -56,7 +59,7 @@ struct WantedRanges final : Wanted {
     std::sort(begin, end, [](const Range& a, const Range& b) { return a.offset < b.offset; });
     std::vector<Request> found;
     while (begin < end)
-      begin += found.emplace_back(merge(begin, end, warmth.latency, table)).ranges;
+      begin += found.emplace_back(merge(begin, end, file, warmth.latency, table)).ranges;
     return found;
   }
 

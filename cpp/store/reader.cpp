@@ -35,14 +35,15 @@ class InFlight {
     }
     while (open_files_ >= access_.store.most_open()) take_one();
     Waiting& waiting = files_.emplace_back(std::move(given));
-    waiting.unfinished = waiting.requests.size(), ++open_files_;
+    waiting.unfinished = waiting.requests.size(), open_files_ += !waiting.file->is_remote();
     for (const Request& request : waiting.requests) {
       Whole& whole = wholes_.emplace_back(Whole{waiting, request, request.size, {}});
       for (int64_t at = 0; at < request.size; at += kPiece) {
         const Piece& piece =
             pieces_.emplace_back(Piece{whole, at, std::min(request.size - at, kPiece)});
         const auto start = [&] {
-          return queue_->start(*waiting.file, request.offset + at, piece.size, pieces_.size() - 1);
+          return queue_->start(*waiting.file, request.offset + at, piece.size,
+                               request.target ? request.target + at : nullptr, pieces_.size() - 1);
         };
         while (!naming(request.site, start)) take_one();
         ++count_;
@@ -77,11 +78,13 @@ class InFlight {
     OpenFile& file = *whole.waiting.file;
     --count_;
     naming(request.site, [&] {
+      if (arrival.error) std::rethrow_exception(arrival.error);
       const std::byte* bytes = arrival.bytes;
       if (!bytes || request.target || piece.size < request.size) {
         std::byte* const all = request.target ? request.target : whole.memory.reserve(request.size);
         if (!bytes) {
           file.read(request.offset + piece.at, piece.size, all + piece.at);
+        } else if (bytes == all + piece.at) {  // the queue has put them in place
         } else if (request.target && piece.size >= kStreamedCopy) {
           stream(all + piece.at, bytes, size_t(piece.size));
         } else {
@@ -94,7 +97,7 @@ class InFlight {
       whole.memory = {};
       if (--whole.waiting.unfinished > 0) return;
       access_.store.check(file);
-      whole.waiting.file = nullptr, --open_files_;
+      open_files_ -= !file.is_remote(), whole.waiting.file = nullptr;
     });
   }
 
@@ -244,6 +247,7 @@ void read_one(Store& store, Site site, int64_t offset, Bytes out) {
 }
 
 void read_probing(OpenFile& file, int64_t offset, Bytes out, Warmth& warmth) {
+  if (file.is_remote()) return file.read(offset, out.size, out.data);
   const int64_t cached = file.read_cached(offset, out.size, out.data);
   if (cached == out.size) return warmth.hit(1);
   const int64_t done = std::max<int64_t>(cached, 0);

@@ -19,7 +19,7 @@ struct Access {
   // Whether they will wait for long, on one thread for each request.
   bool slow() const { return store.slow(warmth); }
   // Whether they will wait at all, other than by chance.
-  bool waits() const { return direct || store.slow(warmth); }
+  bool waits() const { return direct || store.is_remote() || store.slow(warmth); }
 };
 
 struct Request {

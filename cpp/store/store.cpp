@@ -32,12 +32,16 @@ size_t capacity() {
 
 }  // namespace
 
-Store::Store(std::vector<std::string> paths, std::vector<Identity> identities)
+Store::Store(std::vector<std::string> paths, std::vector<Identity> identities,
+             std::vector<std::shared_ptr<OpenFile>> remotes)
     : paths_(std::move(paths)),
       identities_(std::move(identities)),
       id_(next_id++),
       slots_(paths_.size()) {
   require(paths_.size() == identities_.size(), "each path needs one identity");
+  for (size_t i = 0; i < remotes.size(); ++i) {
+    if ((slots_.at(i).remote = std::move(remotes[i]))) ++remote_count_;
+  }
 }
 
 std::list<Store::Slot*>& Store::recent() {
@@ -86,7 +90,7 @@ std::shared_ptr<OpenFile> Store::acquire(int64_t file) {
       if (!slot.descriptor->is_stale()) return slot.descriptor;
       inherited = slot.descriptor;
     }
-    copy = slot.copy;
+    if (!(copy = slot.copy) && slot.remote) return slot.remote;
   }
   latency_.time(0, [&] {
     try {
@@ -95,11 +99,17 @@ std::shared_ptr<OpenFile> Store::acquire(int64_t file) {
     } catch (const ReadError&) {
       if (!copy) throw;
     }
-    if (!fresh) fresh = open(paths_[size_t(file)], identities_[size_t(file)], false);
+    if (!fresh && !slot.remote)
+      fresh = open(paths_[size_t(file)], identities_[size_t(file)], false);
   });
   const size_t keep = capacity();
   Closing closing;
   Lock lock(fork_lock());
+  if (!fresh) {  // the copy of a remote file has gone
+    if (slot.copy == copy) slot.copy = nullptr, ++remote_count_;
+    if (slot.descriptor) closing.push_back(std::move(slot.descriptor)), recent().erase(slot.place);
+    return slot.remote;
+  }
   if (slot.copy != copy) return fresh;  // it was redirected meanwhile
   if (!slot.descriptor) slot.place = recent().insert(recent().begin(), &slot);
   closing.push_back(std::move(slot.descriptor));
@@ -114,6 +124,7 @@ void Store::redirect(int64_t file, std::string path, const Identity& identity) {
   auto copy = std::make_shared<const Copy>(Copy{std::move(path), identity});
   std::shared_ptr<OpenFile> closing;
   Lock lock(fork_lock());
+  if (slot.remote && !slot.copy) --remote_count_;
   slot.copy = std::move(copy);
   if ((closing = std::move(slot.descriptor))) recent().erase(slot.place);
 }

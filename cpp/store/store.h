@@ -13,7 +13,9 @@ namespace h5feed {
 
 class Store {
  public:
-  Store(std::vector<std::string> paths, std::vector<Identity> identities);
+  // `remotes` is empty, or has an element for each file, which is null for a local one.
+  Store(std::vector<std::string> paths, std::vector<Identity> identities,
+        std::vector<std::shared_ptr<OpenFile>> remotes);
   Store(const Store&) = delete;
   Store& operator=(const Store&) = delete;
   ~Store() { close(); }
@@ -25,8 +27,14 @@ class Store {
   // From now on, reads of a file go to this copy of it, for as long as that can be opened.
   void redirect(int64_t file, std::string path, const Identity& identity);
 
-  // Whether reads, openings or checks wait long enough to be worth overlapping.
-  bool slow(const Warmth& warmth) const { return warmth.latency.slow() || latency_.slow(); }
+  // Whether reads, openings or checks wait long enough to be worth a thread each. A server's queue
+  // needs none.
+  bool slow(const Warmth& warmth) const {
+    return !is_remote() && (warmth.latency.slow() || latency_.slow());
+  }
+
+  // Whether any file is read from a server, and not from a copy.
+  bool is_remote() const { return remote_count_ > 0; }
 
   // How many files to work on at a time if they are slow.
   size_t depth(const Warmth& warmth) const;
@@ -57,7 +65,7 @@ class Store {
   };
   struct Slot {
     std::shared_ptr<const Copy> copy;
-    std::shared_ptr<OpenFile> descriptor;
+    std::shared_ptr<OpenFile> descriptor, remote;
     std::list<Slot*>::iterator place;
   };
   using Closing = std::vector<std::shared_ptr<OpenFile>>;
@@ -70,6 +78,7 @@ class Store {
   const std::vector<Identity> identities_;
   const uint64_t id_;
   std::vector<Slot> slots_;
+  std::atomic<int64_t> remote_count_{0};
   Latency latency_;  // of opening and checking
 };
 

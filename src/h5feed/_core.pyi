@@ -22,10 +22,45 @@ class ShapeError(Exception):
     """A sample does not suit a compiled transform. The arguments are the numbers of the field, of
     the transform and of the sample in its batch, and the sample's shape."""
 
+_Version = tuple[int, bytes, bytes, bool]
+
+class Remote:
+    """An object on an HTTP server. cpp/store/remote.h describes the arguments and the methods."""
+
+    def __init__(
+        self,
+        url: str,
+        headers: list[str],
+        certificates: bytes,
+        resolved: bytes,
+        version: _Version,
+        signer: int,
+        seconds: float,
+        /,
+    ) -> None: ...
+    def probe(self, size: int, /) -> tuple[_Version, bytes]: ...
+    def read(self, ranges: list[tuple[int, int]], /) -> list[bytes]: ...
+    def download(self, descriptor: int, /) -> None: ...
+    def resolved(self) -> bytes: ...
+    def set_origin(self, url: str, /) -> None: ...
+
+def load_curl(library: str, sign: Callable[[int], None], /) -> None:
+    """A thread that waits in the core calls `sign` with the `signer` of an address that expired."""
+
+def requests_made() -> tuple[int, int]:
+    """The requests that this thread has made itself, and how many of them were retries."""
+
+def end_waits(end: bool, /) -> None:
+    """While this is set, a thread that waits for long in the core raises instead."""
+
 class Store:
     """Numbered files. Each row of `identities` is an inode, a size and an mtime in nanoseconds."""
 
-    def __init__(self, paths: list[bytes], identities: _Integers, /) -> None: ...
+    def __init__(
+        self, paths: list[bytes], identities: _Integers, remotes: list[Remote | None], /
+    ) -> None:
+        """`remotes` is empty if all the files are local."""
+
     def check(self, file: int, /) -> None:
         """Opens the file if need be, and raises unless it is unchanged."""
 
@@ -86,9 +121,9 @@ class Ticket:
         """
 
     def resume(self) -> None: ...
-    def cost(self) -> tuple[int, int, float, float]:
-        """The bytes that it took from files, those that went past the page cache, and its
-        seconds of reading and of planning."""
+    def cost(self) -> tuple[int, int, int, int, float, float]:
+        """The bytes that it took from files, those that went past the page cache, its requests to
+        servers and their retries, and its seconds of reading and of planning."""
 
 class BatchTicket(Ticket):
     def arrays(self, fields: list[int], /) -> list[NDArray[Any]]:
@@ -131,8 +166,8 @@ class Program:
         `draws` and `lengths` are those of `Draws` in transforms/draws.py.
         """
 
-    def slow(self) -> bool:
-        """Whether the storage made the latest batch wait for long."""
+    def pace(self) -> int:
+        """1 if the storage made the latest batch wait for long, 2 if a server did, and else 0."""
 
 class IndexMap:
     """The members are those in cpp/program/index.h."""

@@ -22,6 +22,18 @@ class FileChangedError(H5FeedError, OSError):
     """A file changed after it was indexed."""
 
 
+class UrlNotFound(H5FeedError, FileNotFoundError):
+    """A server has no such file."""
+
+
+class UrlRefused(H5FeedError, PermissionError):
+    """A server does not accept the credentials."""
+
+
+class UrlUnreachable(H5FeedError, ConnectionError):
+    """A server gives no usable answer."""
+
+
 class TextError(UnicodeDecodeError):
     """Unlike its base, it is made from a message alone, as a DataLoader does for a worker's."""
 

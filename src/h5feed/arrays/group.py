@@ -13,7 +13,8 @@ import h5py
 from ..errors import where
 from ..formats.detect import Container
 from ..formats.source import Kind, Source, join, parts
-from ..layout.file import absolute
+from ..layout.file import named
+from ..layout.url import Options
 from ..read.table import table_of
 from ..storage import handles
 from ..storage.fork import lazy
@@ -154,14 +155,22 @@ class Group(Mapping[str, Any]):
         return f"<h5feed.Group {where(self._index.container.path, self._path or '/')}>"
 
 
-def open(path: str | os.PathLike[str], mode: str = "r", *, native: bool = True) -> Group:
-    """Opens an HDF5, npz or npy file for reading. `native=False` reads through h5py or NumPy."""
+def open(
+    path: str | os.PathLike[str],
+    mode: str = "r",
+    *,
+    native: bool = True,
+    storage_options: Options = None,
+) -> Group:
+    """Opens an HDF5, npz or npy file for reading, by its path or URL. `native=False` reads through
+    h5py or NumPy."""
+    name = named(path, storage_options)
     if mode != "r":
         raise ValueError(
-            f"{where(os.fsdecode(path))} cannot be opened in the mode {mode!r}, because h5feed "
+            f"{where(name)} cannot be opened in the mode {mode!r}, because h5feed "
             'only reads. Pass "r", or write with h5py.'
         )
-    container = Container(absolute(path), native)
+    container = Container(name, native)
     with container.open() as source:
         files = Store.of([source.file])
         files.hold()

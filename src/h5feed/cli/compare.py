@@ -15,13 +15,16 @@ import numpy as np
 from ..arrays.array import Array
 from ..errors import FormatError, H5FeedError, damaged, unreadable, where
 from ..formats.detect import Container
+from ..formats.hdf5.remote import RemoteHdf5
 from ..formats.npy import MOST_HEADER_BYTES
 from ..layout.dtypes import mend_sequences, same_values
 from ..layout.layout import Layout
+from ..layout.url import Url
 from ..read.table import table_of
 from ..storage import handles, limits
 from ..storage.bit_fields import readable
 from ..storage.names import encode
+from ..storage.opening import open_file
 from ..storage.store import Store
 from .survey import BLOCK_BYTES, Advance, LostLink, blocks
 
@@ -38,6 +41,10 @@ class Verdict(NamedTuple):
 
 class _Unequal(Exception):
     """The argument says where."""
+
+
+class _NoOracle(Exception):
+    """There is nothing to compare an array with."""
 
 
 def _compare(array: Array, layout: Layout, oracle: Any, advance: Advance) -> None:
@@ -63,16 +70,22 @@ def _compare(array: Array, layout: Layout, oracle: Any, advance: Advance) -> Non
 
 @contextlib.contextmanager
 def _oracle(container: Container) -> Iterator[Any]:
-    if container.format == "hdf5":
-        handles.load_plugins()
+    handles.load_plugins()
+    if container.format == "hdf5" and isinstance(container.path, Url):
+        with container.open() as source:
+            yield source
+    elif container.format == "hdf5":
         with handles.open_hdf5(container.path) as file:
             yield file
-    elif container.format == "npz":
-        # Not `np.load`, which refuses an archive with anything before it.
-        with open(container.path, "rb") as stream:
-            yield np.lib.npyio.NpzFile(stream, max_header_size=MOST_HEADER_BYTES)
     else:
-        yield None
+        with open_file(container.path) as opened:
+            # Not `np.load`, which refuses an archive with anything before it.
+            is_zip = container.format == "npz"
+            yield (
+                np.lib.npyio.NpzFile(opened.stream, max_header_size=MOST_HEADER_BYTES)
+                if is_zip
+                else opened.stream
+            )
 
 
 def _check(container: Container, key: str, layout: Layout, oracle: Any, advance: Advance) -> str:
@@ -82,8 +95,18 @@ def _check(container: Container, key: str, layout: Layout, oracle: Any, advance:
         raise unreadable(where(container.path, key), layout.encoding.problem)
     if layout.encoding.caveat:
         raise FormatError(f"{where(container.path, key)}: {layout.encoding.caveat}.")
-    if container.format == "hdf5":
+    if isinstance(oracle, RemoteHdf5):
+        if (expected := oracle.stored(key)) is None:
+            raise _NoOracle(
+                f"{where(container.path, key)} is in other files, where h5py cannot follow from "
+                f"a URL, so it was not compared."
+            )
+    elif container.format == "hdf5":
         expected = readable(oracle[encode(key)])
+    elif container.format == "npy" and isinstance(container.path, Url):
+        if 3 * layout.nbytes > limits.available_memory():
+            raise _NoOracle(f"{where(container.path)} is too large for NumPy to load from a URL.")
+        expected = np.load(oracle, max_header_size=MOST_HEADER_BYTES)
     elif container.format == "npy":
         expected = np.load(container.path, "r", max_header_size=MOST_HEADER_BYTES)
     elif 3 * layout.nbytes < limits.available_memory():
@@ -109,7 +132,7 @@ def verify(
                 if isinstance(layout, FormatError):
                     raise layout
                 verdicts.append(Verdict(key, True, _check(container, key, layout, oracle, advance)))
-            except LostLink as error:
+            except (LostLink, _NoOracle) as error:
                 verdicts.append(Verdict(key, None, f"Warning: {error}"))
             except _Unequal as spot:
                 advice = "Read it with `native=False`, and report this as a bug in h5feed"

@@ -18,7 +18,7 @@ from rich.text import Text
 
 from ..errors import H5FeedError, printable
 
-MISTAKES = (H5FeedError, OSError, ValueError, TypeError, LookupError, MemoryError)
+MISTAKES = (H5FeedError, OSError, ValueError, TypeError, LookupError, MemoryError, ImportError)
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 Files = Annotated[

@@ -9,15 +9,18 @@ from collections.abc import Sequence
 
 import typer
 
+from ..layout.url import Url, without_secrets
 from .output import complain
 
 
-def refuse_blanks(arguments: Sequence[str]) -> None:
-    """A blank usually comes from an unset shell variable, and would mean the working directory."""
+def tidy(arguments: Sequence[str]) -> list[str]:
+    """Makes URLs safe to show, and refuses a blank. That usually comes from an unset shell
+    variable, and would mean the working directory."""
     for position, argument in enumerate(arguments, 1):
         if not argument.strip():
             complain(f"Path {position} is blank. Give a path, or `.` for the working directory.")
             raise typer.Exit(2)
+    return list(map(without_secrets, arguments))
 
 
 def expand(argument: str) -> list[str]:
@@ -26,6 +29,8 @@ def expand(argument: str) -> list[str]:
     from ..scan.patterns import find_files
 
     found, path = find_files(argument), absolute(argument)
+    if isinstance(path, Url):
+        return found
     if os.path.isdir(path):
         return [os.path.join(argument, os.path.basename(each)) for each in found]
     return [argument] if found == [path] else found
@@ -54,6 +59,6 @@ def shorthand(paths: Sequence[str]) -> str | None:
     wanted = sorted(map(absolute, paths))
     for candidate in (os.path.dirname(paths[0]) or ".", wildcard(paths)):
         with contextlib.suppress(OSError, ValueError):
-            if sorted(find_files(candidate)) == wanted:
+            if sorted(map(str, find_files(candidate))) == wanted:
                 return candidate
     return None

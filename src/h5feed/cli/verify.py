@@ -4,7 +4,7 @@ from typing import Any
 import typer
 
 from .output import MISTAKES, Files, Json, complain, counter, message_of, print_json, progress, say
-from .paths import expand, refuse_blanks
+from .paths import expand, tidy
 
 
 def _verify_one(path: str) -> list[dict[str, Any]]:
@@ -38,7 +38,7 @@ def _outcomes(arguments: list[str]) -> Iterator[tuple[str, list[dict[str, Any]] 
 
 def verify(files: Files, json: Json = False) -> None:
     """Read every array with h5feed and with h5py or NumPy, and compare, checksums included."""
-    refuse_blanks(files)
+    files = tidy(files)
     reports: list[dict[str, Any]] = []
     for path, arrays in _outcomes(files):
         if isinstance(arrays, Exception):

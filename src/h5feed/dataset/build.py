@@ -22,6 +22,7 @@ from ..fields.plan import FieldPlan, Reading, Values
 from ..fields.types import common_dtype
 from ..fields.values import Default, MaskValues, OriginValues
 from ..formats.source import parts
+from ..layout.url import Options
 from ..read.preload import KeptTable, members_to_keep
 from ..read.table import Table
 from ..samples.axes import common_extents, lend_extents
@@ -44,6 +45,7 @@ class Access(NamedTuple):
     decode: bool | None
     stage: patterns.Path | None
     numpy: bool
+    storage_options: Options
 
 
 _MOST_NAMED = 3
@@ -337,15 +339,18 @@ def build_plan(
     sampling: Sampling,
     access: Access,
 ) -> Built:
-    index_cache, native, decode, stage, numpy = access
+    index_cache, native, decode, stage, numpy, options = access
     decode = tidy_decode(decode)
-    wanted = IndexFields([without_cache(patterns.find_files(files), index_cache)], decode)
+    paths = without_cache(patterns.find_files(files, options=options), index_cache)
+    wanted = IndexFields([paths], decode, options)
     requests = _requests(fields, sampling, wanted)
     further: list[Any] = [wanted.add(Field(key)) for key in sampling.further_keys]
     query = IndexQuery(
         wanted.files, keys, list(wanted.fields), bool(native), wanted.decodes_entries()
     )
-    scan = Scan.of(query, index_cache, decode, None if stage is None else staging_folder(stage))
+    scan = Scan.of(
+        query, index_cache, decode, None if stage is None else staging_folder(stage), options
+    )
     sampling = sampling.with_further(
         [x for each in further for x in scan.tables[each].values() if x]
     )

@@ -22,6 +22,7 @@ from ..batch.program import Program
 from ..batch.shared import shared
 from ..batch.structure import as_sample, build, labels
 from ..errors import add_note, call_user
+from ..layout.url import Options
 from ..read.reads import explain
 from ..samples.episodes import Episodes
 from ..samples.index import Sampling
@@ -100,7 +101,7 @@ class FileDataset(SampleSet, Lazy, Dataset[Any]):
 
     @property
     def files(self) -> Sequence[str]:
-        """The absolute paths, in order."""
+        """The absolute paths, in order. A URL comes without its password and its query."""
         return self._plan.entries.files
 
     @property
@@ -149,6 +150,8 @@ class FileDataset(SampleSet, Lazy, Dataset[Any]):
             lines.append(f"  {label}: {field.explain()}")
             if not self._program.direct.isdisjoint(field.readings):
                 lines.append(f"    {_direct_note()}")
+        if any(store.urls for store in self._built.scan.stores):
+            lines.append("  The data is read from a server, in many requests for ranges at once.")
         return "\n".join(lines)
 
     def __repr__(self) -> str:
@@ -227,7 +230,7 @@ class RowDataset(FileDataset):
     """Each sample is one row of the fields. The rows of all files and groups run end to end.
 
     Args:
-        files: A path, directory, glob or list of paths.
+        files: A path, directory, glob or URL, or a list of paths or URLs.
         fields: A key or `Field`, or tuples and dicts of them. None is the only array, and "*" a
             dict of all.
         groups: A glob or list of groups in each file, which the fields' keys are relative to.
@@ -245,10 +248,10 @@ class RowDataset(FileDataset):
         stage: A folder on a fast local disk. The files are copied there in the background, from
             the first read on, and each copy is read once it is whole.
         numpy: Samples hold NumPy arrays, for transforms written for h5py. Batches stay tensors.
-        episodes: For episodes that lie end to end: the key or keys of flags that are set on each
-        one's
-            last row, or an array with an ID for each row. Windows and shifts stay within an
-            episode.
+        storage_options: For URLs. It goes to fsspec, and for HTTP it takes "headers".
+        episodes: For episodes that lie end to end: the key or keys of flags that are set on the
+            last row of each, or an array with an ID for each row. Windows and shifts stay within
+            an episode.
     """
 
     def __init__(
@@ -267,6 +270,7 @@ class RowDataset(FileDataset):
         decode: bool | None = None,
         stage: Path | None = None,
         numpy: bool = False,
+        storage_options: Options = None,
         episodes: Any = None,
     ) -> None:
         if not hasattr(stride, "__index__"):
@@ -287,7 +291,7 @@ class RowDataset(FileDataset):
             keys,
             options if episodes is None else Episodes.of(options, episodes),
             transform,
-            Access(index_cache, native, decode, stage, numpy),
+            Access(index_cache, native, decode, stage, numpy, storage_options),
         )
 
 
@@ -335,6 +339,7 @@ class PatchDataset(FileDataset):
         decode: bool | None = None,
         stage: Path | None = None,
         numpy: bool = False,
+        storage_options: Options = None,
     ) -> None:
         if centers is not None and stride is not None:
             raise ValueError(
@@ -351,7 +356,7 @@ class PatchDataset(FileDataset):
             tidy_keys(groups, "groups"),
             options,
             transform,
-            Access(index_cache, native, decode, stage, numpy),
+            Access(index_cache, native, decode, stage, numpy, storage_options),
         )
 
 
@@ -374,6 +379,7 @@ class ItemDataset(FileDataset):
         decode: bool | None = None,
         stage: Path | None = None,
         numpy: bool = False,
+        storage_options: Options = None,
     ) -> None:
         tidy = tidy_keys(keys, "keys")
         super().__init__(
@@ -382,5 +388,5 @@ class ItemDataset(FileDataset):
             tidy,
             Items(),
             transform,
-            Access(index_cache, native, decode, stage, numpy),
+            Access(index_cache, native, decode, stage, numpy, storage_options),
         )

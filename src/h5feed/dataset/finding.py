@@ -12,6 +12,7 @@ from ..arguments import array_of, integers_of, require_present
 from ..batch.program import DatasetPlan
 from ..errors import printable, some
 from ..layout.selection import Integers, counting
+from ..layout.url import without_secrets
 from ..samples.numbers import Chosen
 from ..scan.naming import EntryNames
 
@@ -41,7 +42,7 @@ def _positions(row: Any, shape: tuple[int, ...]) -> tuple[Integers, bool]:
 
 
 def _entries(plan: DatasetPlan, names: EntryNames, file: Any, key: Any, is_one: bool) -> list[int]:
-    entries = plan.entries
+    entries, file = plan.entries, without_secrets(file)
     if file is not None and not names.files(file):
         files = some([os.path.basename(each) for each in entries.files[:9]])
         raise KeyError(f"{plan.place}: the dataset has no file {printable(file)} (it has {files}).")

@@ -34,7 +34,7 @@ def _addresses(table: Table, numbers: Integers, known: dict[Hashable, int]) -> I
         found[derived] = _addresses(table.sources, offsets[derived], known)
     others = np.flatnonzero(~(chunked | derived) & (storage != Storage.CONTIGUOUS))
     for file, these in groups(files[others]):
-        with Container(table.files.paths[file]).open() as source:
+        with Container(table.files[file].path).open() as source:
             for i in others[these].tolist():
                 key = table.keys[numbers[i]]
                 identity: Hashable = found[i, 0], "/".join(parts(key))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..fields.options import Attr, Field, Required
+from ..layout.url import Options, Url
 from ..read.table import Table
 from ..scan import patterns
 from ..scan.cache import load_or_scan, load_staged
@@ -23,9 +24,12 @@ Tables = dict[str, Table | None]  # by key, with None for an array that no file 
 class IndexFields:
     """Collects what the fields need from the files, so that nothing is indexed twice."""
 
-    def __init__(self, files: Sequence[Sequence[str]], decode: bool | None) -> None:
+    def __init__(
+        self, files: Sequence[Sequence[str]], decode: bool | None, options: Options
+    ) -> None:
         """`files` is as in `IndexQuery`."""
         self.files, self._decode = list(map(list, files)), decode is not False
+        self.options = options
         self.fields: dict[IndexField, None] = {}
 
     def decodes_entries(self) -> bool:
@@ -36,7 +40,7 @@ class IndexFields:
         return any(own or [self._decode])
 
     def _others(self, files: patterns.Files) -> int:
-        others = pair_files(self.files[0], files)
+        others = pair_files(self.files[0], files, self.options)
         if others not in self.files:
             self.files.append(others)
         return self.files.index(others)
@@ -61,21 +65,32 @@ def _present(table: Table) -> Table | None:
     return filled and with_common_cells(filled)
 
 
+def _packed(paths: Sequence[str]) -> Sequence[str]:
+    """A `Url` is more than its text, so it stays an object."""
+    return paths if any(isinstance(each, Url) for each in paths) else Names.of(paths)
+
+
 class Scan(NamedTuple):
     """What is known of a dataset's files. The datasets that `with_fields` makes share it."""
 
     entries: IndexEntries
-    others: tuple[Names, ...]  # the lists of files that are matched with the dataset's own
+    files: tuple[Sequence[str], ...]  # as in `IndexQuery`
     tables: dict[IndexField, Tables]
     stores: tuple[Store, ...]  # one for each time that the files were scanned
     stagings: tuple[Staging, ...]
     native: bool
     decode: bool | None
     folder: str | None  # for staging
+    options: Options
 
     @classmethod
     def of(
-        cls, query: IndexQuery, cache: patterns.Path | None, decode: bool | None, folder: str | None
+        cls,
+        query: IndexQuery,
+        cache: patterns.Path | None,
+        decode: bool | None,
+        folder: str | None,
+        options: Options,
     ) -> Scan:
         index, staging = (
             load_staged(query, cache, folder) if folder else (load_or_scan(query, cache), None)
@@ -84,17 +99,18 @@ class Scan(NamedTuple):
         tables = [{name: _present(table) for name, table in each.items()} for each in index.tables]
         return cls(
             index.entries,
-            tuple(map(Names.of, query.files[1:])),
+            tuple(map(_packed, query.files)),
             dict(zip(query.fields, tables, strict=True)),
             (index.files,),
             (staging,) if staging else (),
             query.native,
             decode,
             folder,
+            options,
         )
 
     def wanted(self) -> IndexFields:
-        return IndexFields([self.entries.files, *self.others], self.decode)
+        return IndexFields(self.files, self.decode, self.options)
 
     def _known(self, needed: IndexField) -> Tables | None:
         """It may have been found by a glob, or by a field with or without a default."""
@@ -121,9 +137,9 @@ class Scan(NamedTuple):
             list(entries.keys[a:b]) for a, b in itertools.pairwise(entries.firsts.tolist())
         )
         query = IndexQuery(wanted.files, keys if len(entries.keys) else None, unknown, self.native)
-        more = Scan.of(query, None, self.decode, self.folder)
+        more = Scan.of(query, None, self.decode, self.folder, self.options)
         return self._replace(
-            others=more.others,
+            files=more.files,
             tables=self.tables | known | more.tables,
             stores=self.stores + more.stores,
             stagings=self.stagings + more.stagings,

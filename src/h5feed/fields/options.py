@@ -17,6 +17,7 @@ from torch.nn import ModuleList
 from ..arguments import tidy_axes, whole_number
 from ..errors import some
 from ..layout.selection import Integers
+from ..layout.url import without_secrets
 from ..scan.patterns import Files
 from ..storage.names import decode as decode_name
 from ..transforms.base import Transform
@@ -223,8 +224,11 @@ class Field(_Transformed):
         object.__setattr__(self, "offsets", _tidy_offsets(self.offsets, self.counts))
         if self.categories is not None:
             object.__setattr__(self, "categories", _categories(self.categories))
-        if isinstance(self.file, Iterator):
-            object.__setattr__(self, "file", list(self.file))
+        # A URL's secrets stay out of the field's `repr`.
+        if isinstance(self.file, Iterator | list | tuple):
+            object.__setattr__(self, "file", list(map(without_secrets, self.file)))
+        else:
+            object.__setattr__(self, "file", without_secrets(self.file))
         if self.columns is not None:
             if isinstance(self.columns, str):
                 raise TypeError(f"`columns` is a list of names, such as [{self.columns!r}].")

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from ..errors import some
 from ..layout.selection import Integers
+from ..layout.url import without_secrets
 from ..samples.index import Index, Numbering, Samples, Use, by_entry, by_number
 from ..samples.numbers import Chosen
 from ..scan.naming import EntryNames
@@ -220,7 +221,8 @@ def laid_out(
             ]
             if lacking:
                 raise KeyError(
-                    f"a `Column` has no value for {some(lacking)} (it has {some([*mapping], 4)})"
+                    f"a `Column` has no value for {some(lacking)} (it has "
+                    f"{some([*map(without_secrets, mapping)], 4)})"
                 )
             values = [found[number] for number in range(count)]
     if len(values) != count:

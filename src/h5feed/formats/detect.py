@@ -12,10 +12,13 @@ from ..errors import FormatError, where
 from ..layout.file import File
 from ..storage import handles
 from ..storage.opening import OpenFile, open_file
+from ..storage.remote.stream import RemoteStream
 from ..storage.store import Store
 from . import npy, npz
 from .hdf5 import source as hdf5
+from .hdf5.hints import SIGNATURE as _HDF5_SIGNATURE
 from .hdf5.references import Addresses
+from .hdf5.remote import open_remote
 from .source import Source
 
 _SUFFIXES: tuple[str, ...] = (
@@ -43,7 +46,6 @@ _OLD_FORMATS = (
 )
 _POINTERS = (b"version https://git-lfs", b"/annex/objects/")
 _FEW_OPENINGS = 8
-_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _LOOKALIKES = (
     (b"version https://git-lfs", "a Git LFS pointer, not the data. Run `git lfs pull`"),
     (b"/annex/objects/", "a git-annex pointer, not the data. Run `git annex get`"),
@@ -90,6 +92,7 @@ def _format(opened: OpenFile) -> str:
         if any(opened.read(offset, 8) == _HDF5_SIGNATURE for offset in offsets):
             return "hdf5"
     except OSError as error:
+        opened.check(file)
         raise OSError(error.errno, f"{where(file.path)} cannot be read: {error.strerror}") from None
     if zipped or start.startswith(b"PK\3\4"):
         return "npz"
@@ -133,7 +136,10 @@ class Container:
             file = self.file = self.file or opened.file
             try:
                 self.format = self.format or _format(opened)
-                if self.format == "hdf5":
+                if self.format == "hdf5" and isinstance(opened.stream, RemoteStream):
+                    with open_remote(opened.stream, self.native, self._addresses) as remote:
+                        yield remote
+                elif self.format == "hdf5":
                     with hdf5.open_source(file, self.native, self._addresses) as source:
                         if source.written:  # only the user's own handle sees the latest content
                             self.files, self._addresses = None, Addresses()
@@ -145,12 +151,14 @@ class Container:
             except BlockingIOError:  # "locked by a writer" helps more than "the file changed"
                 raise
             except Exception:
-                file.check(opened.descriptor)
+                opened.check(file)
                 raise
-            file.check(opened.descriptor)
+            opened.check(file)
 
     def _npz(self, file: File, opened: OpenFile) -> Source:
         directory = self._directory or npz.Directory(file, opened.stream)
+        if isinstance(opened.stream, RemoteStream):
+            opened.stream.hint(directory.headers())
         source = npz.Npz(file, opened.read, self.native, directory)
         if self._directory is None and not source.holds_arrays():
             raise FormatError(
@@ -170,8 +178,12 @@ class Content(enum.Enum):
     OTHER = enum.auto()
 
 
+def has_data_suffix(path: str) -> bool:
+    return path.lower().endswith(_SUFFIXES + _COMPRESSED)
+
+
 def content_of(path: str) -> Content:
-    if path.lower().endswith(_SUFFIXES + _COMPRESSED):
+    if has_data_suffix(path):
         return Content.COMPRESSED if path.lower().endswith(_COMPRESSED) else Content.DATA
     start = None
     try:

@@ -80,6 +80,10 @@ class Directory:
                 groups.setdefault("/".join(path[:depth]), {})[name] = None
         return groups
 
+    def headers(self) -> list[int]:
+        """Where each member starts."""
+        return [entry.header for entry in self.exact.values()]
+
     def find(self, key: str) -> _Entry | None:
         entry = self.exact.get(key) or self.exact.get(key + ".npy")
         if entry is None and (other := self._tidy.get("/".join(parts(key)))):

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import errno
 import os
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .. import _core
 from ..errors import changed, where
+from .url import Options, Url, without_secrets
 
 
 def _wrapped(number: int) -> int:
@@ -15,8 +17,10 @@ def _wrapped(number: int) -> int:
 
 
 def absolute(path: str | bytes | os.PathLike[Any]) -> str:
-    """The path, made to mean the same after a change of directory."""
+    """The path, made to mean the same after a change of directory. A URL becomes a `Url`."""
     name = os.fsdecode(path)
+    if ":" in name and isinstance(url := without_secrets(name), Url):
+        return url
     if name.startswith("~") and not os.path.lexists(name):
         name = os.path.expanduser(name)
     if ".." in name.split(os.sep):  # after a symbolic link, ".." is not the folder before it
@@ -26,11 +30,15 @@ def absolute(path: str | bytes | os.PathLike[Any]) -> str:
 
 def keeps_inodes(path: str) -> bool:
     """False on a FUSE mount, for example, which may number an untouched file anew at any time."""
-    return _core.keeps_inodes(os.fsencode(path))
+    return isinstance(path, Url) or _core.keeps_inodes(os.fsencode(path))
 
 
 class File(NamedTuple):
-    """A file as it was when indexed. Device numbers are left out: they differ between nodes."""
+    """A file as it was when indexed. Device numbers are left out: they differ between nodes.
+
+    For a remote file, the path is a `Url`, the inode is a digest of its address and its ETag, and
+    the time is 0.
+    """
 
     path: str
     inode: int
@@ -47,6 +55,8 @@ class File(NamedTuple):
 
     def difference(self, descriptor: int | None = None) -> str | None:
         """How the file behind the descriptor, or else behind the path, differs by now."""
+        if isinstance(self.path, Url):
+            return None  # the core compares each of the server's replies instead
         try:
             now = File.of(self.path, descriptor)
         except (FileNotFoundError, NotADirectoryError):
@@ -66,3 +76,18 @@ class File(NamedTuple):
     def check(self, descriptor: int | None = None, key: str | None = None) -> None:
         if cause := self.difference(descriptor):
             raise changed(where(self.path, key), cause)
+
+
+def local_path(path: str | os.PathLike[Any], argument: str) -> str:
+    """Like `absolute`, for a place that h5feed writes to."""
+    if isinstance(found := absolute(path), Url):
+        raise ValueError(f"{argument} must be on a local disk, and {where(found)} is a URL.")
+    return found
+
+
+def named(path: str | bytes | os.PathLike[Any], options: Options) -> str:
+    """Like `absolute`. A URL gets the `storage_options`, and is not yet tied to a version."""
+    if options is not None and not isinstance(options, Mapping):
+        raise TypeError(f"`storage_options` is a dict, not a {type(options).__name__}.")
+    found = absolute(path)
+    return Url(found.whole, options or found.options) if isinstance(found, Url) else found

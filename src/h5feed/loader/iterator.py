@@ -95,6 +95,8 @@ class MeteredIterator:
             0.0,
             0.0,
             0,
+            0,
+            0,
         )
         self._meter.add(start, 0.0, cost)
         return batch

@@ -53,7 +53,15 @@ class Work(Batch):
             self.collate_seconds,
             self.last_seconds,
         )
-        return self.count, self.bytes_read, size_of(self.result), *seconds, self.direct_bytes
+        return (
+            self.count,
+            self.bytes_read,
+            size_of(self.result),
+            *seconds,
+            self.direct_bytes,
+            self.requests,
+            self.retries,
+        )
 
 
 class Threads(enum.Enum):
@@ -164,4 +172,4 @@ class Stages:
 
         result, last = self._transformed(job, result, call)
         count = len(job.indices) if self._batched and hasattr(job.indices, "__len__") else 1
-        return result, (count, 0, size_of(result), 0.0, reading, 0.0, collating, last, 0)
+        return result, (count, 0, size_of(result), 0.0, reading, 0.0, collating, last, 0, 0, 0)

@@ -14,14 +14,15 @@ from ..errors import amount
 _MOST_COSTS = 256
 _LITTLE_WAITING = 0.05
 _WASTEFUL = 4  # bytes read for each byte delivered
+_SMALL_REQUEST = 64 << 10
 _SLOW_READING = 300e6  # bytes a second on one thread, which cached plain data far exceeds
 
 
-# Of one batch: the first nine figures of `LoaderStats`. A named tuple would take longer to make.
-Cost = tuple[int, int, int, float, float, float, float, float, int]
+# Of one batch: the first eleven figures of `LoaderStats`. A named tuple would take longer to make.
+Cost = tuple[int, int, int, float, float, float, float, float, int, int, int]
 
 
-NO_COST: Cost = (0, 0, 0, 0.0, 0.0, 0.0, 0.0, 0.0, 0)
+NO_COST: Cost = (0, 0, 0, 0.0, 0.0, 0.0, 0.0, 0.0, 0, 0, 0)
 
 
 def count_samples(batch: Any) -> int:
@@ -64,6 +65,8 @@ class LoaderStats(Mapping[str, float]):
     collate_seconds: float = 0.0
     batch_transform_seconds: float = 0.0
     _direct_bytes: int = 0
+    requests: int = 0  # to servers
+    retries: int = 0  # the requests among those that repeated one
     order_seconds: float = 0.0
     seconds: float = 0.0
     waiting: float = 0.0
@@ -98,12 +101,19 @@ class LoaderStats(Mapping[str, float]):
                     "Far more is read than delivered. Use `BlockShuffleSampler` or "
                     "`Field(cache=True)`, or run `h5feed repack`."
                 )
+            if self.bytes_read < _SMALL_REQUEST * self.requests:
+                return (
+                    "The requests are small, so their number sets the pace. Download the files "
+                    "with `stage`. Or use a `BlockShuffleSampler` whose `block_size` times "
+                    "`buffer_blocks` is the batch size, so that neighbouring rows share a request."
+                )
+            if self.requests:
+                return "The network sets the pace. With `stage`, later epochs read a local disk."
             if 2 * self._direct_bytes > self.bytes_read:
                 return (
                     "The data does not fit in memory, so the disk sets the pace. If it can do "
-                    "more, "
-                    "raise `prefetch_factor`. Otherwise store a smaller dtype, or use a faster "
-                    "disk."
+                    "more, raise `prefetch_factor`. Otherwise store a smaller dtype, or use a "
+                    "faster disk."
                 )
             if self.bytes_read < _SLOW_READING * self.read_seconds:
                 return (
@@ -131,13 +141,14 @@ class LoaderStats(Mapping[str, float]):
         if self.waiting < _LITTLE_WAITING:
             verdict = "The bottleneck is the training step. The loader keeps up, so leave it be."
         direct = f" Of that, {amount(self._direct_bytes)} went directly past the page cache."
+        requests = f" That took {self.requests:,} requests, of which {self.retries:,} were retries."
         staging = f"{amount(self.bytes_staged)} of {amount(self.bytes_to_stage)} staged.\n"
         return (
             f"{self.samples:,} samples in {self.seconds:.2f} s, of which the loop spent "
             f"{self.waiting:.0%} waiting for the loader.\n"
             f"{amount(self.bytes_delivered)} delivered, and {amount(self.bytes_read)} read, at "
             f"{amount(self.bytes_read / max(self.seconds, 1e-9))} a second."
-            f"{direct if self._direct_bytes else ''}\n"
+            f"{direct if self._direct_bytes else ''}{requests if self.requests else ''}\n"
             f"{staging if self.bytes_to_stage else ''}"
             f"Seconds in each stage: {', '.join(f'{k} {v:.3f}' for k, v in stages.items())}.\n"
             f"{verdict}"

@@ -31,7 +31,8 @@ from .seeds import Job
 from .stages import Stage, Stages, Threads, Work
 from .stats import Cost
 
-_SLOW_SAMPLES = 256
+# For slow storage and for servers: the samples to keep in flight, in at most so many batches.
+_IN_FLIGHT = {1: (256, 64), 2: (1024, 256)}
 
 
 def can_pin() -> bool:
@@ -139,9 +140,10 @@ class ThreadExecutor:
 
     def _look_ahead(self, number: int, samples: int) -> None:
         depth, size = self._depth, samples * self._program.sample_bytes + self._made_bytes
-        if self._deepens and self._program.core.slow():
+        if self._deepens and (pace := self._program.core.pace()):
             # Small batches have to be many to keep enough requests in flight.
-            depth = max(min(max(_SLOW_SAMPLES // max(samples, 1), 4), 64), depth)
+            wanted, most = _IN_FLIGHT[pace]
+            depth = max(min(max(wanted // max(samples, 1), 4), most), depth)
         if depth * size > self._budget:
             depth = max(self._budget // size, 1)
         for later in range(number + 1, number + depth + 1):

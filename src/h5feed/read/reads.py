@@ -65,7 +65,7 @@ class Reads:
     """Takes tickets to their end, and adds up what they cost. For h5py and NumPy, it counts the
     bytes that they gave."""
 
-    bytes_read = direct_bytes = 0
+    bytes_read = direct_bytes = requests = retries = 0
     seconds = planning_seconds = 0.0
 
     def complete(
@@ -87,7 +87,9 @@ class Reads:
                 "chunk. Read less at a time, lower H5FEED_CACHE_BYTES, or run `h5feed repack` on a "
                 "larger machine."
             ) from None
-        size, direct, seconds, planning = ticket.cost()
+        size, direct, requests, retries, seconds, planning = ticket.cost()
+        self.requests += requests
+        self.retries += retries
         self.direct_bytes += direct
         self.bytes_read += size
         self.seconds += seconds
@@ -126,9 +128,12 @@ class Reads:
                 else:
                     fallbacks.setdefault(table, []).append(part)
         for each in fallbacks.values():
-            start = time.perf_counter()
+            start, before = time.perf_counter(), _core.requests_made()
             self.bytes_read += fallback.run(each)
             self.seconds += time.perf_counter() - start
+            requests, retries = _core.requests_made()
+            self.requests += requests - before[0]
+            self.retries += retries - before[1]
 
 
 def read_into(table: Table, array: int, selection: Selection, out: NDArray[Any]) -> None:

@@ -20,6 +20,7 @@ import sys
 import time
 import uuid
 from typing import Any
+from urllib.parse import unquote
 
 import deflate
 import numpy as np
@@ -28,14 +29,17 @@ from numpy.typing import NDArray
 from ..errors import where
 from ..formats.codecs import load_codec
 from ..formats.hdf5.outside import SEARCH_PATHS
+from ..formats.lookahead import for_each_url
 from ..layout import dtypes
 from ..layout.decoding import Decoding
-from ..layout.file import File, absolute
+from ..layout.file import File, absolute, local_path
 from ..layout.layout import Encoding, Recipe, Storage
+from ..layout.url import Url
 from ..read.table import Table
 from ..storage.handles import OPEN_FOR_WRITING
 from ..storage.names import Names
-from ..storage.staging import Staging
+from ..storage.remote.objects import remote_of
+from ..storage.staging import Staging, download_first
 from ..storage.store import Store
 from ..storage.waiting import map_requests
 from .patterns import Path
@@ -92,6 +96,10 @@ def _codecs_at_hand(index: FileIndex) -> list[int]:
 def _change_time(file: File) -> int | None:
     """Unlike the modification time, no program can set it, so it gives away a copy that `cp -p`
     has made over the file. It is None if the file differs from what was indexed."""
+    if isinstance(file.path, Url):  # its ETag does the same job
+        with contextlib.suppress(FileNotFoundError):
+            return 1 if remote_of(file.path).pin(1) == file else None
+        return None
     try:
         status = os.stat(file.path)
     except OSError:
@@ -101,6 +109,7 @@ def _change_time(file: File) -> int | None:
 
 
 def _change_times(files: Store) -> list[int | None]:
+    for_each_url(lambda url: remote_of(url).pin(1), files.urls.values())
     return map_requests(lambda number: _change_time(files[number]), range(len(files)))
 
 
@@ -146,7 +155,26 @@ def _encode(index: FileIndex, fingerprint: str, change_times: list[int]) -> list
     return [*pieces, checksum.to_bytes(4, "little"), _SIGNATURE]
 
 
-def _decode(content: memoryview, fingerprint: str) -> FileIndex:
+def _urls_of(paths: Names, query: IndexQuery) -> dict[int, Url]:
+    """The cache has no secrets, so each remote file takes those of the query's, or of one that it
+    lies beside or below."""
+    given = {str(x): x for each in query.files for x in each if isinstance(x, Url)}
+    folders = {name.rpartition("/")[0]: url for name, url in given.items()}
+
+    def find(name: str) -> Url | None:
+        folder = name
+        while name not in given and (folder := folder.rpartition("/")[0]):
+            if url := folders.get(folder):
+                below = name[len(folder) + 1 :]
+                return url.beside(
+                    unquote(below, errors="surrogateescape") if url.is_http else below
+                )
+        return given.get(name)
+
+    return {n: url for n, name in enumerate(paths if given else ()) if (url := find(name))}
+
+
+def _decode(content: memoryview, fingerprint: str, query: IndexQuery) -> FileIndex:
     """Raises ValueError, among others, unless the content is whole, current and for this query."""
     body, checksum = content[: -len(_SIGNATURE) - 4], content[-len(_SIGNATURE) - 4 :][:4]
     if deflate.crc32(body) != int.from_bytes(checksum, "little"):
@@ -166,7 +194,8 @@ def _decode(content: memoryview, fingerprint: str) -> FileIndex:
     take = iter(arrays).__next__
     firsts, identities = take(), take()
     entries = IndexEntries(Names(take(), take()), Names(take(), take()), firsts)
-    files = Store(Names(take(), take()), identities)
+    paths = Names(take(), take())
+    files = Store(paths, identities, _urls_of(paths, query))
 
     def table(described: dict[str, Any], of_sources: bool = False) -> Table:
         names, encodings = Names(take(), take()), map(_encoding_from_json, described["encodings"])
@@ -250,13 +279,13 @@ def without_cache(files: list[str], cache: Path | None) -> list[str]:
         return files
     if not isinstance(cache, str | os.PathLike):
         raise TypeError(f"`index_cache` is the path of a file to keep the index in, not {cache!r}.")
-    path = absolute(cache)
+    path = local_path(cache, "`index_cache`")
     return [file for file in files if file != path] if path in files and _read(path) else files
 
 
-def _load(content: bytes, fingerprint: str) -> FileIndex | None:
+def _load(content: bytes, fingerprint: str, query: IndexQuery) -> FileIndex | None:
     with contextlib.suppress(ValueError, LookupError, TypeError, StopIteration):
-        return _decode(memoryview(content), fingerprint)
+        return _decode(memoryview(content), fingerprint, query)
     return None
 
 
@@ -264,7 +293,7 @@ def load_or_scan(query: IndexQuery, cache: Path | None) -> FileIndex:
     if cache is None:
         return scan(query)
     path, fingerprint = os.path.realpath(absolute(cache)), _fingerprint(query)
-    if index := _load(_read(path), fingerprint):
+    if index := _load(_read(path), fingerprint, query):
         return index
     _write(path, None)  # before the scan, which can take long
     index, pieces = _scan_and_encode(query, fingerprint)
@@ -277,11 +306,14 @@ def load_staged(
     query: IndexQuery, cache: Path | None, folder: str
 ) -> tuple[FileIndex, Staging | None]:
     """Unless the user has a cache, one is kept beside the copies to spare later runs the scan."""
+    paths = [path for each in query.files for path in each]
+    for_each_url(lambda url: remote_of(url).pin(1), paths)
+    download_first(paths, folder)
     fingerprint, save = _fingerprint(query), None
     path, index = os.path.join(folder, f"{os.getuid()}-{fingerprint[:32]}.index"), None
     with contextlib.suppress(OSError):
         if cache is None and os.stat(path).st_uid == os.getuid():
-            index = _load(_read(path), fingerprint)
+            index = _load(_read(path), fingerprint, query)
     if cache is not None:
         index = load_or_scan(query, cache)
     elif index is None:

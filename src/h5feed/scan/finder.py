@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
 import h5py
 import numpy as np
 
 from ..errors import quoted, some, where
+from ..formats import lookahead
 from ..formats.conventions.common import plain_array
 from ..formats.conventions.lookup import DecodedTree, layout_for, serves_others
 from ..formats.detect import Container
@@ -249,9 +250,17 @@ class Finder:
         self._explained = True
         return Absence(path, source.file.path, cause)
 
+    def looking_ahead(self, numbers: range) -> Iterator[int]:
+        """Gives the numbers of these files, while it fetches the next remote ones together."""
+        for start in range(0, len(numbers), lookahead.FILES_AT_A_TIME):
+            some_numbers = numbers[start : start + lookahead.FILES_AT_A_TIME]
+            lookahead.look_ahead(each[n] for each in self._query.files for n in some_numbers)
+            yield from some_numbers
+
     def find(self, number: int) -> Generator[Finding, None, None]:
         """`number` is that of a file in the query."""
         with contextlib.ExitStack() as stack:
+            stack.callback(lookahead.forget, [each[number] for each in self._query.files])
             opening = (
                 Container(each[number], self._query.native).open() for each in self._query.files
             )

@@ -12,12 +12,14 @@ import numpy as np
 from ..errors import quoted, some
 from ..formats.source import parts
 from ..layout.file import absolute
+from ..layout.url import without_secrets
 from ..storage.names import decode
 from .query import IndexEntries
 
 
 def _text(name: Any) -> str:
     name = decode(name) if isinstance(name, bytes) else name
+    name = without_secrets(name)
     return os.fsdecode(name) if isinstance(name, os.PathLike) else str(name)
 
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Hashable, Sequence
 
 from ..errors import some, where
+from ..layout.url import Options
 from .patterns import Files, find_files, naturally
 
 _LIST_THEM = "Give `file` a list, with a path for each of the dataset's files, in their order."
@@ -42,12 +43,12 @@ def _by_name(
     return None
 
 
-def pair_files(own: list[str], files: Files) -> list[str]:
+def pair_files(own: list[str], files: Files, options: Options) -> list[str]:
     """A list is taken in its order. A directory or glob has none, so the names decide."""
-    others = find_files(files, "file")
+    others = find_files(files, "file", options=options)
     if isinstance(files, str | bytes | os.PathLike | set | frozenset):
         # Several files may well share their labels through links.
-        for candidates in (others, find_files(files, "file", links=True)):
+        for candidates in (others, find_files(files, "file", True, options)):
             for name in (_base_names, _varying_words):
                 if paired := _by_name(own, candidates, name):
                     return paired

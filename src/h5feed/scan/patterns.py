@@ -19,9 +19,11 @@ from typing import Any
 from ..errors import some, where
 from ..formats.detect import Content, content_of
 from ..formats.source import Hierarchy, Kind, first_of_each, join, parts
-from ..layout.file import absolute
+from ..layout.file import named
+from ..layout.url import Options, Url, told_apart
 from ..storage.names import decode
 from ..storage.waiting import map_requests
+from .urls import Listing, may_be_folder
 
 Path = str | os.PathLike[str]
 Files = Path | Iterable[Path]
@@ -177,12 +179,16 @@ def _family(path: str) -> str:
 
 
 def _in_folder(path: str) -> list[str]:
-    """A file that should be data and cannot be read is kept, so that opening it says why."""
     try:
         names = naturally(name for name in os.listdir(path) if not name.startswith("."))
     except PermissionError:
         raise _closed(path, [path]) from None
-    paths = _without_folders([os.path.join(path, x) for x in names if not _LEFTOVER.search(x)])
+    return _data_among(path, _without_folders([os.path.join(path, name) for name in names]))
+
+
+def _data_among(folder: str, paths: list[str]) -> list[str]:
+    """A file that should be data and cannot be read is kept, so that opening it says why."""
+    paths = [path for path in paths if not _LEFTOVER.search(path)]
     contents = dict(zip(paths, map_requests(content_of, paths), strict=True))
     families = {_family(each) for each in paths if contents[each] is Content.DATA}
 
@@ -193,13 +199,38 @@ def _in_folder(path: str) -> list[str]:
         return contents[path] is Content.DATA or is_sibling
 
     if not (found := list(filter(is_wanted, paths))):
-        raise _no_files(path, "is a directory with no HDF5, npz or npy file directly in it")
+        raise _no_files(folder, "is a directory with no HDF5, npz or npy file directly in it")
+    return found
+
+
+def _in_remote_folder(url: Url) -> list[str]:
+    """The URL itself, if it is no folder."""
+    if not may_be_folder(url):
+        return [url]
+    listing = Listing(url, url.whole.rstrip("/"))
+    names = naturally(name for name in listing.children("") if not name.startswith("."))
+    return _data_among(url, listing.urls(names)) if names or url.endswith("/") else [url]
+
+
+def _match_remote(url: Url) -> list[str]:
+    may_be_folder(url)  # which refuses a scheme that cannot list
+    steps = url.whole.split("/")
+    if (fixed := [*map(is_glob, steps)].index(True)) < 3:
+        raise ValueError(f"{where(url)} has a glob in the name of its bucket. Name one bucket.")
+    listing = Listing(url, "/".join(steps[:fixed]))
+    if not (found := listing.urls(match(listing, "/".join(steps[fixed:])))):
+        raise _no_files(url, "matches no file")
     return found
 
 
 def _literally(paths: list[str], thin: Callable[[list[str]], list[str]]) -> list[str]:
-    folders = _folders_among(paths)
-    return [x for path in paths for x in (thin(_in_folder(path)) if path in folders else [path])]
+    folders, found = _folders_among([x for x in paths if not isinstance(x, Url)]), []
+    for path in paths:
+        if isinstance(path, Url):
+            found += _in_remote_folder(path)
+        else:
+            found += thin(_in_folder(path)) if path in folders else [path]
+    return told_apart(found)
 
 
 def _listed(entries: Any, argument: str, kinds: Any) -> list[Any]:
@@ -221,16 +252,25 @@ def _listed(entries: Any, argument: str, kinds: Any) -> list[Any]:
     return listed
 
 
-def find_files(files: Files, argument: str = "files", links: bool = False) -> list[str]:
-    """Absolute paths. With `links`, a directory or glob gives every name that a file has."""
+def find_files(
+    files: Files, argument: str = "files", links: bool = False, options: Options = None
+) -> list[str]:
+    """Absolute paths and URLs. With `links`, a directory or glob gives every name that a file has.
+    `options` is the user's `storage_options`."""
     thin: Callable[[list[str]], list[str]] = list if links else _each_once
     if not isinstance(files, str | bytes | os.PathLike):
-        paths = [absolute(entry) for entry in _listed(files, argument, str | bytes | os.PathLike)]
+        paths = [
+            named(entry, options) for entry in _listed(files, argument, str | bytes | os.PathLike)
+        ]
         paths = naturally(paths) if isinstance(files, set | frozenset) else paths
         return _literally(paths, thin)
     if not os.fspath(files):
         raise FileNotFoundError(errno.ENOENT, f"`{argument}` is an empty string. Give a path.")
-    path = absolute(files)
+    path = named(files, options)
+    if isinstance(path, Url):
+        return (
+            _match_remote(path) if is_glob(path) and not path.is_http else _in_remote_folder(path)
+        )
     if os.path.lexists(path) or not is_glob(os.fsdecode(files)):
         return _literally([path], thin)
     disk = _Disk(path)

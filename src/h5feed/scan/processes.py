@@ -55,7 +55,7 @@ def serve() -> None:
 
 def _work(finder: Finder, numbers: range, pipe: int) -> None:
     with open(pipe, "wb") as stream:
-        for number in numbers:
+        for number in finder.looking_ahead(numbers):
             try:
                 findings = list(finder.find(number))
             except Exception:
@@ -137,14 +137,15 @@ def find_in_all(finder: Finder, count: int) -> Generator[Iterable[Finding], None
     """The findings of each file in turn. Each must be used up before the next is asked for."""
     times: list[tuple[float, float]] = []
     number = wanted = 0
-    while number < count and wanted < 2:
+    for number in finder.looking_ahead(range(count)):
         start = time.perf_counter(), time.thread_time()
         with contextlib.closing(finder.find(number)) as findings:
             yield findings
         times.append((time.perf_counter() - start[0], time.thread_time() - start[1]))
-        times, number = times[-_TIMED_FILES:], number + 1
-        wanted = _processes_wanted(times, count - number)
-    if numbers := range(number, count):
+        times = times[-_TIMED_FILES:]
+        if (wanted := _processes_wanted(times, count - number - 1)) > 1:
+            break
+    if numbers := range(number + 1, count):
         with _processes(finder, numbers, wanted) as streams:
             for nth, number in enumerate(numbers):
                 with contextlib.closing(finder.find(number)) as own:

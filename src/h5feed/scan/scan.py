@@ -126,7 +126,7 @@ def scan(query: IndexQuery, watch_links: bool = False) -> FileIndex:
             try:
                 work.add_file(findings)
             except OSError as error:  # the other files are looked at too, to name all the bad ones
-                if is_interrupt(error):
+                if is_interrupt(error) or isinstance(error, ConnectionError):
                     raise
                 failures[path] = error
             except (LookupError, ValueError, TypeError) as error:

@@ -17,12 +17,15 @@ import re
 import stat
 import time
 import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import damaged, where
 from ..layout.file import File
+from ..layout.url import Url
 from .opening import open_for_reading
+from .remote.objects import remote_of
 from .threads import on_threads
 
 SUBFOLDER = "h5feed-stage-1"  # the number is that of the format
@@ -133,28 +136,45 @@ class Copy(NamedTuple):
             os.close(descriptor)
 
     def _fill(self, descriptor: int, leftovers: list[str]) -> None:
-        source, status = open_for_reading(self.source.path), os.fstat(descriptor)
-        try:
-            self.source.check(source)  # first, so that a job with an old index removes nothing
+        status = os.fstat(descriptor)
+        with self._reading() as read:  # first, so that a job with an old index removes nothing
             for path in (*leftovers, self.path):
                 _remove(path)
             if status.st_uid != os.getuid() or status.st_size > self.source.size:
                 raise FileExistsError(
                     f"{where(self.partial)} was not written by this user's h5feed"
                 )
-            with open(descriptor, "r+b", closefd=False) as out:
-                done = status.st_size if status.st_ctime_ns >= self.changed_ns else out.truncate(0)
-                starts = range(out.seek(done), self.source.size, _BLOCK)
-                for i in range(0, len(starts), _BLOCKS_IN_FLIGHT):
-                    some = starts[i : i + _BLOCKS_IN_FLIGHT]
-                    out.writelines(
-                        on_threads(functools.partial(self._block, source), some, len(some))
+            if isinstance(url := self.source.path, Url) and not remote_of(url).has_ranges:
+                remote_of(url).download(descriptor)
+            else:
+                with open(descriptor, "r+b", closefd=False) as out:
+                    is_current = status.st_ctime_ns >= self.changed_ns
+                    starts = range(
+                        out.seek(status.st_size if is_current else out.truncate(0)),
+                        self.source.size,
+                        _BLOCK,
                     )
-            self.source.check(source)
-        finally:
-            os.close(source)
+                    step = _BLOCKS_IN_FLIGHT * (4 if isinstance(url, Url) else 1)
+                    for i in range(0, len(starts), step):
+                        out.writelines(read(starts[i : i + step]))
         os.utime(descriptor, ns=(time.time_ns(), self._stamp))
         os.fsync(descriptor)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[Callable[[range], list[bytes]]]:
+        """Gives a function that reads the source's blocks at some offsets, all at once."""
+        file = self.source
+        if isinstance(file.path, Url):
+            remote = remote_of(file.path)
+            yield lambda starts: remote.read([(at, min(_BLOCK, file.size - at)) for at in starts])
+            return
+        source = open_for_reading(file.path)
+        try:
+            file.check(source)
+            yield lambda some: on_threads(functools.partial(self._block, source), some, len(some))
+            file.check(source)
+        finally:
+            os.close(source)
 
     def _block(self, source: int, start: int) -> bytes:
         data, size = b"", min(_BLOCK, self.source.size - start)

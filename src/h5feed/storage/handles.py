@@ -6,6 +6,7 @@ reading the file, with any flags. It holds a read lock only once arrays have bee
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import errno
 import fcntl
@@ -21,9 +22,12 @@ import h5py
 from .. import _core
 from ..errors import damaged, is_interrupt, unreadable, where
 from ..layout.file import File
+from ..layout.url import Url
 from . import limits
 from .fork import PerProcess, import_late
 from .names import encode
+from .remote.objects import remote_of
+from .remote.stream import RemoteStream
 from .store import Store
 
 # What h5py raises when HDF5 fails.
@@ -83,6 +87,16 @@ def make_room(error: Exception) -> bool:
     had_handles = bool(handles)
     handles.clear()
     return (code != errno.ESTALE and _core.shrink_descriptors()) or had_handles
+
+
+def open_stream(stream: RemoteStream) -> h5py.File:
+    """The caller must check the stream once it has read, and keep HDF5 from other files."""
+    try:
+        return h5py.File(stream, "r")
+    except H5PY_ERRORS as error:
+        raise explain_failure(error, where(stream.file.path)) from error
+    finally:
+        stream.check()
 
 
 def open_hdf5(path: str) -> h5py.File:
@@ -160,9 +174,14 @@ class Handle:
         load_plugins()
         self.file = file
         file.check(key=key)
-        apart = None if written else _open_apart(file)
+        url = file.path if isinstance(file.path, Url) else None
+        self._stream = None if url is None else RemoteStream(remote_of(url), keeps=False)
+        apart = None if written or url else _open_apart(file)
         try:
-            self.root = open_hdf5(file.path) if apart is None else apart
+            if self._stream is None:
+                self.root = open_hdf5(file.path) if apart is None else apart
+            else:
+                self.root = open_stream(self._stream)
         except OSError:
             file.check(key=key)  # a change since the check above looks like damage to HDF5
             raise
@@ -216,6 +235,8 @@ class Handle:
             self._sources[file] = None if intent & h5py.h5f.ACC_RDWR else opened
 
     def check(self, key: str | None) -> None:
+        if self._stream is not None:
+            self._stream.check()
         self.file.check(self._descriptor, key)
 
     def dataset(self, key: str, folder: str, cache_bytes: int = 0) -> h5py.Dataset:
@@ -283,6 +304,12 @@ def handle_for(
         handle = Handle(copy or files[number], key, written)
     handles[name] = handle
     return handle
+
+
+@atexit.register
+def _close_all() -> None:
+    """HDF5 would call a remote file's Python object after Python has ended."""
+    _HANDLES.get().clear()
 
 
 def forget(files: Store) -> None:

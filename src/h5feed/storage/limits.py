@@ -110,6 +110,16 @@ def may_map() -> bool:
     return _switch("H5FEED_MMAP", "mapping") is not False
 
 
+def retry_seconds() -> float:
+    """For how long a request to a server is tried again."""
+    text = os.environ.get("H5FEED_RETRY_SECONDS", "").strip() or "30"
+    if not re.fullmatch(r"[0-9]{1,8}(\.[0-9]*)?", text) or not float(text):
+        raise ValueError(
+            f"H5FEED_RETRY_SECONDS is {text!r}. Set it to a number above 0, such as 30."
+        )
+    return float(text)
+
+
 def forced_direct() -> bool | None:
     """None unless the user has turned direct reads on or off."""
     return _switch("H5FEED_DIRECT", "direct reads")

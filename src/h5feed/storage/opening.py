@@ -8,18 +8,27 @@ import functools
 import os
 import stat
 from collections.abc import Callable, Iterator
-from typing import IO, NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import FormatError, where
 from ..layout.file import File
+from ..layout.url import Url
 from . import handles
+from .remote.objects import remote_of
+from .remote.stream import RemoteStream
 
 
 class OpenFile(NamedTuple):
     file: File  # as it is now
     read: Callable[[int, int], bytes]  # takes an offset and a size, as `ReadAt` does
-    stream: IO[bytes]
+    stream: Any  # a binary file object
     descriptor: int | None
+
+    def check(self, file: File) -> None:
+        """Raises unless all that was read is of this version of the file."""
+        if isinstance(self.stream, RemoteStream):
+            self.stream.check()
+        file.check(self.descriptor)
 
 
 def read_at(descriptor: int, offset: int, size: int) -> bytes:
@@ -38,6 +47,10 @@ def open_for_reading(path: str) -> int:
 
 @contextlib.contextmanager
 def open_file(path: str) -> Iterator[OpenFile]:
+    if isinstance(path, Url):
+        remote = RemoteStream(remote_of(path))
+        yield OpenFile(remote.file, remote.read_at, remote, None)
+        return
     while True:
         try:
             descriptor = open_for_reading(path)

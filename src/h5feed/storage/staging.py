@@ -21,9 +21,11 @@ from typing import Any
 import numpy as np
 
 from ..errors import amount, where
-from ..layout.file import File, absolute, keeps_inodes
+from ..layout.file import File, keeps_inodes, local_path
+from ..layout.url import Url
 from .copies import SUBFOLDER, Copy, own_files, size_of
 from .fork import PerProcess, generation
+from .remote.objects import remote_of
 from .store import Store
 from .threads import on_threads
 from .waiting import map_requests
@@ -42,7 +44,7 @@ def staging_folder(stage: Any) -> str:
         raise TypeError(f"`stage` is the path of a folder to copy the files to, not {stage!r}.")
     if not os.fspath(stage).strip():
         raise ValueError("`stage` is blank. Give the path of a folder on a fast local disk.")
-    if os.path.lexists(folder := absolute(stage)) and not os.path.isdir(folder):
+    if os.path.lexists(folder := local_path(stage, "`stage`")) and not os.path.isdir(folder):
         message = f"{where(folder)} is not a folder. Give `stage` a folder on a fast local disk."
         raise NotADirectoryError(errno.ENOTDIR, message)
     own = os.path.join(folder, SUBFOLDER)
@@ -75,6 +77,30 @@ def _last_change(path: str) -> int:
         return min(os.stat(path).st_ctime_ns, time.time_ns())
     except OSError:
         return 0
+
+
+def download_first(paths: list[str], folder: str) -> None:
+    """Copies the files whose servers know no ranges, since they cannot even be indexed in place."""
+    remotes = {x: remote_of(x) for x in paths if isinstance(x, Url) and not remote_of(x).has_ranges}
+
+    def download(url: Url) -> None:
+        copy = Copy.of(remotes[url].pin(), folder, True, 0)
+        try:
+            _make_folder(folder)
+            while not (whole := copy.whole() or copy.make(copy.leftovers(own_files(folder)))):
+                time.sleep(_PAUSE)  # another process is at it
+        except OSError as error:
+            if where(url) in str(error):
+                raise
+            raise OSError(
+                error.errno,
+                f"{where(url)} could not be downloaded to {where(os.path.dirname(folder))} "
+                f"({error.strerror or error}). Give `stage` another folder.",
+            ) from None
+        remotes[url].copy = whole.path
+
+    if remotes:
+        on_threads(download, list(remotes), _FILES_AT_A_TIME)
 
 
 class Staging:
@@ -111,7 +137,7 @@ class Staging:
 
     def _copy(self, number: int) -> Copy:
         source = self._files[number]
-        with_inode = self._keeps_inodes[os.path.dirname(source.path)]
+        with_inode = number in self._files.urls or self._keeps_inodes[os.path.dirname(source.path)]
         return Copy.of(source, self._folder, with_inode, int(self._changed[number]))
 
     def _warn(self, cause: str, depth: int) -> None:

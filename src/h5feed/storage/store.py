@@ -16,30 +16,35 @@ from numpy.typing import NDArray
 from .. import _core
 from ..errors import FileChangedError, FormatError, changed, damaged, where
 from ..layout.file import File
+from ..layout.url import Url
 from . import limits
 from .fork import Lazy, lazy
 from .names import Names
+from .remote import failures
+from .remote.objects import RemoteObject, remote_of
 from .waiting import map_requests
 
 
 class Store(Lazy):
     """Numbered files, with descriptors that belong to the calling process."""
 
-    def __init__(self, paths: Names, identities: NDArray[np.int64]) -> None:
+    def __init__(self, paths: Names, identities: NDArray[np.int64], urls: dict[int, Url]) -> None:
         self.paths = paths
+        self.urls = urls  # of the remote files, with the secrets that `paths` lacks
         self.identities = identities
         self.copies: dict[int, File] = {}  # the staged ones, which are read in place of their files
 
     @classmethod
     def of(cls, files: Sequence[File]) -> Store:
         identities = np.array([file[1:] for file in files], np.int64).reshape(-1, 3)
-        return cls(Names.of(file.path for file in files), identities)
+        urls = {n: file.path for n, file in enumerate(files) if isinstance(file.path, Url)}
+        return cls(Names.of(file.path for file in files), identities, urls)
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, number: int) -> File:
-        return File(self.paths[number], *self.identities[number].tolist())
+        return File(self.urls.get(number) or self.paths[number], *self.identities[number].tolist())
 
     @lazy
     def first(self) -> File:
@@ -48,7 +53,9 @@ class Store(Lazy):
     @lazy
     def core(self) -> _core.Store:
         _core.allow_mapping(limits.may_map())
-        core = _core.Store([os.fsencode(path) for path in self.paths], self.identities)
+        urls = map(self.urls.get, range(len(self) if self.urls else 0))
+        remotes = [remote_of(url).core if url else None for url in urls]
+        core = _core.Store([os.fsencode(path) for path in self.paths], self.identities, remotes)
         for number, copy in list(self.copies.items()):
             core.redirect(number, os.fsencode(copy.path), *copy[1:])
         return core
@@ -69,6 +76,8 @@ class Store(Lazy):
                 f"{place} cannot be read: {detail} failed with {os.strerror(code)!r}. "
                 "Check the disk or mount, the file's permissions, and `ulimit -n`.",
             )
+        if kind == 6:
+            return failures.explain(self.urls[number], place, code, detail)
         if kind == 4:
             return FormatError(f"{place} {detail}")
         if kind == 5:
@@ -98,6 +107,8 @@ class Store(Lazy):
     def check_all(self) -> None:
         """Raises unless every name still leads to the file that was indexed."""
         map_requests(lambda number: self[number].check(), range(len(self)))
+        remotes = [remote_of(url) for n, url in self.urls.items() if n not in self.copies]
+        map_requests(RemoteObject.check, remotes)
 
     def read(self, number: int, key: str | None, offset: int, size: int) -> bytes:
         """It is cut off at the end of the file, and raises if the file has changed."""
@@ -108,4 +119,5 @@ class Store(Lazy):
     def is_on_local_disk(self) -> bool:
         """Whether direct reads are a gain. It goes by the first file, or else by its staged
         copy."""
-        return _core.is_on_local_disk(os.fsencode(self.copies.get(0, self.first).path))
+        path = self.copies.get(0, self.first).path
+        return not isinstance(path, Url) and _core.is_on_local_disk(os.fsencode(path))

@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from .. import _core
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -67,9 +69,11 @@ def _stop_helpers() -> None:
     for helper in helpers:
         helper.owner = lambda: None
         helper.futures.put(None)
+    _core.end_waits(True)  # or else a server that stalls would hold the exit up
     for helper in helpers:
         if helper.is_alive():
             helper.join()
+    _core.end_waits(False)
 
 
 class Helpers:

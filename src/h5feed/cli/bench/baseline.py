@@ -14,8 +14,11 @@ from torch.utils.data import Dataset
 from ...formats.source import join
 from ...layout.dtypes import mend_sequences
 from ...layout.layout import Layout, Recipe
+from ...layout.url import Url
 from ...storage import handles
 from ...storage.names import encode
+from ...storage.remote.objects import remote_of
+from ...storage.remote.stream import RemoteStream
 from ..field_options import is_text
 from ..plan import Plan
 
@@ -81,11 +84,11 @@ class Baseline(Dataset[Any]):
     def _open(self, number: int) -> None:
         container = self._plan.files[number].container
         handles.load_plugins()
-        file = (
-            h5py.File(container.path)
-            if container.format == "hdf5"
-            else np.load(container.path, "r")
-        )
+        path: Any = container.path
+        if is_remote := isinstance(path, Url):
+            path = RemoteStream(remote_of(path), keeps=False)
+        mapped = None if is_remote else "r"
+        file = h5py.File(path) if container.format == "hdf5" else np.load(path, mapped)  # type: ignore[arg-type]
         self._files[number], self._loaded[number] = (file, {}), 0
 
     def _array(self, number: int, key: str) -> Any:

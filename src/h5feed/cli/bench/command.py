@@ -6,7 +6,7 @@ import typer
 
 from ...errors import amount
 from ..output import Json, print_json, print_table, progress, say
-from ..paths import expand, refuse_blanks
+from ..paths import expand, tidy
 
 
 def _show(report: dict[str, Any], name: str) -> None:
@@ -33,7 +33,9 @@ def _show(report: dict[str, Any], name: str) -> None:
     )
     share = report["share_from_disk"]
     say(
-        f"This measured the disk, which gave {share:.0%} of the bytes."
+        "This measured the network and the server."
+        if report["remote"]
+        else f"This measured the disk, which gave {share:.0%} of the bytes."
         if share >= 0.01
         else "This measured the page cache: hardly anything came from a local disk."
     )
@@ -61,7 +63,7 @@ def bench(
     """Time shuffled loading with h5feed, beside h5py."""
     from ...layout.file import absolute
 
-    refuse_blanks([] if file is None else [file])
+    file = None if file is None else tidy([file])[0]
     with progress() as show, tempfile.TemporaryDirectory(prefix="h5feed-") as folder:
         show("Starting", 0)
         from . import comparison as bench

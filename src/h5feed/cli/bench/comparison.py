@@ -19,6 +19,7 @@ from ...fields.options import Field
 from ...layout import advice
 from ...layout.dtypes import same_values
 from ...layout.layout import Recipe
+from ...layout.url import Url
 from ...loader.loader import Loader
 from ..catalog import catalog
 from ..field_options import is_text, options_for
@@ -167,6 +168,7 @@ def bench(
         "row_bytes": row_bytes,
         "batch_size": size,
         "baseline": baseline,
+        "remote": isinstance(path, Url),
         "share_from_disk": min(from_disk / delivered, 1),
         "results": [{**each, "speedup": each["samples_per_second"] / best} for each in results],
         "advice": list(dict.fromkeys(filter(None, remedies))),

@@ -8,7 +8,8 @@ import h5py
 
 from ...errors import FormatError, where
 from ...formats.conventions.lookup import layout_for
-from ...layout.layout import Layout, Recipe
+from ...layout.layout import Layout, Recipe, Storage
+from ...layout.url import Url
 from ..catalog import Arrays, Catalog, sort_alike
 from ..field_options import element_bytes, is_readable, is_text, torch_has
 from ..folding import Folded
@@ -20,6 +21,8 @@ _MOST_KEYS = 4
 def _can_time(layout: Layout | FormatError) -> bool:
     if isinstance(layout, FormatError) or not is_readable(layout):
         return False
+    if isinstance(layout.file.path, Url) and layout.encoding.storage == Storage.VIRTUAL:
+        return False  # h5py cannot read it from a URL
     dtype = layout.encoding.dtype
     if dtype.names:
         return all(torch_has(dtype[name].base) for name in dtype.names)
@@ -42,6 +45,8 @@ def _contents(file: Catalog) -> Arrays:
     inside = tuple("" if key == "." else f"{key}/" for key in (*sparse, *refused))
     arrays = {key: each for key, each in file.data.items() if not key.startswith(inside)}
     arrays = {k: each for k, each in arrays.items() if "pickled" not in file.conventions.get(k, "")}
+    if isinstance(path := file.container.path, Url):  # nor can it follow an external link there
+        arrays = {k: x for k, x in arrays.items() if isinstance(x, Layout) and x.file.path == path}
     return {key: each for key, each in (arrays | sparse).items() if _can_time(each)}
 
 

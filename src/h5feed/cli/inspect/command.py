@@ -18,7 +18,7 @@ from ..output import (
     say_wrapped,
     width,
 )
-from ..paths import expand, refuse_blanks, shorthand
+from ..paths import expand, shorthand, tidy
 
 if TYPE_CHECKING:
     from ..catalog import Catalog
@@ -75,6 +75,7 @@ def _show(files: list[Catalog], name: str | None) -> None:
 
 def _look(argument: str, seconds: float) -> tuple[list[Catalog | dict[str, str]], int]:
     """Each file's catalog or error, and how many files there was no time for."""
+    from ...formats.lookahead import FILES_AT_A_TIME, look_ahead
     from ..catalog import catalog
 
     def failure(path: str, error: Exception) -> dict[str, str]:
@@ -83,6 +84,7 @@ def _look(argument: str, seconds: float) -> tuple[list[Catalog | dict[str, str]]
 
     try:
         paths = expand(argument)
+        look_ahead(paths if len(paths) <= FILES_AT_A_TIME else [])
     except MISTAKES as error:
         return [failure(argument, error)], 0
     found: dict[int, Catalog | dict[str, str]] = {}
@@ -131,7 +133,7 @@ def _summarise(arguments: list[str]) -> bool:
 
 def inspect(files: Files, json: Json = False) -> None:
     """Show the arrays and attributes, what would read them faster, and a dataset to start from."""
-    refuse_blanks(files)
+    files = tidy(files)
     if json:
         results = [each for argument in files for each in _look(argument, float("inf"))[0]]
         print_json([each if isinstance(each, dict) else _report(each) for each in results])

@@ -6,7 +6,7 @@ import typer
 
 from ...errors import amount
 from ..output import counter, progress, say
-from ..paths import refuse_blanks
+from ..paths import tidy
 
 
 def repack(
@@ -20,7 +20,7 @@ def repack(
     from ...layout.file import absolute
     from . import file as repack
 
-    refuse_blanks([source, target])
+    tidy([source, target])
     with progress() as show:
         repack.repack(source, target, force, functools.partial(counter, show, target))
     say(f"Wrote {target} ({amount(os.path.getsize(absolute(target)))}).")

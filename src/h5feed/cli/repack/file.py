@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from ...errors import FormatError, amount, unreadable, where
 from ...formats.detect import Container
-from ...layout.file import absolute
+from ...layout.file import local_path
 from ...layout.layout import Layout
 from ..survey import Advance, LostLink, survey
 from . import hdf5 as repack_hdf5
@@ -68,7 +68,10 @@ def _publish(temporary: str, target: str, force: bool) -> None:
 
 def repack(source: str, target: str, force: bool, begin: Callable[[int], Advance]) -> None:
     """`begin` is told the bytes to copy. The target's suffix may choose another format."""
-    container, target = Container(absolute(source)), absolute(target)
+    container, target = (
+        Container(local_path(source, "The file to repack")),
+        local_path(target, "The copy"),
+    )
     layouts = _layouts(container)
     behind = {layout.file.path for layout in layouts.values()}
     behind |= {other.file.path for each in layouts.values() for other in each.others if other.file}

@@ -92,7 +92,7 @@ def member(source: Source, path: str, whole: str) -> Named:
 def standing_in(named: Named) -> Layout:
     """The array, for a field whose key is another path. h5py has to be given the array's own."""
     path, layout = named
-    if layout.encoding.storage != Storage.H5PY:
+    if layout.encoding.storage != Storage.H5PY or layout.encoding.path:
         return layout
     return layout._replace(encoding=dataclasses.replace(layout.encoding, path=path))
 

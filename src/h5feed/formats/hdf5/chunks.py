@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from array import array
 from typing import Any
@@ -15,9 +14,8 @@ from ...layout.dtypes import HEAP_ELEMENT, same_values
 from ...layout.layout import Filters
 from ...storage.bit_fields import readable
 from ...storage.fork import lazy
-from ...storage.opening import read_at
 from ..codecs import load_codec
-from ..members import DecodeError, read_exactly
+from ..members import DecodeError, ReadAt, read_exactly
 
 _MOST_CHUNK_BYTES = 1 << 32
 _MOST_EDGE_TRIALS = 8
@@ -94,7 +92,13 @@ class ChunkIndex:
     """`rows` is the chunk table of a `Layout`. Raises `NotNative` if there can be none."""
 
     def __init__(
-        self, opened: Any, chunks: tuple[int, ...], filters: Filters, itemsize: int, user_block: int
+        self,
+        opened: Any,
+        chunks: tuple[int, ...],
+        filters: Filters,
+        itemsize: int,
+        user_block: int,
+        read: ReadAt,
     ) -> None:
         self._opened, space = opened, opened.get_space()
         self._shape, self._chunks = space.get_simple_extent_dims(), chunks
@@ -126,7 +130,7 @@ class ChunkIndex:
         elif not filters and raw_sized < len(self.rows):
             raise NotNative("an unfiltered chunk has an unexpected size")
         if len(self.rows) and user_block:
-            self._find_base(corners[0], user_block)
+            self._find_base(corners[0], user_block, read)
 
     @lazy
     def _dataset(self) -> h5py.Dataset:
@@ -178,12 +182,11 @@ class ChunkIndex:
         if len(doubtful):
             raise NotNative("its edge chunks may be stored without their filters")
 
-    def _find_base(self, corner: NDArray[np.int64], user_block: int) -> None:
+    def _find_base(self, corner: NDArray[np.int64], user_block: int, read: ReadAt) -> None:
         """Some versions of HDF5 leave the user block out of chunk addresses."""
         expected = self._dataset.id.read_direct_chunk(tuple(corner.tolist()))[1]
-        address, file = int(self.rows[0, 1]), h5py.h5i.get_file_id(self._opened)
-        descriptor = file.get_vfd_handle()
-        fitting = [base for base in (0, user_block) if _holds(descriptor, address + base, expected)]
+        address = int(self.rows[0, 1])
+        fitting = [base for base in (0, user_block) if _holds(read, address + base, expected)]
         if len(fitting) == 2 and h5py.version.hdf5_version_tuple >= (1, 14, 4):
             fitting = [0]  # a chunk of one repeated byte fits both
         if len(fitting) != 1:
@@ -217,10 +220,8 @@ def fill_at(dataset: h5py.Dataset, position: list[int]) -> bytes:
     return element
 
 
-def _holds(descriptor: int, address: int, expected: bytes) -> bool:
+def _holds(read: ReadAt, address: int, expected: bytes) -> bool:
     try:
-        return (
-            read_exactly(functools.partial(read_at, descriptor), address, len(expected)) == expected
-        )
+        return read_exactly(read, address, len(expected)) == expected
     except DecodeError:
         return False

@@ -10,16 +10,21 @@ import h5py
 import numpy as np
 from h5py import h5d, h5i, h5z
 
-from ...errors import damaged, where
+from ...errors import damaged, printable, where
 from ...layout import dtypes
 from ...layout.file import File, absolute
 from ...layout.layout import MOST_BYTES, Encoding, Filters, Layout, OtherFile, Storage, filter_name
+from ...layout.url import Url
 from ...storage.bit_fields import readable
 from ...storage.handles import OPEN_FOR_WRITING, descriptor_of, load_plugins
+from ...storage.names import decode
+from ...storage.opening import read_at
+from ...storage.remote.objects import remote_of
+from ...storage.remote.stream import RemoteStream
 from . import virtual
 from .chunks import ChunkIndex, NotNative, filters_of, reach_of, sets_fill, written_part
 from .convention_attributes import Headers
-from .outside import Outside
+from .outside import Outside, is_elsewhere
 from .types import Meaning, meaning_of
 
 
@@ -32,6 +37,12 @@ class _Home(NamedTuple):
     usual_heap: bool  # whether addresses and sizes take eight bytes
     descriptor: int | None  # it is set if what it reads is all that has been written
 
+    def read(self, offset: int, size: int) -> bytes:
+        if isinstance(self.file.path, Url):
+            return RemoteStream(remote_of(self.file.path)).read_at(offset, size)
+        assert self.descriptor is not None
+        return read_at(self.descriptor, offset, size)
+
 
 class _Type(NamedTuple):
     meaning: Meaning
@@ -43,7 +54,7 @@ class Admission:
 
     def __init__(self, root: Any, file: File, native: bool) -> None:
         self._file = file
-        self._native = native
+        self._native, self._is_remote = native, isinstance(file.path, Url)
         self._number, self._own = root.fileno, self._home(root, file)
         self._types: dict[bytes, _Type] = {}
         descriptor = self._own.descriptor if self._own.usual_heap else None
@@ -56,7 +67,7 @@ class Admission:
             reason = OPEN_FOR_WRITING
         elif not self._native:
             reason = "native=False"
-        elif descriptor is None:
+        elif descriptor is None and not isinstance(file.path, Url):
             reason = "its file is not opened by HDF5's plain driver"
         else:
             reason = ""
@@ -85,7 +96,9 @@ class Admission:
             return Layout(Encoding(Storage.MEMORY, dtype, 1), (0,), home.file, null=True)
         shape += axes
         size = math.prod(shape) * dtypes.stored_size(dtype)
-        reason = home.reason or reason
+        # From a URL, h5py cannot read what lies in other files, so that is native or nothing.
+        is_native_only = self._is_remote and is_elsewhere(dataset.get_create_plist())
+        reason = reason if is_native_only else home.reason or reason
         if dtype.hasobject and not home.usual_heap:
             reason = reason or "its values have variable length, in a file with unusual addresses"
         # With a user block, an unwritten dataset reports its size minus one, and not None.
@@ -111,6 +124,10 @@ class Admission:
             meaning = known.meaning._replace(problem=str(refusal))
             return self._fallback(dataset, shape, home, meaning, "a source cannot be read")
         except NotNative as refusal:
+            if is_native_only:
+                problem = f"{refusal}. That cannot be read from a URL, so download the files first"
+                meaning = known.meaning._replace(problem=problem)
+                return self._fallback(dataset, shape, home, meaning, str(refusal))
             return self._fallback(dataset, shape, home, known.meaning, str(refusal))
 
     def _other_native(
@@ -123,12 +140,14 @@ class Admission:
             return Layout(Encoding(Storage.MEMORY, dtype, len(shape)), shape, home.file, data=data)
         if kind == h5d.VIRTUAL:
             return virtual.resolve(h5py.Dataset(opened), shape, home.file, meaning, _admit_sources)
+        if isinstance(home.file.path, Url) and creation.get_external_count():
+            return _remote_external(creation, shape, home.file.path, dtype)
         if kind != h5d.CHUNKED:
             external = creation.get_external_count()
             raise NotNative("it is in external storage" if external else "it was never written")
         filters, chunks = filters_of(creation), creation.get_chunk()
         itemsize = dtypes.stored_size(dtype) * math.prod(meaning.axes)
-        index = ChunkIndex(opened, chunks, filters, itemsize, home.user_block)
+        index = ChunkIndex(opened, chunks, filters, itemsize, home.user_block, home.read)
         addresses, sizes = index.rows[:, 1], index.rows[:, 2]
         if np.count_nonzero(((addresses | sizes) < 0) | (sizes > home.file.size - addresses)):
             key = h5py.Dataset(opened).name
@@ -155,7 +174,7 @@ class Admission:
         chunked = creation.get_layout() == h5d.CHUNKED
         filters = filters_of(creation) if chunked else ()
         outside = Outside()
-        if not chunked and (creation.get_external_count() or creation.get_layout() == h5d.VIRTUAL):
+        if not chunked and not self._is_remote and is_elsewhere(creation):
             outside.add(h5py.Dataset(opened))
         if home.file != self._file:
             outside.files[OtherFile(home.file)] = None
@@ -180,6 +199,20 @@ class Admission:
 
 def _admit_sources(root: Any, file: File) -> Callable[[Any, str], Layout]:
     return Admission(root, file, native=True).layout
+
+
+def _remote_external(
+    creation: Any, shape: tuple[int, ...], url: Url, dtype: np.dtype[Any]
+) -> Layout:
+    """External storage in one piece is a contiguous array in another file."""
+    name, offset, room = creation.get_external(0)
+    size = math.prod(shape) * dtype.itemsize
+    if room < size or dtype.hasobject:
+        raise NotNative("it is in external storage of several pieces")
+    file = virtual.remote_file(url, decode(name))
+    if offset + size > file.size:
+        raise virtual.Unreadable(f"{printable(file.path)} is too short for it. Upload that again")
+    return Layout(Encoding(Storage.CONTIGUOUS, dtype, len(shape)), shape, file, offset)
 
 
 def _compact(dataset: h5py.Dataset, dtype: np.dtype[Any]) -> bytes:

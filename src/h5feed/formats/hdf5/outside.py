@@ -5,6 +5,7 @@ HDF5 gives fill values or zeros when one is missing or short, so h5feed has to w
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import os
@@ -18,15 +19,38 @@ import h5py
 from ...errors import printable, quoted, some
 from ...layout.file import File, absolute
 from ...layout.layout import MOST_BYTES, OtherFile
-from ...storage.handles import open_hdf5, require_spare_descriptor
+from ...storage.handles import open_hdf5, open_stream, require_spare_descriptor
+from ...storage.remote.stream import RemoteStream
 from .chunks import is_unlimited
+from .hints import Hints
 
 # The environment variables that tell HDF5 where to look.
 SEARCH_PATHS = ("HDF5_EXTFILE_PREFIX", "HDF5_VDS_PREFIX", "HDF5_EXT_PREFIX")
 _SOURCE_PATH, LINK_PATH = SEARCH_PATHS[1:]
 _MOST_NESTING = 8
 
+ONLY_BESIDE = (
+    "a remote file may refer only to files beside or below it, by relative names. Download the "
+    "files, and read them from a disk"
+)
+
 _Rows = tuple[int, int]
+
+
+def is_elsewhere(creation: Any) -> bool:
+    """Whether HDF5 would open other files to read a dataset's values."""
+    return bool(creation.get_layout() == h5py.h5d.VIRTUAL or creation.get_external_count())
+
+
+@contextlib.contextmanager
+def opened_stream(stream: RemoteStream) -> Iterator[h5py.File]:
+    """Opens a remote file for indexing."""
+    stream.find_hints = Hints()
+    try:
+        with open_stream(stream) as root:
+            yield root
+    finally:
+        stream.check()
 
 
 def source_names(creation: Any, mapping: int, block: int = 0) -> tuple[str, str]:

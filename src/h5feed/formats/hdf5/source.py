@@ -15,6 +15,7 @@ from h5py import h5a, h5d, h5g, h5l, h5o
 from ...errors import H5FeedError, printable, quoted, unreadable, where
 from ...layout.file import File
 from ...layout.layout import Layout
+from ...layout.url import Url
 from ...storage.bit_fields import read_attribute, readable
 from ...storage.fork import lazy
 from ...storage.handles import (
@@ -30,6 +31,7 @@ from ..source import Kind, Source, first_of_each, join, parts
 from .layouts import Admission
 from .like_headers import LikeHeaders
 from .links import MOST_LINKS, files_on_the_way
+from .outside import is_elsewhere
 from .references import Addresses
 from .types import with_booleans
 
@@ -214,9 +216,31 @@ class Hdf5(Source):
 
         return first_of_each(paths, found, is_link)
 
-    def values(self, path: str, index: Any = ()) -> Any:
+    def link_target(self, path: str) -> str | tuple[str, str] | None:
+        """The path that a soft link leads to, or the file and the path of an external one."""
+        try:
+            if self._id.links.get_info(_name(path)).type == h5l.TYPE_HARD:
+                return None
+            target = self._id.links.get_val(_name(path))
+        except H5PY_ERRORS:  # opening the path will say what is wrong
+            return None
+        return (
+            decode(target) if isinstance(target, bytes) else (decode(target[0]), decode(target[1]))
+        )
+
+    def dataset(self, path: str) -> h5py.Dataset | None:
+        """None if the file is remote, and the values are in other files."""
         with self._explaining(path):
-            return readable(h5py.Dataset(h5d.open(self._id, _name(path))))[index]
+            opened = h5d.open(self._id, _name(path))
+            is_cut_off = isinstance(self.file.path, Url) and is_elsewhere(opened.get_create_plist())
+            return None if is_cut_off else readable(h5py.Dataset(opened))
+
+    def values(self, path: str, index: Any = ()) -> Any:
+        if (dataset := self.dataset(path)) is None:
+            problem = "h5py cannot reach its values from a URL. Download the files first"
+            raise unreadable(where(self.file.path, path), problem)
+        with self._explaining(path):
+            return dataset[index]
 
     def extents(self, path: str) -> list[tuple[int, bool]]:
         with self._explaining(path):

@@ -11,9 +11,10 @@ The core gets one flat list of numbers:
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import h5py
@@ -21,11 +22,18 @@ import numpy as np
 from h5py import h5s
 from numpy.typing import NDArray
 
+from ...errors import printable
 from ...layout.file import File
 from ...layout.layout import Encoding, Layout, OtherFile, Storage
+from ...layout.url import Url
 from ...storage.handles import descriptor_of, open_hdf5
+from ...storage.names import encode
+from ...storage.remote.objects import remote_of
+from ...storage.remote.stream import RemoteStream
+from ..lookahead import forget, look_ahead
+from ..source import join, parts
 from .chunks import NotNative, fill_at, reach_of, sets_fill
-from .outside import Outside, source_names, source_prefix
+from .outside import ONLY_BESIDE, Outside, opened_stream, source_names, source_prefix
 from .types import Meaning
 
 _MOST_CELLS = 1 << 16
@@ -103,6 +111,45 @@ def _cells(boxes: list[_Box], shape: tuple[int, ...]) -> tuple[list[list[int]], 
     return borders, cells
 
 
+def _beside(url: Url, name: str) -> Url:
+    if (found := url.beside(name)) is None:
+        raise Unreadable(f"its values are in {printable(name)}, but {ONLY_BESIDE}")
+    return found
+
+
+def _pinned(url: Url) -> File:
+    try:
+        return remote_of(url).pin()
+    except FileNotFoundError:
+        raise Unreadable(f"its source {printable(url)} is missing. Restore that file") from None
+
+
+def remote_file(url: Url, name: str) -> File:
+    """The file that a remote one keeps some of its values in."""
+    return _pinned(_beside(url, name))
+
+
+@contextlib.contextmanager
+def _open_source(path: str) -> Iterator[tuple[h5py.File, File]]:
+    if isinstance(path, Url):
+        file = _pinned(path)
+        with opened_stream(RemoteStream(remote_of(path))) as root:
+            yield root, file
+        forget([path])
+    else:
+        with open_hdf5(path) as root:
+            yield root, File.of(path, descriptor_of(root.id))
+
+
+def _require_hard_links(root: h5py.File, key: str) -> None:
+    """In a remote file, HDF5 would follow an external link to the wrong place."""
+    for path in itertools.accumulate(parts(key), join):
+        if not root.id.links.exists(encode(path)):
+            raise _refusal("a source is missing")
+        if root.id.links.get_info(encode(path)).type != h5py.h5l.TYPE_HARD:
+            raise _refusal("a source is behind a link")
+
+
 def _mappings(
     dataset: h5py.Dataset, shape: tuple[int, ...], home: File, outside: Outside
 ) -> list[_Mapping]:
@@ -114,7 +161,10 @@ def _mappings(
             continue
         box = _box(space, shape, len(shape) - dataset.ndim)
         name, key = source_names(creation, number)
-        path = outside.find_source(home.path, name, prefix)
+        if isinstance(home.path, Url):
+            path: str | None = home.path if name == "." else _beside(home.path, name)
+        else:
+            path = outside.find_source(home.path, name, prefix)
         if path is None:
             raise _refusal("a source is missing")
         mappings.append(_Mapping(path, key, box, creation.get_virtual_srcspace(number)))
@@ -152,11 +202,14 @@ def resolve(
     sources: dict[tuple[str, str], tuple[int, Layout]] = {}
     files = []
     wanted = sorted({mapping[:2] for mapping in mappings})
+    look_ahead(path for path, _ in wanted)
     for path, keys in itertools.groupby(wanted, key=lambda each: each[0]):
-        with open_hdf5(path) as root:
-            files.append(File.of(path, descriptor_of(root.id)))
-            admit_here = admit(root.id, files[-1])
+        with _open_source(path) as (root, file):
+            files.append(file)
+            admit_here = admit(root.id, file)
             for _, key in keys:
+                if isinstance(path, Url):
+                    _require_hard_links(root, key)
                 sources[path, key] = len(sources), _source(root, key, stored, admit_here)
     files += [layout.file for _, layout in sources.values()]
 

@@ -47,6 +47,7 @@ def data_digest(dataset: Any) -> str:
     digest, files = hashlib.sha256(), list[str]()
     for part in _parts(dataset, files):
         digest.update(len(part).to_bytes(8, "little") + part)
+    files = [file.partition(":/")[2] if file[0] != os.sep else file for file in files]  # a URL
     start = len(os.path.commonpath({*map(os.path.dirname, files)} or [os.sep]).rstrip(os.sep))
     digest.update(os.fsencode("\0".join(file[start:] for file in files)))
     return digest.hexdigest()
