@@ -56,6 +56,8 @@ struct Packing {
   double low = -INFINITY, high = INFINITY;
   std::string stored_limits{};
   bool whole = false;
+  // The start and size of each text in an element that ends at its first NUL, whatever follows.
+  std::vector<std::pair<int64_t, int64_t>> terminated{};
 
   bool bounded() const { return low > -INFINITY || high < INFINITY; }
 };

@@ -126,11 +126,23 @@ void Copy::copy_lines(const std::byte* from, std::byte* to, int64_t scale, const
     std::byte* out = to + row * rows_.dst;
     if (raw_) {
       gather_(in, line.src, out, line.dst, line.count, group * cast_.to.size);
+      if (!padding_ && !packing_.terminated.empty()) end_texts(out, line, group);
     } else {
       misfit |= convert_line(in, out, scale + row * rows_.scale, line.count);
     }
   }
   if (misfit) cast_.misfit->store(true, std::memory_order_relaxed);
+}
+
+// A member that is an array has the same texts in each of its values, so the first value's serve.
+void Copy::end_texts(std::byte* to, const Loop& line, int64_t group) const {
+  for (const auto& [start, size] : packing_.terminated) {
+    if (start < cast_.member || start + size > cast_.member + cast_.to.size) continue;
+    for (int64_t i = 0; i < line.count * group; ++i) {
+      std::byte* const text = to + i / group * line.dst + i % group * cast_.to.size + start - cast_.member;
+      std::fill(std::find(text, text + size, std::byte{0}), text + size, std::byte{0});
+    }
+  }
 }
 
 bool Copy::convert_line(const std::byte* from, std::byte* to, int64_t scale, int64_t length) const {

@@ -24,6 +24,7 @@ class Copy {
   void walk(size_t level, const std::byte* from, std::byte* to, int64_t scale) const;
   void copy_lines(const std::byte* from, std::byte* to, int64_t scale, const Loop& line,
                   int64_t group) const;
+  void end_texts(std::byte* to, const Loop& line, int64_t group) const;
   // Returns whether any value does not fit.
   bool convert_line(const std::byte* from, std::byte* to, int64_t scale, int64_t length) const;
 

@@ -112,6 +112,20 @@ Convert swap_for(bool complex) {
   return complex ? best<swap_all<Word, 2>>() : best<swap_all<Word, 1>>();
 }
 
+template <class To>
+bool from_bfloat(const std::byte* from, std::byte* to, int64_t count) {
+  if constexpr (std::is_same_v<To, BFloat>) return std::memcpy(to, from, size_t(count) * 2), false;
+  constexpr int64_t kBlock = 256;
+  uint32_t singles[kBlock];
+  bool misfit = false;
+  for (int64_t done = 0; done < count; done += kBlock) {
+    const int64_t steps = std::min(kBlock, count - done);
+    for (int64_t i = 0; i < steps; ++i) singles[i] = uint32_t{load<uint16_t>(from + 2 * (done + i))} << 16;
+    misfit |= convert_all<To, float>(reinterpret_cast<std::byte*>(singles), to + done * int64_t{sizeof(To)}, steps);
+  }
+  return misfit;
+}
+
 template <class T>
 void affine(std::byte* bytes, const std::byte* offset_bytes, const std::byte* scale_bytes,
             int64_t step, int64_t count) {
@@ -221,6 +235,10 @@ Convert convert_kernel(Type from, Type to) {
     return to.kind == 'B' ? to_type(BFloat{}) : with_type(to, to_type);
   };
   using Long = long double;
+  if (from == Type{'V', 2}) {  // NumPy has no bfloat16, and saves one as two opaque bytes
+    const auto to_type = [](auto target) { return Convert(from_bfloat<decltype(target)>); };
+    return to.kind == 'B' ? to_type(BFloat{}) : with_type(to, to_type);
+  }
   if (from.kind == 'M') return from_type(Time{});
   if (from == Type{'f', sizeof(Long)}) return from_type(Long{});
   if (from == Type{'c', 2 * sizeof(Long)}) return from_type(std::complex<Long>{});

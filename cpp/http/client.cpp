@@ -36,7 +36,7 @@ using Lock = std::lock_guard<std::mutex>;
 
 // It starts with few connections, and allows one more with each reply. So a small job, or a server
 // that answers nothing, is spared a burst of handshakes.
-constexpr size_t kFirstConnections = 64, kMostConnections = 256;
+constexpr size_t kFirstConnections = 64, kMostConnections = 384;
 constexpr auto kIdleLimit = 10s;
 constexpr auto kSweepInterval = 100ms;
 constexpr int64_t kLeastProgress = 1024;  // a body that brings fewer bytes in a while has stalled

@@ -108,9 +108,10 @@ class Plan::Planner {
     use_packing(encoding_->packing);
   }
 
-  // Unless the cast unpacks, the packing makes no difference, and all arrays share their boxes.
+  // Unless the cast unpacks, numbers are copied alike, and all arrays share their boxes.
   void use_packing(const Packing& packing) {
-    if (key_.packing == &packing || (key_.packing && !planned_.casts[0].unpacked.size)) return;
+    if (key_.packing == &packing) return;
+    if (key_.packing && !planned_.casts[0].unpacked.size && key_.packing->terminated == packing.terminated) return;
     key_.packing = &packing, lines_[0] = lines_[1] = nullptr;
   }
 

@@ -42,8 +42,7 @@ struct Signers {
 // The scheme, the host and the port.
 std::string server_of(const std::string& url) {
   const size_t start = std::min(url.find("://"), url.size() - 3) + 3;
-  const std::string authority = url.substr(start, url.find_first_of("/?#", start) - start);
-  std::string server = url.substr(0, start) + authority.substr(authority.rfind('@') + 1);
+  std::string server = url.substr(0, url.find_first_of("/?#", start));
   for (char& each : server) each = char(std::tolower(static_cast<unsigned char>(each)));
   return server;
 }
@@ -257,6 +256,8 @@ bool Remote::settle(Attempt& attempt) const {
     fail(kUntrusted, describe_failure(failure));
   if (failure == curl::kBadUrl || failure == curl::kBadProtocol)
     fail(kNoConnection, describe_failure(failure));
+  // Some servers cannot answer HEAD. The GET that follows shows whether that is all.
+  if (attempt.kind == Kind::head && attempt.failures > 0) return true;
   if (failure || may_pass(status)) {
     const bool is_absent = failure == curl::kUnknownHost || failure == curl::kNotConnected;
     if (attempt.back_off(is_probe && is_absent ? kFirstContact : patience_)) return false;

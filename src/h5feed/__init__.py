@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from .loader.loader import Loader
     from .loader.order.sampler import BlockShuffleSampler
 
+__version__ = "0.3.0"
+
 __all__ = [
     "Array",
     "Attr",

@@ -74,8 +74,8 @@ def require_present(values: NDArray[Any], argument: str) -> None:
     for position in np.flatnonzero(missing)[:1].tolist():
         raise ValueError(
             f"`{argument}` has no value at position {position // (values.size // len(values))}, "
-            f"where it holds {values.flat[position]}. Fill it in, or leave that sample out with "
-            f"`subset`."
+            f"where it holds {values.flat[position]}. Fill it in, for instance with a label of "
+            f"its own."
         )
 
 

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
+import re
 import signal
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
+
+_SECRETS = re.compile(r"""\?[\w-]+=[^\s'"]*|(?:(?<=://)|(?<=:/))[^/\s:]*:[^/\s]*@""")
 
 
 class H5FeedError(Exception):
@@ -58,18 +61,25 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
+def scrubbed(text: object) -> str:
+    """Like `printable`. It also drops the password and the query of a URL that is not where one
+    was expected, or is mistyped."""
+    text = printable(text)
+    return _SECRETS.sub("", text) if "?" in text or "@" in text else text
+
+
 def quoted(name: object) -> str:
-    return f'"{printable(name)}"'
+    return f'"{scrubbed(name)}"'
 
 
 def where(path: str, key: str | None = None) -> str:
     """How a message starts."""
-    return printable(path) if key is None else f"{printable(path)}: {quoted(key)}"
+    return scrubbed(path) if key is None else f"{scrubbed(path)}: {quoted(key)}"
 
 
 def some(names: Sequence[str], most: int = 8) -> str:
     """The first few names, and how many more there are."""
-    listed = ", ".join(printable(name) for name in names[:most]) or "nothing"
+    listed = ", ".join(scrubbed(name) for name in names[:most]) or "nothing"
     return listed if len(names) <= most else f"{listed} and {len(names) - most:,} more"
 
 

@@ -163,3 +163,42 @@ def test_public_files_are_verified_as_on_a_disk(web, cli, path):
     if cli("verify", path).code == 0:
         result = cli("verify", web.url(path))
         assert result.code == 0 or "download" in (result.out + result.err).lower()
+
+
+@pytest.mark.parametrize("name", ["sku", "st", "token"])
+def test_any_part_of_an_unsigned_query_may_name_the_file(web, tmp_path, name):
+    for n in range(2):
+        write_h5(tmp_path / f"{n}.h5", {"x": X + n})
+    web.intercept = lambda x: x.send_file(
+        f"{tmp_path}/{x.seen.query[-1]}.h5", {"ETag": '"1"'}, ranges=False
+    )
+    urls = [f"{web.base}/download?{name}={n}" for n in range(2)]
+    ds = RowDataset(urls, ("x", Field("x", file=urls[::-1])), stage=tmp_path / "stage")
+    assert_equal(ds[:], [np.concatenate([X, X + 1]), np.concatenate([X + 1, X])])
+
+
+def test_a_new_signature_keeps_the_index_cache(web, served, tmp_path):
+    for n in range(2):
+        web.sent = 0
+        RowDataset(
+            f"{served.url}?X-Amz-Date={n}&X-Amz-Signature={n}", "y", index_cache=tmp_path / "i"
+        )
+    assert web.sent == 1
+
+
+def test_without_versions_links_are_known_and_copies_are_kept(web, tmp_path):
+    web.intercept = lambda x: x.send_file(x.seen.path, {"ETag": None, "Last-Modified": None})
+    paths = [write_h5(tmp_path / f"{n}.h5", {"x": X + n}) for n in range(2)]
+    with h5py.File(tmp_path / "link.h5", "w") as file:
+        file["x"] = h5py.ExternalLink("1.h5", "x")
+    ds = RowDataset([*map(web.url, [*paths, tmp_path / "link.h5"])], "x")
+    for seed in range(4):
+        first, second = (
+            set(x[:].ravel().tolist()) for x in ds.split([0.5, 0.5], by="file", seed=seed)
+        )
+        assert first == set(X.ravel().tolist()) or second == set(X.ravel().tolist())
+    bare = {"ETag": None, "Last-Modified": None}
+    web.intercept = lambda x: x.send_file(x.seen.path, bare, ranges=False)
+    for ds in [RowDataset(web.url(paths[0]), stage=tmp_path / "stage") for _ in range(2)]:
+        ds.close()
+        assert_equal(ds[:], X)

@@ -1,5 +1,6 @@
 """A fault that passes is retried. Any other is an error, and none gives a wrong byte."""
 
+import base64
 import os
 import random
 import signal
@@ -278,3 +279,18 @@ def test_a_loader_goes_on_after_an_interrupt(web, served):
         next(batches)
     release.set()
     assert_same(np.concatenate(list(batches)), served.x)
+
+
+@pytest.mark.parametrize("fault", ["503", "hung up"])
+def test_a_server_that_cannot_answer_head(web, served, fault):
+    web.intercept = lambda handler: handler.command == "HEAD" and FAULTS[fault](handler)
+    assert_equal(RowDataset(served.url, "x")[7], served.x[7])
+
+
+@pytest.mark.parametrize("password", ["hush", "hu/sh", "hu@sh", "hu?s#h"])
+def test_a_password_follows_a_redirect_within_its_server(web, served, password):
+    web.intercept = lambda x: x.seen.path == "/old" and x.reply(302, {"Location": served.path})
+    ds = RowDataset(f"{web.base}/old".replace("//", f"//user:{password}@"), "x")
+    assert ds.files == [f"{web.base}/old"]
+    expected = f"Basic {base64.b64encode(f'user:{password}'.encode()).decode()}"
+    assert {each.headers["Authorization"] for each in web.requests} == {expected}

@@ -85,7 +85,7 @@ def test_no_secret_is_shown_or_stored(web, served, tmp_path, cli):
     list(loader), wait_for_staging(loader)
     assert ds[0][1] == ds.files[0] == ds.locate(0)[0] == served.url
     file = h5feed.open(url)
-    shown = [ds, ds.explain(), fields[:3], loader.stats(), pickle.dumps(loader.state_dict())]
+    shown = [ds, ds.explain(), fields, loader.stats(), pickle.dumps(loader.state_dict())]
     shown += [file, file["x"], cli("inspect", url), cli("verify", "--json", url)]
     shown += [(path, path.is_file() and path.read_bytes()) for path in tmp_path.glob("out/**/*")]
     web.intercept = lambda handler: handler.reply(403, body=handler.path.encode())
@@ -98,9 +98,13 @@ def test_no_secret_is_shown_or_stored(web, served, tmp_path, cli):
         lambda: RowDataset(url.replace("http", "ftp")),
         lambda: RowDataset(url, storage_options={"headers": {"X-Key": "a\nhush3"}}),
         lambda: h5feed.open(url, "w"),
+        lambda: h5feed.open(url, options),
+        lambda: RowDataset([[url]]),
+        lambda: RowDataset(served.path, url),
+        lambda: RowDataset(f'"{url}"'),
         lambda: ds.find(file=url.replace("train", "test"), row=0),
     ):
-        with pytest.raises((OSError, ValueError, LookupError)) as failure:
+        with pytest.raises((OSError, ValueError, LookupError, TypeError)) as failure:
             job()
         shown += [each for each in traceback.format_exception(failure.value) if "File " not in each]
     assert "hush" not in repr(shown)

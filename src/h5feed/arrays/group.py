@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
@@ -14,13 +15,15 @@ from ..errors import where
 from ..formats.detect import Container
 from ..formats.source import Kind, Source, join, parts
 from ..layout.file import named
-from ..layout.url import Options
+from ..layout.layout import Layout
+from ..layout.url import Options, Url
 from ..read.table import table_of
 from ..storage import handles
 from ..storage.fork import lazy
 from ..storage.store import Store
 from .array import Array
 from .attributes import Attributes
+from .known import Known, recall
 
 _MOST_ARRAYS = 4096
 
@@ -28,8 +31,9 @@ _MOST_ARRAYS = 4096
 class _Index:
     """What the groups of one file share: its descriptor, and what has been looked up."""
 
-    def __init__(self, container: Container, files: Store) -> None:
+    def __init__(self, container: Container, files: Store, known: Known | None = None) -> None:
         self.container = container
+        self.known = known  # it is shared with the other times that the file is opened
         self.files = files
         self.other_files: weakref.WeakSet[Store] = weakref.WeakSet()
         self.arrays: OrderedDict[str, Array] = OrderedDict()  # the most recently used
@@ -38,9 +42,12 @@ class _Index:
     def __reduce__(self) -> tuple[Any, ...]:
         return _Index, (self.container, self.files)
 
-    def known(self, path: str) -> Array | None:
+    def at_hand(self, path: str) -> Array | None:
         if array := self.arrays.pop(path, None):
             self.arrays[path] = array
+        elif self.known and (layout := self.known.layouts.get(path)):
+            self.files.first.check()
+            return self._array(path, layout)
         return array
 
     def add(self, source: Source, path: str) -> Array | None:
@@ -51,6 +58,11 @@ class _Index:
                 layout = fresh.layout(path)
         if layout is None:
             return None
+        if self.known:
+            self.known.add(path, layout)
+        return self._array(path, layout)
+
+    def _array(self, path: str, layout: Layout) -> Array:
         table = table_of(layout, path, self.files)
         if table.files is not self.files:
             self.other_files.add(table.files)
@@ -81,14 +93,16 @@ class Group(Mapping[str, Any]):
                 f"{where(index.container.path)}: a key is a string or a reference, not {key!r}."
             )
         path = join(self._path, key)
-        if array := index.known(path):
+        if array := index.at_hand(path):
             return array
-        if path in index.listings:
+        if path in index.listings or (index.known and path in index.known.layouts):
             return Group(index, path)
         with index.container.open() as source:
             if array := index.add(source, path):
                 return array
             if key and source.kind(path) is Kind.GROUP:
+                if index.known:
+                    index.known.add(path, None)
                 return Group(index, path)
             raise KeyError(f"{where(index.container.path)}: {source.why_missing(path)}.")
 
@@ -123,7 +137,18 @@ class Group(Mapping[str, Any]):
 
     @lazy
     def attrs(self) -> Mapping[str, Any]:
-        return Attributes(self._index.container, self._path)
+        container, known = self._index.container, self._index.known
+        if not known or self._path:  # any other group may lie in a linked file
+            return Attributes(container, self._path)
+        if (found := known.attributes) is None:
+            found = known.attributes = Attributes(container, "")
+            known.grow(
+                sum(
+                    getattr(each, "nbytes", 0) or sys.getsizeof(each)
+                    for each in found._values.values()
+                )
+            )
+        return found
 
     @property
     def name(self) -> str:
@@ -167,10 +192,16 @@ def open(
     name = named(path, storage_options)
     if mode != "r":
         raise ValueError(
-            f"{where(name)} cannot be opened in the mode {mode!r}, because h5feed "
+            f"{where(name)} cannot be opened in the mode "
+            f"{mode if isinstance(mode, str) else type(mode)!r}, because h5feed "
             'only reads. Pass "r", or write with h5py.'
         )
     container = Container(name, native)
+    if not isinstance(name, Url) and (known := recall(name, native)):
+        container.keep_open(files := Store.of([known.file]))
+        files.hold()
+        known.is_sound = known.is_sound or handles.handle_for(files, 0, None).apart
+        return Group(_Index(container, files, known), "")
     with container.open() as source:
         files = Store.of([source.file])
         files.hold()

@@ -139,7 +139,7 @@ def _bad_text(context: Context, field: int, piece: Piece, kind: FieldType) -> Te
             row = "" if position is None else f" at {describe_position(entry, position)}"
             return TextError(
                 f"{place} has text{row} that is not UTF-8 ({error.object[:40]!r}). Keep it raw "
-                "with `Field(key, dtype=bytes)`."
+                "with `Field(key, dtype=bytes)`. An attribute can be read with `h5feed.open`."
             )
     raise AssertionError("some sample failed to decode")
 

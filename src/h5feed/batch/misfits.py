@@ -50,7 +50,7 @@ def _message(plan: DatasetPlan, reading: Reading, number: Integers, fails: Fails
     return (
         f"{reading.stored.place(entry)} has a value{at} that does not fit {dtype}, because it is "
         "out of range or missing. Give the field a `dtype` that holds it, such as "
-        '`Field(key, dtype="f8")`, in which a missing value is NaN.'
+        '`Field(key, dtype="f8")`, in which a missing number is NaN.'
     )
 
 

@@ -11,7 +11,7 @@ from ..fields.meaning import ArrayOfField, category_key
 from ..scan.times import clocks_of
 
 _CATEGORIES = "Give the field the same `categories=names` in each dataset, or build one dataset"
-_TIMES = 'Give the field `dtype="datetime64[s]"` in each dataset'
+_TIMES = 'Give the field `dtype="datetime64[s]"` in each dataset, or "timedelta64[s]" for durations'
 _ALIGN = "Build one dataset of all the files, which aligns them or says how to"
 
 # What is the matter, how this dataset has it, and the remedy if another has it otherwise.

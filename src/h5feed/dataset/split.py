@@ -271,7 +271,9 @@ def split_indices(
         )
     if isinstance(stratify, str):
         raise TypeError(
-            f"`stratify` takes a label for each sample, such as `ds.with_fields({stratify!r})[:]`."
+            f"`stratify` takes a label for each sample, such as "
+            f"`ds.with_fields({stratify!r})[:]`. If the dataset has a `transform`, read them from "
+            "one without it."
         )
     if way == "order" and stratify is not None:
         raise ValueError("Consecutive stretches leave no choice of samples, so drop `stratify`.")
@@ -286,7 +288,8 @@ def split_indices(
         raise ValueError(
             f"{plan.place}: {cause}, so a random split would put the same data into several "
             'parts. Pass `by="order"` for consecutive stretches, or `by="episode"`, `by="group"` '
-            'or `by="file"` to divide none of those. `by="sample"` splits at random all the same.'
+            'or `by="file"` to divide none of those, if there are several. `by="sample"` splits '
+            "at random all the same."
         )
     classes = None if stratify is None else splitter.codes(stratify, "stratify")
     if way == "labels":

@@ -83,8 +83,9 @@ class _Survey:
         array = np.asarray(values if hasattr(values, "dtype") or np.isscalar(values) else None)
         if array.dtype.kind not in "biuf":
             raise TypeError(
-                f"{self._place} does not give real numbers, so it has no statistics. Pick numbers "
-                "with `select` or `columns`, or make them with a `transform` such as `torch.abs`."
+                f"{self._place} does not give real numbers, so it has no statistics. Pass "
+                f"`statistics` a `Field` that picks numbers "
+                "with `select` or `columns`, or makes them with a `transform` such as `abs`."
             )
         array = array.view(np.uint8) if array.dtype == bool else array
         return (
@@ -118,7 +119,8 @@ class _Survey:
         if a.shape != b.shape:
             raise ValueError(
                 f"{self._place} has samples that differ on the axes {self._keep_axes}, or in their "
-                "number of axes. Keep only axes whose length is fixed, or crop the field."
+                "number of axes. Keep only axes whose length is fixed, or pass `statistics` a "
+                "`Field` with a crop."
             )
         number, shift = a.number + b.number, np.where(a.number > 0, a.shift, b.shift)
         step, share = (b.shift - shift) + b.offset - a.offset, b.number / np.maximum(number, 1)

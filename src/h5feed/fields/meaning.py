@@ -75,7 +75,8 @@ def _agreeing(array: ArrayOfField, sampling: Sampling) -> ArrayOfField:
         if renumbered or field.categories or field._time_dtype is not None:
             raise TypeError(
                 f"{table.place(0)} is cut into ragged rows, whose classes and times h5feed cannot "
-                "count anew. Read the stored numbers, with `decode=False`."
+                "count anew. For the stored numbers, drop `categories` and any `dtype` of "
+                "times, and pass `decode=False`."
             )
         return array._replace(field=field, table=table)
     if field._time_dtype is not None:

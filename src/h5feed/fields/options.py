@@ -9,7 +9,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from torch.nn import ModuleList
@@ -206,7 +206,11 @@ class Field(_Transformed):
 
     def __post_init__(self) -> None:
         if not isinstance(self.key, str | None):
-            raise TypeError(f"A field's key is a path inside the file, not {self.key!r}.")
+            is_own = hasattr(self.key, "__len__") and not isinstance(self.key, bytes)
+            raise TypeError(
+                f"A field's key is a path inside the file, not a {type(self.key).__name__}."
+                + " Put values of your own into `fields` as they are, or in a `Column`." * is_own
+            )
         object.__setattr__(self, "shift", _offset(self.shift, "shift"))
         object.__setattr__(self, "decode", tidy_decode(self.decode))
         if self.window is not None:
@@ -225,14 +229,19 @@ class Field(_Transformed):
         if self.categories is not None:
             object.__setattr__(self, "categories", _categories(self.categories))
         # A URL's secrets stay out of the field's `repr`.
-        if isinstance(self.file, Iterator | list | tuple):
-            object.__setattr__(self, "file", list(map(without_secrets, self.file)))
+        if isinstance(self.file, Iterator | list | tuple | np.ndarray) or hasattr(
+            self.file, "iloc"
+        ):
+            object.__setattr__(self, "file", list(map(without_secrets, cast(Any, self.file))))
         else:
             object.__setattr__(self, "file", without_secrets(self.file))
         if self.columns is not None:
             if isinstance(self.columns, str):
                 raise TypeError(f"`columns` is a list of names, such as [{self.columns!r}].")
-            object.__setattr__(self, "columns", _ordered(self.columns, "columns"))
+            # pandas gives a name of several levels as a tuple.
+            names = _ordered(self.columns, "columns")
+            joined = ("/".join(map(str, x)) if isinstance(x, tuple) else x for x in names)
+            object.__setattr__(self, "columns", tuple(joined))
             if not self.columns:
                 raise ValueError("`columns` is empty. Name at least one member.")
         object.__setattr__(self, "transform", _tidy_transform(self.transform))
@@ -332,6 +341,8 @@ class Column:
         if not isinstance(self.per, str) or self.per not in ("file", "group", "sample"):
             raise ValueError(f'`per` is "file", "group" or "sample", not {self.per!r}.')
         values = self.values
+        if isinstance(values, dict):  # a URL's secrets stay out of the column's `repr`
+            object.__setattr__(self, "values", {without_secrets(k): v for k, v in values.items()})
         if (
             isinstance(values, str | bytes | set | frozenset)
             or not isinstance(values, Iterable)

@@ -130,6 +130,8 @@ def column_field(values: Any, numbering: Numbering) -> Values:
             if len(missing := np.argwhere(np.isnat(values))):
                 raise TypeError(f"its time at {missing[0, 0]} is missing, which no integer can be")
             values = values.astype(np.int64)  # in their own unit
+        if values.dtype.char in "gG":
+            raise TypeError(f"torch has no {values.dtype}. Cast the values with `astype` first")
         if not values.dtype.hasobject:
             return _ArrayColumn(values, numbering)
         values = values.tolist()

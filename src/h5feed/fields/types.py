@@ -291,22 +291,19 @@ def _numbers(stored: np.dtype[Any], dtype: Any) -> torch.dtype:
         raise TypeError(f"it holds numbers, so `dtype={dtype.__name__}` does not apply")
     if (times := time_dtype(dtype)) is not None and times != stored.newbyteorder("="):
         raise TypeError(
-            f"it holds {stored} beside its times, so `dtype={times.name}` does not apply"
+            f"it holds {stored} beside its times, so `dtype={times.name}` does not apply. Give "
+            f"the times a field of their own"
         )
     if dtype is None and mark_of(stored, COUNTS):
         return torch.int64
     if dtype is None and stored.newbyteorder("=") not in TORCH_DTYPES:
-        example = {"c": "c16", "f": "f8"}.get(stored.kind, "i8")
-        unit = f", or name a unit, as in `dtype='{stored.name.partition('[')[0]}[s]'`"
-        raise TypeError(
-            f"torch has no {stored}. Cast it, as in `Field(key, dtype={example!r})`"
-            + unit * (stored.kind in "mM")
-        )
+        example = {"c": "c16", "f": "f8"}.get(stored.kind, f"{stored.name.partition('[')[0]}[s]")
+        raise TypeError(f"torch has no {stored}. Cast it, as in `Field(key, dtype={example!r})`")
     target = _target(stored if dtype is None else dtype)
     if stored.kind == "c" and not target.is_complex:
         raise TypeError(
             f"it holds complex numbers, and {target} would drop their imaginary parts. Use a "
-            "complex `dtype`, or a `transform` such as `torch.abs` or `torch.real`"
+            "complex `dtype`, or drop `dtype` and give a `transform` such as `abs`"
         )
     return target
 
@@ -359,6 +356,7 @@ def chosen_members(stored: np.dtype[Any], names: str | Sequence[str], dtype: Any
         applies = text == (dtype is bytes or dtype is str)
         if (times := time_dtype(dtype)) is not None:
             applies = member.kind == times.kind
+        applies |= _may_be_bfloat16(member) and dtype is torch.bfloat16
         applies = applies or single or bool(member.names)
         members.append((name, type_for(member, dtype if applies else None)))
     return Members(tuple(members), tuple(_axes(stored[name]) for name in names), single)
@@ -368,13 +366,25 @@ def _is_opaque(stored: np.dtype[Any]) -> bool:
     return stored.kind == "V" and not stored.names
 
 
+def _may_be_bfloat16(stored: np.dtype[Any]) -> bool:
+    """NumPy lacks that type, and saves it as two opaque bytes."""
+    return _is_opaque(stored) and stored.itemsize == 2
+
+
 def type_for(stored: np.dtype[Any], dtype: Any = None) -> FieldType:
     """An error's message is a clause, for the caller to put after the array's name."""
     if stored.names:
         return chosen_members(stored, stored.names, dtype)
+    if _may_be_bfloat16(stored) and dtype is torch.bfloat16:
+        return Numbers(torch.bfloat16)
     if stored.kind in "SUV" or h5py.check_string_dtype(stored):
         if dtype is not None and dtype is not bytes and dtype is not str:
-            raise TypeError(f"it holds text or opaque data, which cannot be cast to {dtype}")
+            remedy = "Leave out `dtype`, and convert it in a `transform`"
+            if _may_be_bfloat16(stored):
+                remedy = "If it is bfloat16, pass `dtype=torch.bfloat16`"
+            raise TypeError(
+                f"it holds text or opaque data, which cannot be cast to {dtype}. {remedy}"
+            )
         missing = mark_of(stored, MISSING)
         decoded = dtype is str or (dtype is None and not _is_opaque(stored))
         return Text(decoded, None if missing is None else missing.encode())

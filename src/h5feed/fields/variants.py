@@ -19,7 +19,18 @@ from ..samples.index import AxisPlan, Footprint
 from ..transforms.passes import Pass
 from ..transforms.steps import Step
 from .options import Field
-from .types import FieldType, Sequences, Target, chosen_members, stacked_columns, type_for
+from .types import (
+    FieldType,
+    Members,
+    Sequences,
+    Target,
+    Text,
+    chosen_members,
+    common_dtype,
+    numbers_of,
+    stacked_columns,
+    type_for,
+)
 
 _ANY_LENGTH = 1 << 60  # stands for the length of a ragged row
 
@@ -126,23 +137,42 @@ def _targets(kind: FieldType, encoding: Encoding, fill: Any) -> list[Target]:
     return [targets[0]._replace(casts=(cast,))]
 
 
+def _how_to_agree(kind: FieldType, other: FieldType) -> str:
+    (numbers, is_ragged), (others, are_ragged) = numbers_of(kind), numbers_of(other)
+    if numbers and others and is_ragged == are_ragged:
+        both = [numbers.numpy_dtype, others.numpy_dtype]
+        common = common_dtype(both)
+        name = "i8" if common is None else common.str[1:]
+        return f"Cast them to one, as in `Field(key, dtype={name!r})`."
+    if isinstance(kind, Members) and isinstance(other, Members) and not kind.single:
+        return "Name the members that both have in `select` or `columns`, with a `dtype` for them."
+    if isinstance(kind, Text) and isinstance(other, Text):
+        return "Read both as `Field(key, dtype=bytes)`."
+    return (
+        "No `dtype` holds both. Build a dataset for each kind, from a list of its own files, "
+        "`groups` or `keys`, or else leave this field out."
+    )
+
+
 def _types(field: Field, fill: Any, table: Table, examples: list[int]) -> dict[int, FieldType]:
     """The type for each encoding. `examples` has an entry with each."""
     types: dict[int, FieldType] = {}
     for entry in examples:
         stored, kind = table.encoding(entry).decoded_dtype, _decoded_type(field, table, entry)
+        wanted = stored if field.dtype is None else getattr(field.dtype, "__name__", field.dtype)
         with error_context(table, entry):
             if fill is not None and not kind.holds(fill):
                 raise ValueError(
-                    f"{stored if field.dtype is None else field.dtype} cannot hold "
+                    f""
+                    f"{wanted} cannot hold "
                     f"`{'default' if field.pad != fill and field.has_default else 'pad'}={fill}`. "
                     'Choose another number or `dtype`, or pad with "edge"'
                 )
         if kind.value_type != next(iter(types.values()), kind).value_type:
             raise ValueError(
                 f"{table.place(entry)} has dtype {stored}, but {table.place(examples[0])} has "
-                f"{table.encoding(examples[0]).decoded_dtype}. Cast them to one, as in "
-                "`Field(key, dtype='f4')`."
+                f"{table.encoding(examples[0]).decoded_dtype}. "
+                + _how_to_agree(kind, next(iter(types.values())))
             )
         types[int(table.encoding_numbers[entry])] = kind
     return types

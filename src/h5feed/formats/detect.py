@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import errno
+import traceback
 import zipfile
 from collections.abc import Iterator
 
@@ -49,7 +50,7 @@ _FEW_OPENINGS = 8
 _LOOKALIKES = (
     (b"version https://git-lfs", "a Git LFS pointer, not the data. Run `git lfs pull`"),
     (b"/annex/objects/", "a git-annex pointer, not the data. Run `git annex get`"),
-    (b"\x1f\x8b", "compressed with gzip as a whole. Run `gunzip` on it first"),
+    (b"\x1f\x8b", "compressed with gzip as a whole. Unpack it with `gunzip < old > new`"),
     ((b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"), "compressed as a whole. Decompress it first"),
     (b"MATLAB 7.3", "a truncated MATLAB 7.3 file. Download it again"),
     (
@@ -99,6 +100,11 @@ def _format(opened: OpenFile) -> str:
     raise FormatError(f"{where(file.path)} is {_describe(start)}.")
 
 
+def _is_from_h5py(error: Exception) -> bool:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return str(frame.f_globals.get("__name__")).partition(".")[0] == "h5py"
+
+
 class Container:
     """A file that can be indexed many times. It holds no lock in between."""
 
@@ -111,6 +117,12 @@ class Container:
         self._directory: npz.Directory | None = None
         self._addresses = Addresses()
         self._openings = 0
+
+    def keep_open(self, files: Store) -> None:
+        """For an HDF5 file that nobody is writing to. Even its first lookups then share a
+        handle."""
+        self.files, self.file, self.format = files, files.first, "hdf5"
+        self._openings = _FEW_OPENINGS
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_directory": None, "_addresses": Addresses()}
@@ -150,8 +162,10 @@ class Container:
                     yield self._npz(file, opened)
             except BlockingIOError:  # "locked by a writer" helps more than "the file changed"
                 raise
-            except Exception:
+            except Exception as error:
                 opened.check(file)
+                if _is_from_h5py(error):  # wherever damage may make it fail
+                    raise handles.explain_failure(error, where(file.path)) from error
                 raise
             opened.check(file)
 
@@ -163,7 +177,8 @@ class Container:
         if self._directory is None and not source.holds_arrays():
             raise FormatError(
                 f"{where(file.path)} is a zip archive with no npy arrays, so not an npz file. "
-                "Unpack it, or save the arrays with `np.savez`."
+                "If it holds data files, unpack it. If `torch.save` wrote it, load it, and save "
+                "its arrays with `np.savez`."
             )
         self._directory = directory
         return source

@@ -99,8 +99,14 @@ def layout_of(file: File, key: str, read: ReadAt, extent: Extent, native: bool) 
             raise unreadable(
                 where(file.path, key),
                 "it is a pickled object array, and h5feed never unpickles. If you trust the file, "
-                "save each element as an array of its own, with "
-                f"`np.savez('new.npz', *np.load(path, allow_pickle=True){member}.flat)`",
+                f"load it with `x = np.load(path, allow_pickle=True){member}`, and save "
+                + (
+                    "its elements with `np.savez('new.npz', *x.flat)`, or `x.astype(str)` if "
+                    "they are text"
+                    if shape
+                    else "a dict's arrays with `np.savez('new.npz', **x.item())`, "
+                    "or a sparse matrix with `scipy.sparse.save_npz`"
+                ),
             )
         size = math.prod(shape) * encoding.dtype.itemsize
         surplus = extent.size - len(header) - size

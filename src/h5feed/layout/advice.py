@@ -77,7 +77,13 @@ def remedy(encoding: Encoding, shape: tuple[int, ...]) -> str:
     if encoding.chunks and _chunks_in_a_row(encoding, shape) > _SCATTERED:
         count = _chunks_in_a_row(encoding, shape)
         return f"Each row lies in {count:,} chunks. Run `h5feed repack` for a contiguous copy."
-    if not encoding.native and encoding.filters and not encoding.dtype.hasobject:
+    # A copy keeps the type, so it does not help where that is the reason.
+    if (
+        not encoding.native
+        and encoding.filters
+        and "its type" not in encoding.reason
+        and not encoding.dtype.hasobject
+    ):
         return "Run `h5feed repack` for a copy that is read natively."
     return ""
 

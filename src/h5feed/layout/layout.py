@@ -40,6 +40,7 @@ FILTER_NAMES = {
     32008: "bitshuffle",
     32013: "ZFP",
     32015: "zstd",
+    32020: "VBZ",
     32026: "Blosc2",
 }
 
@@ -105,6 +106,8 @@ class Encoding:
     path: str = ""  # for h5py: where the array is, if that is not at its key
     bytewise: bool = False  # whether its one axis has an element at every byte
     absent: bool = False  # whether it only holds the place of an array that a file lacks
+    # The start and size of each text in an element that ends at its first NUL, whatever follows.
+    terminated: tuple[tuple[int, int], ...] = ()
     recipe: Recipe = Recipe.NONE
     decoding: Decoding = AS_STORED
     # NumPy compares dtypes without their metadata, so text would equal a sequence of numbers.

@@ -114,10 +114,15 @@ def _whole_counts(values: NDArray[Any], step: Fraction) -> tuple[NDArray[Any], F
 def as_times(values: NDArray[Any], decoding: Decoding, target: np.dtype[Any]) -> NDArray[Any]:
     """Raises OverflowError if one of them is out of the target's range."""
     if values.dtype.kind in "mM" and not clock_of(values.dtype, decoding):
-        values = values.astype(f"{values.dtype.kind}8[D]")  # from months or years
+        if np.datetime_data(values.dtype)[0] == "generic":  # as in NumPy, it takes on any unit
+            return values.astype(target)
+        # A date moves to its day, and a duration of months or years has their mean length.
+        values = values.astype("M8[D]" if values.dtype.kind == "M" else "m8[s]")
     source, wanted = clock_of(values.dtype, decoding), clock_of(target, decoding)
     if wanted is None:
-        return as_times(values, decoding, np.dtype(f"{target.kind}8[D]")).astype(target)
+        return as_times(
+            values, decoding, np.dtype("M8[D]" if target.kind == "M" else "m8[s]")
+        ).astype(target)
     assert source is not None
     flat, step = values.ravel(), source.step
     if flat.dtype.kind == "f":

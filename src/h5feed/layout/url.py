@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+import uuid
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
@@ -13,15 +14,25 @@ from urllib.parse import quote
 
 # `pathlib` leaves only one slash after the scheme.
 _URL = re.compile(r"\s*(?:((?:\w+::)*[a-z][\w+.-]+)://|(https?|s3|gs|az|hf):/)(.*)", re.I | re.S)
-_HTTP = re.compile(r"(?:[^/?#]*@)?([^?#]*)(?:\?([^#]*))?")
-# The parts of a query that are for one reader or one hour, and not about which file is meant.
+# A user and a password, the host and the path, and a query. People leave a slash in a password.
+_HTTP = re.compile(r"(?:([^/?#]*|[^:/?#\[]*:(?![0-9]*(?:[/?#]|$))[^@]*)@)?([^?#]*)(?:\?([^#]*))?")
+# A signed address has one of the first. The second are then for one reader and one hour, and say
+# nothing about which file is meant.
+_SIGNATURE = re.compile(r"(^|&)(x-(amz|goog)-)?(signature|sig)=", re.I)
 _SIGNING = re.compile(
     r"(x-(amz|goog)-[\w-]+|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid"
-    r"|sig|s[etpvr]|spr|sk[a-z]+|(access_)?token)=",
+    r"|sig|s[etpvr]|spr|sk(oid|tid|[tesv]))=",
     re.I,
 )
 
 Options = Mapping[str, Any] | None
+
+
+def http_parts(url: str) -> tuple[str, str, str]:
+    """The user and password, the URL without those and without its query, and the query."""
+    scheme, _, rest = url.partition("://")
+    user, place, query = _HTTP.split(rest, 1)[1:4]
+    return user or "", f"{scheme}://{place}", query or ""
 
 
 class Url(str):
@@ -31,12 +42,13 @@ class Url(str):
     scheme: str
     whole: str  # as the user gave it
     options: Mapping[str, Any]  # the user's `storage_options`
+    scan = b""  # the same for the files that were named together, and for no others
     _suffix: str
 
     def __new__(cls, whole: str, options: Mapping[str, Any], suffix: str = "") -> Url:
         scheme, _, rest = whole.partition("://")
         if scheme in ("http", "https"):
-            rest = _HTTP.split(rest, 1)[1]
+            rest = http_parts(whole)[1].partition("://")[2]
         else:  # a question mark belongs to a glob, and an @ to a revision or a container
             rest = re.sub(r"^[^/]*:[^/]*@|\?[\w-]+=.*", "", rest)
         url = super().__new__(cls, f"{scheme}://{rest}{suffix}")
@@ -64,18 +76,21 @@ class Url(str):
         steps = [step for step in name.split("/") if step not in ("", ".")]
         if name.startswith("/") or ".." in steps or not steps or re.search(r"://|\\", name):
             return None
-        start, mark, query = self.whole.partition("?") if self.is_http else (self.whole, "", "")
+        user, start, query = http_parts(self.whole) if self.is_http else ("", self.whole, "")
         relative = (
             quote("/".join(steps), errors="surrogateescape") if self.is_http else "/".join(steps)
         )
         folder = start.rpartition("/")[0] if start.count("/") > 2 else start
-        return self.relative(f"{folder}/{relative}{mark}{query}")
+        return self.relative(
+            f"{folder}/{relative}".replace("://", f"://{user}{'@' * bool(user)}", 1)
+            + f"?{query}" * bool(query)
+        )
 
     def relative(self, whole: str) -> Url:
         """The files that refer to each other share one object for each URL."""
         family: dict[str, Url] = vars(self).setdefault("_family", {self.whole: self})
         other = family.setdefault(whole, Url(whole, self.options))
-        vars(other)["_family"] = family
+        vars(other).update(_family=family, scan=self.scan)
         return other
 
 
@@ -83,8 +98,7 @@ def _as_url(name: str) -> Url | None:
     """None for the path of a local file."""
     if not (found := _URL.match(name)):
         return None
-    scheme, rest = (found[1] or found[2]).lower(), found[3].strip()
-    return Url(f"{scheme}://{rest.partition('#')[0] if scheme[:4] == 'http' else rest}", {})
+    return Url(f"{(found[1] or found[2]).lower()}://{found[3].strip()}", {})
 
 
 def without_secrets(name: Any) -> Any:
@@ -96,8 +110,11 @@ def without_secrets(name: Any) -> Any:
 
 def target_of(address: str) -> str:
     """The part of an HTTP address that says which file is meant."""
-    _, place, query, _ = _HTTP.split(address.partition("://")[2], 1)
-    return "&".join([place, *(x for x in (query or "").split("&") if x and not _SIGNING.match(x))])
+    _, place, query = http_parts(address)
+    is_signed = _SIGNATURE.search(query)
+    return "&".join(
+        [place, *(x for x in query.split("&") if x and not (is_signed and _SIGNING.match(x)))]
+    )
 
 
 def told_apart(paths: Sequence[str]) -> list[str]:
@@ -108,4 +125,7 @@ def told_apart(paths: Sequence[str]) -> list[str]:
     for url in (each for each in urls if counts[str(each)] > 1):
         digest = hashlib.sha256(ascii(target_of(url.whole)).encode()).hexdigest()[:8]
         urls[url] = Url(url.whole, url.options, f"#{digest}")
+    scan = uuid.uuid4().bytes
+    for url in urls.values():
+        url.scan = scan
     return [urls[each] if isinstance(each, Url) else each for each in paths]

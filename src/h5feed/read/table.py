@@ -367,7 +367,9 @@ class Table(Lazy):
         """A faster way to read small rows of this shape, if all the arrays are contiguous."""
         encoding = self.encodings[0]
         simple = all(
-            each.storage == Storage.CONTIGUOUS and not each.fortran and each.dtype == encoding.dtype
+            each.storage == Storage.CONTIGUOUS
+            and not (each.fortran or each.terminated)
+            and each.dtype == encoding.dtype
             for each in self.encodings
         )
         size = math.prod(shape) * encoding.itemsize

@@ -113,11 +113,13 @@ def common_extents(fields: Sequence[SampleAxes], shortest: bool) -> Integers:
             raise ValueError(
                 f"{first.place(entry)} has {shared[entry, axis]} rows{on[0]}, but "
                 f"{quoted(table.keys[entry]) if same else table.place(entry)} has "
-                f"{own[entry, axis]}{on[1]}. Fields must be of equal length, unless you pass "
-                '`lengths="shortest"`. For an array whose samples lie along other axes, use '
-                "`Field(key, axis=...)`, and for one that every sample shares, `Field(key, "
-                "whole=True)`. If the arrays are episodes or subjects, name their groups in "
-                "`groups=`, and one array of a group in `fields`."
+                f"{own[entry, axis]}{on[1]}. Fields must be of equal length. For an array whose "
+                "samples lie along other axes, use `Field(key, axis=...)`, and for one that "
+                "every sample shares, `Field(key, whole=True)`. For patches on a finer grid, use "
+                "`Field(key, resolution=...)`. If the arrays are episodes or subjects, give their "
+                "paths or those of their groups in `groups=`. If one only ends sooner, build the "
+                "dataset with "
+                '`lengths="shortest"` and without `across_files`.'
             )
     return extents
 

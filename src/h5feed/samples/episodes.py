@@ -35,7 +35,8 @@ def _flagged(table: Table, lengths: Integers) -> Integers:
         n for n in table.examples() if table.encoding(n).decoded_dtype.kind not in "biuf"
     ):
         raise TypeError(
-            f"{table.place(entry)} holds no numbers, so it has no flags for `episodes`."
+            f"{table.place(entry)} holds no numbers, so it has no flags for `episodes`. If these "
+            f"are IDs, read them with `h5feed.open`, and pass the array."
         )
     starts, found = np.concatenate([[0], np.cumsum(lengths)]), [np.zeros(0, np.int64)]
     for first in range(0, starts[-1], _ROWS_AT_A_TIME):
@@ -53,7 +54,8 @@ def _flagged(table: Table, lengths: Integers) -> Integers:
                 "in `episodes` names flags that are 1 on an episode's last row, and otherwise "
                 "0. If these "
                 f"are IDs, pass them as an array: "
-                f"`episodes=h5feed.open(path)[{quoted(table.keys[entry])}][:]`."
+                f"`episodes=h5feed.open(path)[{quoted(table.keys[entry])}][:]`. For several "
+                f"files or groups, join their IDs with `np.concatenate`."
             )
         found.append(first + np.flatnonzero(flags))
     return np.concatenate(found)
@@ -82,7 +84,7 @@ class Episodes(Rows):
         if values.dtype == bool:
             raise TypeError(
                 "`episodes` takes an ID for each row, and these look like flags. For flags on the "
-                "last rows, pass their key, or `np.cumsum(flags) - flags`."
+                "last rows, pass their key, or `np.cumsum([0, *flags[:-1]])`."
             )
         return cls(**vars(rows), ids=label_codes(values, "episodes"))
 

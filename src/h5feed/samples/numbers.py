@@ -104,7 +104,7 @@ def narrowed(chosen: Chosen, which: Any, place: str) -> Chosen:
         raise ValueError(
             f"{place}: there is a 0 or a 1 for each sample, which would choose only the first "
             f"two. For "
-            "a mask, pass `values == 1`."
+            "a mask, pass `np.equal(values, 1)`."
         )
     return take(chosen, places)
 

@@ -48,7 +48,7 @@ from .scan import scan
 
 _SIGNATURE = b"\x89h5feed index\r\n\x1a"
 # Raise this whenever the format changes, or what a scan admits to the native path.
-_VERSION = 8
+_VERSION = 9
 
 
 def _fingerprint(query: IndexQuery) -> str:
@@ -71,6 +71,7 @@ def _encoding_from_json(data: dict[str, Any]) -> Encoding:
         "storage": Storage(data["storage"]),
         "dtype": dtypes.from_json(data["dtype"]),
         "chunks": tuple(data["chunks"]),
+        "terminated": tuple(map(tuple, data["terminated"])),
         "written": tuple(data["written"]),
         "filters": tuple((number, tuple(values)) for number, values in data["filters"]),
         "fill": bytes.fromhex(data["fill"]),

@@ -16,7 +16,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from ..errors import some, where
+from ..errors import scrubbed, some, where
 from ..formats.detect import Content, content_of
 from ..formats.source import Hierarchy, Kind, first_of_each, join, parts
 from ..layout.file import named
@@ -241,7 +241,9 @@ def _listed(entries: Any, argument: str, kinds: Any) -> list[Any]:
     listed = list(entries)
     for position, entry in enumerate(listed):
         if not isinstance(entry, kinds):
-            raise TypeError(f"`{argument}` must list paths, and {entry!r} is not one.")
+            raise TypeError(
+                f"`{argument}` must list paths, and {scrubbed(repr(entry))} is not one."
+            )
         if not os.fsdecode(entry).strip():
             raise ValueError(
                 f"`{argument}[{position}]` is blank, which is no path. Remove it. To read a list "
@@ -268,9 +270,8 @@ def find_files(
         raise FileNotFoundError(errno.ENOENT, f"`{argument}` is an empty string. Give a path.")
     path = named(files, options)
     if isinstance(path, Url):
-        return (
-            _match_remote(path) if is_glob(path) and not path.is_http else _in_remote_folder(path)
-        )
+        is_pattern = is_glob(path) and not path.is_http
+        return told_apart(_match_remote(path) if is_pattern else _in_remote_folder(path))
     if os.path.lexists(path) or not is_glob(os.fsdecode(files)):
         return _literally([path], thin)
     disk = _Disk(path)

@@ -19,9 +19,8 @@ import time
 from collections.abc import Generator, Iterable, Iterator
 from typing import IO
 
-from h5py import h5f
-
 from ..storage import limits
+from ..storage.handles import is_any_written
 from .finder import Absence, Finder, Finding, Opened
 
 _WORTH_SECONDS = 1.5  # starting the processes takes about a quarter of this
@@ -126,7 +125,7 @@ def _processes_wanted(times: list[tuple[float, float]], remaining: int) -> int:
     if not sys.executable or getattr(sys, "frozen", False):
         return 0
     # No other process would see what this one has written, and not yet flushed.
-    if any(file.get_intent() & h5f.ACC_RDWR for file in h5f.get_obj_ids(types=h5f.OBJ_FILE)):
+    if is_any_written():
         return 0
     # So many keep the cores busy, even if they wait twice as long when they compete.
     busy = limits.default_threads() * (2 * seconds / max(computing, 1e-6) - 1)

@@ -56,7 +56,9 @@ def require_one_clock(table: Table, members: MemberNames) -> None:
                 raise ValueError(
                     f"{table.place(entry)} counts its times{column} as {words}, but "
                     f"{table.place(where)} as {other_words}. Count them alike, with "
-                    f'`Field(key, dtype="{kind}[s]")`.'
+                    f'`Field(key, dtype="{kind}[s]")`. For ragged rows, times that are missing '
+                    "and calendars of models, read the stored numbers with `decode=False`, and "
+                    "convert them yourself."
                 )
 
 
@@ -71,7 +73,7 @@ def _in_unit(encoding: Encoding, members: MemberNames, target: np.dtype[Any]) ->
         elif clock is None and dtype.kind in "iuf" and is_time(dtype, decoding):
             raise TypeError(
                 f"it counts {_described(dtype, decoding)}, which h5feed cannot turn into real "
-                "dates. `decode=False` gives the stored numbers"
+                "dates. For the stored numbers, drop `dtype` and pass `decode=False`"
             )
     if not times:
         what = "times" if target.kind == "M" else "durations"

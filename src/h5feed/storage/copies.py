@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import damaged, where
+from ..errors import UrlUnreachable, damaged, where
 from ..layout.file import File
 from ..layout.url import Url
 from .opening import open_for_reading
@@ -32,6 +32,7 @@ SUBFOLDER = "h5feed-stage-1"  # the number is that of the format
 # A source, a version of it, and what kind of file this is.
 _OWN_NAME = re.compile(r"([0-9a-f]{32})-([0-9a-f]{16})\.(copy|[0-9a-f]{16}\.partial)")
 _TWO_SECONDS = 2_000_000_000
+_DAY = 24 * 3600
 _BLOCK = 4 << 20
 _BLOCKS_IN_FLIGHT = 4
 
@@ -58,6 +59,13 @@ def own_files(folder: str) -> dict[str, list[str]]:
     return found
 
 
+def _age(path: str) -> float:
+    try:
+        return time.time() - os.lstat(path).st_ctime
+    except OSError:
+        return 0
+
+
 def size_of(path: str) -> int:
     try:
         return os.lstat(path).st_size
@@ -79,7 +87,8 @@ class Copy(NamedTuple):
     @classmethod
     def of(cls, source: File, folder: str, with_inode: bool, changed_ns: int) -> Copy:
         # Each user has copies of their own, since nobody else's can be trusted.
-        stem = _digest(32, os.getuid(), os.fsencode(source.path))
+        name = remote_of(source.path).target if isinstance(source.path, Url) else source.path
+        stem = _digest(32, os.getuid(), os.fsencode(name))
         version = _digest(16, source.size, source.mtime_ns, source.inode if with_inode else 0)
         return cls(source, folder, stem, version, changed_ns)
 
@@ -109,7 +118,11 @@ class Copy(NamedTuple):
     def leftovers(self, own: dict[str, list[str]]) -> list[str]:
         """The copies of other versions, and those that were not finished before a reboot."""
         paths = (os.path.join(self.folder, name) for name in own.get(self.stem, ()))
-        return [path for path in paths if path not in (self.path, self.partial)]
+        others = [path for path in paths if path not in (self.path, self.partial)]
+        if isinstance(url := self.source.path, Url) and not remote_of(url).has_version:
+            # Each dataset then has a copy of its own, and the others may be in use.
+            return [path for path in others if _age(path) > _DAY]
+        return others
 
     def make(self, leftovers: list[str]) -> File | None:
         """None if another process is at it. No two threads of one process may call it at a time."""
@@ -127,8 +140,9 @@ class Copy(NamedTuple):
                     self._fill(descriptor, leftovers)
                     os.rename(self.partial, self.path)
                     return self._replace(changed_ns=0).whole()  # whatever this disk's clock says
-            except OSError:
-                _remove(self.partial)
+            except OSError as error:
+                if not isinstance(error, UrlUnreachable):  # after which it can go on
+                    _remove(self.partial)
                 raise
             _remove(self.partial)
             return self.whole()

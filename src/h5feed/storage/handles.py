@@ -18,6 +18,7 @@ from collections import OrderedDict
 from typing import Any
 
 import h5py
+from h5py import h5f
 
 from .. import _core
 from ..errors import damaged, is_interrupt, unreadable, where
@@ -121,6 +122,11 @@ def open_hdf5(path: str) -> h5py.File:
                 raise failure from error
 
 
+def is_any_written() -> bool:
+    """Whether this process has any file open for writing in h5py."""
+    return any(each.get_intent() & h5f.ACC_RDWR for each in h5f.get_obj_ids(types=h5f.OBJ_FILE))
+
+
 def _is_written_here(path: str) -> bool:
     def writes(descriptor: int) -> bool:
         try:
@@ -132,15 +138,20 @@ def _is_written_here(path: str) -> bool:
     return os.path.isdir("/dev/fd") and any(map(writes, map(int, os.listdir("/dev/fd"))))
 
 
+@functools.cache
+def _access_apart() -> Any:
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    access.set_fapl_log(b"", 0, 0)
+    access.set_file_locking(False, True)
+    return access
+
+
 def _open_apart(file: File) -> h5py.File | None:
     """HDF5 shares an open file only within one driver, and with nothing to log, its logging driver
     is a copy of the plain one. Returns None on any failure, which `open_hdf5` then explains."""
     _forget_earlier_version(file)
-    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
     try:
-        access.set_fapl_log(b"", 0, 0)
-        access.set_file_locking(False, True)
-        return h5py.File(h5py.h5f.open(os.fsencode(file.path), h5py.h5f.ACC_RDONLY, access))
+        return h5py.File(h5f.open(os.fsencode(file.path), h5f.ACC_RDONLY, _access_apart()))
     except H5PY_ERRORS as error:
         if is_interrupt(error):
             raise
@@ -187,7 +198,8 @@ class Handle:
             raise
         self.apart = apart is not None
         self.lookups: Any = None  # whatever indexing wants to keep along with the file
-        self._descriptor = descriptor_of(self.root.id)
+        root = self.root.id
+        self.descriptor = int(root.get_vfd_handle()) if self.apart else descriptor_of(root)
         self._datasets: dict[str, h5py.Dataset] = {}
         self._sources: dict[File, Any] = {}
         self._lock: int | None = None
@@ -237,7 +249,7 @@ class Handle:
     def check(self, key: str | None) -> None:
         if self._stream is not None:
             self._stream.check()
-        self.file.check(self._descriptor, key)
+        self.file.check(self.descriptor, key)
 
     def dataset(self, key: str, folder: str, cache_bytes: int = 0) -> h5py.Dataset:
         """`cache_bytes` enlarges HDF5's chunk cache, if this opens the dataset."""

@@ -20,9 +20,11 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import amount, where
+from ..errors import UrlUnreachable, amount, where
 from ..layout.file import File, keeps_inodes, local_path
 from ..layout.url import Url
+from ..scan import urls
+from . import copies
 from .copies import SUBFOLDER, Copy, own_files, size_of
 from .fork import PerProcess, generation
 from .remote.objects import remote_of
@@ -32,6 +34,7 @@ from .waiting import map_requests
 
 _FILES_AT_A_TIME = 4
 _PAUSE = 0.1  # seconds between looks at what other processes are copying
+_LONG_PAUSE = 10  # seconds before a server that has failed is asked again
 _MOST_SPARED = 1 << 30
 
 # The copies that a thread of this process is making. File locks only keep other processes out.
@@ -81,13 +84,14 @@ def _last_change(path: str) -> int:
 
 def download_first(paths: list[str], folder: str) -> None:
     """Copies the files whose servers know no ranges, since they cannot even be indexed in place."""
-    remotes = {x: remote_of(x) for x in paths if isinstance(x, Url) and not remote_of(x).has_ranges}
+    urls = {id(x): x for x in paths if isinstance(x, Url) and not remote_of(x).has_ranges}
+    copies = {key: Copy.of(remote_of(url).pin(), folder, True, 0) for key, url in urls.items()}
 
-    def download(url: Url) -> None:
-        copy = Copy.of(remotes[url].pin(), folder, True, 0)
+    def download(copy: Copy) -> None:
+        url = copy.source.path
         try:
             _make_folder(folder)
-            while not (whole := copy.whole() or copy.make(copy.leftovers(own_files(folder)))):
+            while not (copy.whole() or copy.make(copy.leftovers(own_files(folder)))):
                 time.sleep(_PAUSE)  # another process is at it
         except OSError as error:
             if where(url) in str(error):
@@ -97,10 +101,11 @@ def download_first(paths: list[str], folder: str) -> None:
                 f"{where(url)} could not be downloaded to {where(os.path.dirname(folder))} "
                 f"({error.strerror or error}). Give `stage` another folder.",
             ) from None
-        remotes[url].copy = whole.path
 
-    if remotes:
-        on_threads(download, list(remotes), _FILES_AT_A_TIME)
+    if copies:  # no two threads may make one copy
+        on_threads(download, list({x.path: x for x in copies.values()}.values()), _FILES_AT_A_TIME)
+    for key, url in urls.items():
+        remote_of(url).copy = copies[key].path
 
 
 class Staging:
@@ -180,6 +185,9 @@ class Staging:
             return False
         try:
             whole: File | None = copy.whole() or copy.make(copy.leftovers(own))
+        except UrlUnreachable:  # the reads report it if it lasts
+            time.sleep(_LONG_PAUSE)
+            return False
         except OSError as error:
             self._problem = f"copying {where(copy.source.path)} failed ({error.strerror or error})"
             return True

@@ -41,7 +41,7 @@ class RandomFlip(Transform):
         if not self._has_axes and ends_in_channels(lengths):
             raise ValueError(
                 f"{self!r} would reverse the last axis of a sample of shape {shown(lengths)}, "
-                "which looks like its channels. Name the axis: `axis=1` for the width of an image "
+                "which looks like its channels. Name the axis: `axis=-2` for the width of an image "
                 "with its channels last, or `axis=-1` if you do mean the last"
             )
 

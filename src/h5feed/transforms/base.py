@@ -142,6 +142,7 @@ def refuse_channels(transform: Transform, lengths: Sequence[Any]) -> None:
         raise ValueError(
             f"{transform!r} works on the last axes of a sample of shape {shown(lengths)}, and "
             f"the last "
-            "looks like its channels. Name the `axes`, such as `axes=(0, 1)` for an image with its "
+            "looks like its channels. Name the `axes`, such as `axes=(-3, -2)` for an image "
+            "with its "
             "channels last"
         )

@@ -49,7 +49,7 @@ class BoxTransform(Transform):
     def _check_axes(self, lengths: Sequence[Any], alone: bool = False) -> None:
         if self._has_axes or len(lengths) < len(self._size):
             return
-        remedy = "Name the `axes`, such as `axes=(0, 1)` for an image with its channels last"
+        remedy = "Name the `axes`, such as `axes=(-3, -2)` for an image with its channels last"
         if self._size_is_int and len(lengths) > 2:
             raise ValueError(
                 f"{self!r} would crop only the last axis of a sample of shape {shown(lengths)}. "

@@ -63,7 +63,8 @@ class Resampling(Transform):
             sample.dtype in NUMPY_DTYPES or sample.dtype == torch.bfloat16
         ):
             raise TypeError(
-                f"{self!r} takes real numbers, and not {sample.dtype}. Transform or cast them first"
+                f"{self!r} takes real numbers, and not {sample.dtype}. Put a transform such as "
+                f"`abs` before it"
             )
         if sample.dtype == torch.bool and self._linear:
             raise TypeError(

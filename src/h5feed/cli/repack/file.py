@@ -80,7 +80,7 @@ def repack(source: str, target: str, force: bool, begin: Callable[[int], Advance
     if written not in ("hdf5", container.format) and (container.format, written) != ("npy", "npz"):
         raise ValueError(
             f"{where(container.path)} has parts that an {written} file cannot keep. "
-            "Name a target that ends in .h5."
+            f"Name a target that ends in {'.h5' if container.format == 'hdf5' else '.npz'}."
         )
     temporary = os.path.join(os.path.dirname(target), f".h5feed-{uuid.uuid4().hex}.tmp")
 

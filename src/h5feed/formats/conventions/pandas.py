@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import pickletools
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,11 +30,12 @@ from .common import (
 )
 
 _NAME = "pandas"
-_PICKLED = 'is pickled, and h5feed never unpickles. Save the frame with `format="table"`'
+_PICKLED = (
+    'is pickled, and h5feed never unpickles. If it is text, save the frame with `format="table"`. '
+    "Otherwise convert it to numbers, times or text first"
+)
 _CATEGORICAL = "is categorical, which h5feed does not decode in a pandas file. Save its `cat.codes`"
 _NOT_UTF_8 = 'holds text that is not UTF-8. Save the frame with `encoding="utf-8"`'
-# The opcodes that only build lists and tuples, or that start or end a pickle.
-_STRUCTURE = ("MARK", "LIST", "TUPLE", "APPEND", "PROTO", "FRAME", "STOP")
 _LITERALS = ("UNICODE", "STRING", "INT", "LONG", "FLOAT")
 
 
@@ -44,26 +46,51 @@ class _Block(NamedTuple):
     problem: str = ""  # why its columns cannot be read
 
 
-def _listed(source: Source, path: str, name: str) -> list[str]:
-    """The text and numbers in an attribute that is a pickled list. This only reads the opcodes."""
-    values: list[Any] = []
+def _unpickled(data: bytes) -> Any:
+    """Lists and tuples of text and numbers. This only reads the opcodes, and runs none."""
+    stack: list[Any] = []
+    marks: list[int] = []
     memo: dict[Any, Any] = {}
+    for opcode, argument, _ in pickletools.genops(data):
+        name, count = opcode.name, len(opcode.stack_before)
+        if name.endswith(("PUT", "MEMOIZE")):
+            memo[len(memo) if argument is None else argument] = stack[-1]
+        elif name.endswith("GET"):
+            stack.append(memo[argument])
+        elif any(word in name for word in _LITERALS):
+            stack.append(argument)
+        elif name == "MARK":
+            marks.append(len(stack))
+        elif any(word in name for word in ("LIST", "TUPLE", "APPEND")):
+            is_marked = pickletools.markobject in opcode.stack_before
+            start = marks.pop() if is_marked else len(stack) - count + (name == "APPEND")
+            items, stack = stack[start:], stack[:start]
+            if "APPEND" in name:
+                stack[-1].extend(items)
+            else:
+                stack.append(tuple(items) if "TUPLE" in name else items)
+        elif name not in ("PROTO", "FRAME", "STOP"):
+            raise ValueError(name)
+    return stack.pop()
+
+
+def _name(label: Any) -> str:
+    """A name of several levels is joined with slashes."""
+    levels = label if isinstance(label, tuple) else (label,)
+    if any(isinstance(each, list | tuple) for each in levels):
+        raise ValueError("nested")
+    return "/".join(map(str, levels))
+
+
+def _listed(source: Source, path: str, name: str, pick: Callable[[Any], Any] = list) -> list[str]:
+    """The names in an attribute that is a pickled list, or in the part of it that `pick` gives."""
     try:
-        for opcode, argument, _ in pickletools.genops(bytes(attribute(source, path, name))):
-            if opcode.name.endswith(("PUT", "MEMOIZE")):
-                memo[len(memo) if argument is None else argument] = values[-1:]
-            elif opcode.name.endswith("GET"):
-                values += memo[argument]
-            elif any(word in opcode.name for word in _LITERALS):
-                values.append(argument)
-            elif not any(word in opcode.name for word in _STRUCTURE):
-                raise ValueError(opcode.name)
-    except (ValueError, TypeError, KeyError):
+        return list(map(_name, pick(_unpickled(bytes(attribute(source, path, name))))))
+    except (ValueError, TypeError, LookupError, AttributeError):
         problem = (
             f"its `{printable(name)}` is not a list of text or numbers, and h5feed never unpickles"
         )
         raise refusal(source, path, f"{problem}. Give the columns plain names") from None
-    return list(map(str, values))
 
 
 def _with_columns(
@@ -77,7 +104,7 @@ def _with_columns(
             else:
                 members[name] = (name, dtype, offset + i * dtype.itemsize)
     if len(set(order)) < len(order) or set(order) - members.keys() - refused.keys():
-        problem = "its columns have repeated names, or names of several levels"
+        problem = "its columns have repeated names, or names that its blocks lack"
         raise refusal(source, path, f"{problem}. Give each a plain name of its own")
     view = [members[name] for name in order if name in members]
     return layout.decoded(
@@ -108,7 +135,9 @@ def _table(source: Source, path: str, is_series: bool) -> Layout:
     encoding = text_attribute(source, path, "encoding").lower().replace("-", "")
     missing = text_attribute(source, path, "nan_rep") or "nan"
     # An axis that was not the index is listed by its number, and then its labels.
-    axis, *labels = _listed(source, path, "non_index_axes") or ["1"]
+    axis, *labels = _listed(
+        source, path, "non_index_axes", lambda x: [x[0][0], *x[0][1]] if x else [1]
+    )
     if axis != "1":
         problem = "it was stored by columns, with `axes=[1]`. Save the frame again without `axes`"
         raise refusal(source, path, problem)
@@ -134,9 +163,16 @@ def _table(source: Source, path: str, is_series: bool) -> Layout:
 
 def _labels(source: Source, path: str, name: str) -> list[str]:
     key = join(path, name)
+    if text_attribute(source, path, f"{name}_variety") == "multi":
+        levels = range(int(attribute(source, path, f"{name}_nlevels")))
+        names = [[*_labels(source, path, f"{name}_level{n}"), "nan"] for n in levels]  # code -1
+        codes = [source.values(member(source, f"{key}_label{n}", path)[0]).tolist() for n in levels]
+        if any(not -1 <= code < len(names[n]) for n in levels for code in codes[n]):
+            raise refusal(source, path, "its column names are damaged. Save the frame again")
+        return ["/".join(names[n][each[n]] for n in levels) for each in zip(*codes, strict=False)]
     kind = text_attribute(source, key, "kind") if source.layout(key) else ""
     if kind not in ("string", "integer", "float"):
-        problem = "its column names are pickled, are times, or have several levels"
+        problem = "its column names are pickled, or are times"
         raise refusal(source, path, f"{problem}. Give the columns plain names")
     return [decode(x) if isinstance(x, bytes) else str(x) for x in source.values(key).tolist()]
 

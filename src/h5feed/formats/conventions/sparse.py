@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ...errors import printable
 from ...layout.layout import MOST_BYTES, Layout, Recipe, derived
-from ..source import Kind, Source, join
+from ..source import Kind, Source, join, parts
 from .common import (
     Convention,
     Named,
@@ -33,6 +34,15 @@ def _small_array(source: Source, path: str) -> Any:
     )
 
 
+def _in_anndata(path: str) -> str:
+    """The code that converts the matrix at a path."""
+    group, *inside = parts(path) or ["X"]
+    if group == "raw":
+        return "raw = adata.raw.to_adata(); raw.X = raw.X.tocsr(); adata.raw = raw"
+    matrix = printable(f"adata.{group}" + "".join(f"[{name!r}]" for name in inside))
+    return f"{matrix} = {matrix}.tocsr()"
+
+
 def _describe(source: Source, path: str) -> tuple[str, Any, str]:
     """A group's sparse format, its shape, and the code that converts it to CSR."""
     kind = text_attribute(source, path, "encoding-type").removesuffix("_matrix")
@@ -41,7 +51,7 @@ def _describe(source: Source, path: str) -> tuple[str, Any, str]:
         kind = text_attribute(source, path, "h5sparse_format")
         shape = attribute(source, path, "h5sparse_shape")
     if kind:
-        return kind, shape, "`adata.X = adata.X.tocsr()`, and then `adata.write_h5ad(path)`"
+        return kind, shape, f"`{_in_anndata(path)}`, and then `adata.write_h5ad(path)`"
     kind, shape = (_small_array(source, join(path, name)) for name in ("format", "shape"))
     return (
         as_text(kind),
@@ -63,13 +73,15 @@ def find(source: Source, path: str, stored: Layout | None) -> Convention | None:
 
 
 def _decode(source: Source, path: str, kind: str, shape: Any, conversion: str) -> Layout:
-    if kind != "csr":
+    if kind != "csr" and np.size(shape) <= 2:
         problem = (
             f"it is a {kind.upper()} matrix, and only a CSR matrix stores each row in one piece"
         )
         raise refusal(source, path, f"{problem}. Convert it with {conversion}")
-    parts = (member(source, join(path, name), path) for name in ("data", "indptr", "indices"))
-    return sparse_rows(source, path, shape, *parts)
+    if np.size(shape) > 2:
+        raise refusal(source, path, "it is no matrix. Reshape it to two axes, and save it as CSR")
+    arrays = (member(source, join(path, name), path) for name in ("data", "indptr", "indices"))
+    return sparse_rows(source, path, shape, *arrays)
 
 
 def sparse_rows(

@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from ...layout.dtypes import HEAP_ELEMENT, same_values
+from ...layout.dtypes import HEAP_ELEMENT, leaves, same_values
 from ...layout.layout import Filters
 from ...storage.bit_fields import readable
 from ...storage.fork import lazy
@@ -177,7 +177,9 @@ class ChunkIndex:
                 values = self._dataset[window]
                 stored = self._dataset.id.read_direct_chunk(tuple(corner))[1]
                 raw = np.ndarray(self._chunks, self._dataset.dtype, stored)
-                if not same_values(raw[tuple(map(slice, values.shape))], values):
+                if not same_values(
+                    _as_hdf5_reads(raw[tuple(map(slice, values.shape))], self._opened), values
+                ):
                     return
         if len(doubtful):
             raise NotNative("its edge chunks may be stored without their filters")
@@ -218,6 +220,16 @@ def fill_at(dataset: h5py.Dataset, position: list[int]) -> bytes:
     if values.tobytes() != element * values.size:
         raise NotNative("its fill value is an array")
     return element
+
+
+def _as_hdf5_reads(raw: NDArray[Any], opened: Any) -> NDArray[Any]:
+    """HDF5 drops whatever follows the NUL of some kinds of text."""
+    if not any(each.kind == "S" for each in leaves(raw.dtype).values()):
+        return raw
+    values, stored = raw.copy(), opened.get_type()
+    count = values.nbytes // stored.get_size()
+    h5py.h5t.convert(stored, h5py.h5t.py_create(opened.dtype), count, values, values.copy())
+    return values
 
 
 def _holds(read: ReadAt, address: int, expected: bytes) -> bool:

@@ -27,6 +27,13 @@ from .convention_attributes import Headers
 from .outside import Outside, is_elsewhere
 from .types import Meaning, meaning_of
 
+_ANY_PLUGIN = "Get its plugin from whoever wrote the file, and put it on HDF5_PLUGIN_PATH"
+_IN_HDF5PLUGIN = (307, 32001, 32004, 32008, 32013, 32015, 32017, 32018, 32024, 32026, 32028, 32033)
+_HOW_TO_INSTALL = {
+    **dict.fromkeys(_IN_HDF5PLUGIN, "Run `pip install hdf5plugin`"),
+    32020: "Run `pip install vbz-h5py-plugin`, and import `vbz_h5py_plugin` before you read",
+}
+
 
 class _Home(NamedTuple):
     """The file that holds a dataset. Behind an external link, it is not the one that was opened."""
@@ -49,20 +56,22 @@ class _Type(NamedTuple):
     contiguous: dict[tuple[int, int], Encoding]  # by the number of axes, and the heap's base
 
 
-class Admission:
-    """Makes the layouts of one open file. Most datasets repeat a type, so types are remembered."""
+# Most datasets repeat a type, so types are remembered by their encoded form.
+_TYPES: dict[bytes, _Type] = {}
+_MOST_TYPES = 4096
 
-    def __init__(self, root: Any, file: File, native: bool) -> None:
+
+class Admission:
+    """Makes the layouts of one open file."""
+
+    def __init__(self, root: Any, file: File, native: bool, descriptor: int | None) -> None:
         self._file = file
         self._native, self._is_remote = native, isinstance(file.path, Url)
-        self._number, self._own = root.fileno, self._home(root, file)
-        self._types: dict[bytes, _Type] = {}
+        self._number, self._own = root.fileno, self._home(root, file, descriptor)
         descriptor = self._own.descriptor if self._own.usual_heap else None
         self.headers = Headers(root, descriptor, self._own.user_block)
 
-    def _home(self, opened: Any, file: File | None = None) -> _Home:
-        descriptor = descriptor_of(opened)
-        file = file or File.of(absolute(opened.name), descriptor)
+    def _home(self, opened: Any, file: File, descriptor: int | None) -> _Home:
         if opened.get_intent() & h5py.h5f.ACC_RDWR:
             reason = OPEN_FOR_WRITING
         elif not self._native:
@@ -83,13 +92,17 @@ class Admission:
     def layout(self, dataset: Any, key: str) -> Layout:
         home = self._own
         if dataset.fileno != self._number:
-            home = self._home(h5i.get_file_id(dataset))
+            descriptor = descriptor_of(linked := h5i.get_file_id(dataset))
+            home = self._home(linked, File.of(absolute(linked.name), descriptor), descriptor)
         stored = dataset.get_type()
         code = stored.encode()
-        known = self._types.get(code)
+        known = _TYPES.get(code)
         if known is None:
-            known = self._types[code] = _Type(meaning_of(stored), {})
-        dtype, reason, _, axes = known.meaning
+            known = _Type(meaning_of(stored), {})
+            if len(_TYPES) >= _MOST_TYPES:
+                _TYPES.clear()
+            _TYPES[code] = known
+        dtype, reason, _, axes, terminated = known.meaning
         space = dataset.get_space()
         shape = space.get_simple_extent_dims()
         if shape is None:
@@ -111,7 +124,7 @@ class Admission:
             encoding = known.contiguous.get((len(shape), base))
             if encoding is None:
                 encoding = known.contiguous[len(shape), base] = Encoding(
-                    Storage.CONTIGUOUS, dtype, len(shape), heap_base=base
+                    Storage.CONTIGUOUS, dtype, len(shape), heap_base=base, terminated=terminated
                 )
             return Layout(encoding, shape, home.file, offset)
         if math.prod(filter(None, shape)) * max(dtype.itemsize, 1) > MOST_BYTES:
@@ -141,7 +154,7 @@ class Admission:
         if kind == h5d.VIRTUAL:
             return virtual.resolve(h5py.Dataset(opened), shape, home.file, meaning, _admit_sources)
         if isinstance(home.file.path, Url) and creation.get_external_count():
-            return _remote_external(creation, shape, home.file.path, dtype)
+            return _remote_external(creation, shape, home.file.path, meaning)
         if kind != h5d.CHUNKED:
             external = creation.get_external_count()
             raise NotNative("it is in external storage" if external else "it was never written")
@@ -164,6 +177,7 @@ class Admission:
             written,
             bool(written) and sets_fill(creation),
             heap_base=home.user_block * dtype.hasobject,
+            terminated=meaning.terminated,
         )
         return Layout(encoding, shape, home.file, chunks=index.rows)
 
@@ -198,21 +212,20 @@ class Admission:
 
 
 def _admit_sources(root: Any, file: File) -> Callable[[Any, str], Layout]:
-    return Admission(root, file, native=True).layout
+    return Admission(root, file, True, descriptor_of(root)).layout
 
 
-def _remote_external(
-    creation: Any, shape: tuple[int, ...], url: Url, dtype: np.dtype[Any]
-) -> Layout:
+def _remote_external(creation: Any, shape: tuple[int, ...], url: Url, meaning: Meaning) -> Layout:
     """External storage in one piece is a contiguous array in another file."""
-    name, offset, room = creation.get_external(0)
+    (name, offset, room), dtype = creation.get_external(0), meaning.dtype
     size = math.prod(shape) * dtype.itemsize
     if room < size or dtype.hasobject:
         raise NotNative("it is in external storage of several pieces")
     file = virtual.remote_file(url, decode(name))
     if offset + size > file.size:
         raise virtual.Unreadable(f"{printable(file.path)} is too short for it. Upload that again")
-    return Layout(Encoding(Storage.CONTIGUOUS, dtype, len(shape)), shape, file, offset)
+    encoding = Encoding(Storage.CONTIGUOUS, dtype, len(shape), terminated=meaning.terminated)
+    return Layout(encoding, shape, file, offset)
 
 
 def _compact(dataset: h5py.Dataset, dtype: np.dtype[Any]) -> bytes:
@@ -231,7 +244,7 @@ def _missing_filter(dataset: Any, filters: Filters) -> str:
         if not h5z.filter_avail(number) and _some_chunk_uses(dataset, position):
             return (
                 f"it needs the HDF5 filter {filter_name(number)} ({number}), which is not "
-                "installed. Run `pip install hdf5plugin`, or put its plugin on HDF5_PLUGIN_PATH"
+                f"installed. {_HOW_TO_INSTALL.get(number, _ANY_PLUGIN)}"
             )
     return ""
 

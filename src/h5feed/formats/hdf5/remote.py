@@ -172,7 +172,7 @@ def open_remote(stream: RemoteStream, native: bool, addresses: Addresses) -> Ite
     with contextlib.ExitStack() as stack:
 
         def open_one(each: RemoteStream, own: Addresses) -> Hdf5:
-            return Hdf5(stack.enter_context(opened_stream(each)), each.file, native, own)
+            return Hdf5(stack.enter_context(opened_stream(each)), each.file, native, own, None)
 
         def open_linked(url: Url) -> Hdf5:
             return open_one(RemoteStream(remote_of(url)), Addresses())

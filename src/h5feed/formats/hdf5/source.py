@@ -54,12 +54,19 @@ def _name(path: str) -> bytes:
 
 
 class Hdf5(Source):
-    def __init__(self, root: h5py.File, file: File, native: bool, addresses: Addresses) -> None:
+    def __init__(
+        self,
+        root: h5py.File,
+        file: File,
+        native: bool,
+        addresses: Addresses,
+        descriptor: int | None,
+    ) -> None:
         self.file = file
         self._addresses = addresses
         self._root = root
         self._id = root.id
-        self._admission = Admission(root.id, file, native)
+        self._admission = Admission(root.id, file, native, descriptor)
         self._lookups, self._number = 0, self._id.fileno
         # For each group that was listed: the address that each of its hard links leads to.
         self._listed: dict[str, dict[str, int | None]] = {}
@@ -321,8 +328,8 @@ class Hdf5(Source):
 @contextlib.contextmanager
 def open_source(file: File, native: bool, addresses: Addresses) -> Iterator[Hdf5]:
     with open_hdf5(file.path) as root:
-        file.check(descriptor_of(root.id))  # in case it was replaced in between
-        yield Hdf5(root, file, native, addresses)
+        file.check(descriptor := descriptor_of(root.id))  # in case it was replaced in between
+        yield Hdf5(root, file, native, addresses, descriptor)
 
 
 class KeptSource(contextlib.AbstractContextManager[Hdf5]):
@@ -330,7 +337,9 @@ class KeptSource(contextlib.AbstractContextManager[Hdf5]):
 
     def __init__(self, handle: Handle, native: bool, addresses: Addresses) -> None:
         self._handle = handle
-        self._source: Hdf5 = handle.lookups or Hdf5(handle.root, handle.file, native, addresses)
+        self._source: Hdf5 = handle.lookups or Hdf5(
+            handle.root, handle.file, native, addresses, handle.descriptor
+        )
         handle.lookups, self._source.kept = self._source, True
 
     def __enter__(self) -> Hdf5:

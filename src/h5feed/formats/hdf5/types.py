@@ -20,6 +20,7 @@ class Meaning(NamedTuple):
     reason: str = ""  # why the raw bytes will not do
     problem: str = ""  # why h5py will not do either
     axes: tuple[int, ...] = ()  # what an array type, which may nest, adds to a dataset's shape
+    terminated: tuple[tuple[int, int], ...] = ()  # as in `Encoding`
 
 
 def _same_integer(stored: Any, dtype: np.dtype[Any]) -> bool:
@@ -40,6 +41,8 @@ def _same_bytes(stored: Any, dtype: np.dtype[Any]) -> bool:
     if stored == h5t.py_create(dtype, logical=True):
         return True
     kind = stored.get_class()
+    if kind == h5t.STRING:
+        return bool(stored.get_strpad() == h5t.STR_NULLTERM)  # which the core cuts off
     if kind in (h5t.INTEGER, h5t.BITFIELD):
         return _same_integer(stored, dtype)
     if kind == h5t.ARRAY and dtype.subdtype:
@@ -56,13 +59,27 @@ def _same_bytes(stored: Any, dtype: np.dtype[Any]) -> bool:
     return False
 
 
+def _terminated(stored: Any, start: int = 0) -> list[tuple[int, int]]:
+    kind = stored.get_class()
+    if kind == h5t.COMPOUND:
+        members = range(stored.get_nmembers())
+        places = ((stored.get_member_type(i), start + stored.get_member_offset(i)) for i in members)
+        return [text for place in places for text in _terminated(*place)]
+    if kind == h5t.ARRAY and (texts := _terminated(inner := stored.get_super(), start)):
+        steps = range(0, stored.get_size(), inner.get_size())
+        return [(at + step, size) for step in steps for at, size in texts]
+    is_cut = kind == h5t.STRING and stored.get_strpad() == h5t.STR_NULLTERM
+    return [(start, stored.get_size())] if is_cut and stored.get_size() > 1 else []
+
+
 def _why_not_from_heap(stored: Any, dtype: np.dtype[Any]) -> str:
     element = sequence_dtype(dtype)
     if element is None:
         return "its elements are references, or have variable-length parts within them"
-    if stored.get_class() == h5t.STRING or _same_bytes(stored.get_super(), element):
+    if stored.get_class() == h5t.STRING:
         return ""
-    return _CONVERTED
+    inner = stored.get_super()
+    return "" if _same_bytes(inner, element) and not _terminated(inner) else _CONVERTED
 
 
 def meaning_of(stored: Any) -> Meaning:
@@ -83,7 +100,10 @@ def meaning_of(stored: Any) -> Meaning:
         )
         return Meaning(np.dtype("V1"), "its type is unusual", problem)
     elements = np.empty(0, dtype)
-    return Meaning(elements.dtype, reason, axes=elements.shape[1:])
+    while stored.get_class() == h5t.ARRAY:
+        stored = stored.get_super()
+    texts = () if reason or dtype.hasobject else tuple(_terminated(stored))
+    return Meaning(elements.dtype, reason, axes=elements.shape[1:], terminated=texts)
 
 
 def with_booleans(stored: Any) -> np.dtype[Any]:

@@ -234,6 +234,7 @@ def resolve(
         written=written,
         fill_is_set=bool(written) and sets_fill(dataset.id.get_create_plist()),
         folder=outside.folder,
+        terminated=meaning.terminated,
     )
     return Layout(
         encoding,

@@ -30,7 +30,8 @@ def explain(url: Url, place: str, code: int, detail: str = "") -> OSError:
     if code == NO_RANGES:
         return FormatError(
             f"{start} its server ignores requests for ranges of bytes. Give the dataset a folder "
-            "in `stage=`, and it downloads the file first."
+            "in `stage=`, and it downloads its files first. That leaves out any that those "
+            "refer to, so download such a set yourself."
         )
     if code == _BAD_REDIRECT:
         message = f"{start} its server redirects {detail}. Give the address that it ends at."

@@ -128,8 +128,8 @@ class RemoteObject(Lazy):
             with self._explaining():
                 version, start = self.core.probe(size)
             # Without a tag or a time, nothing shows that a later run sees the same version.
-            mark = version[1] or version[2] or uuid.uuid4().bytes
-            digest = hashlib.sha256(target_of(self.address.url).encode() + b"\0" + mark).digest()
+            mark = version[1] or version[2] or self.url.scan or uuid.uuid4().bytes
+            digest = hashlib.sha256(self.target.encode() + b"\0" + mark).digest()
             self._tag, self._version = int.from_bytes(digest[:8], "little", signed=True), version
             self.keep(0, start)
         return File(self.url, self._tag, self.size, 0)
@@ -137,6 +137,15 @@ class RemoteObject(Lazy):
     @property
     def size(self) -> int:
         return self._version[0]
+
+    @property
+    def target(self) -> str:
+        """Says which file is meant. It may hold a secret, so only its digest may be stored."""
+        return target_of(self.address.url)
+
+    @property
+    def has_version(self) -> bool:
+        return bool(self._version[1] or self._version[2])
 
     @property
     def has_ranges(self) -> bool:

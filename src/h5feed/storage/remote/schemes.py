@@ -5,16 +5,17 @@ The credentials and the signing are left to fsspec's packages.
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import errno
 import re
 from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, unquote_to_bytes
 
-from ...errors import UrlNotFound, UrlRefused, UrlUnreachable, is_interrupt, printable, where
-from ...layout.url import Url
+from ...errors import UrlNotFound, UrlRefused, UrlUnreachable, is_interrupt, scrubbed, where
+from ...layout.url import Url, http_parts
 from ..fork import import_late
 
 SIGNED_SECONDS = 3600
@@ -79,7 +80,7 @@ def _explaining(url: Url) -> Iterator[None]:
         kind, said = type(error), " ".join(str(error).split())
     for secret in _secrets(url.options):
         said = said.replace(secret, "...")
-    said = printable(re.sub(r"\?[\w-]+=\S*|(?<=://)[^/\s]*@", "", said)).rstrip(".")
+    said = scrubbed(said).rstrip(".")
     if issubclass(kind, FileNotFoundError):
         message = f"{where(url)} was not found ({said}). Check the URL. {how_to_log_in(url)}."
         raise UrlNotFound(errno.ENOENT, message)
@@ -125,9 +126,14 @@ def _header_lines(url: Url, headers: Any) -> list[str]:
 
 def address_of(url: Url) -> Address:
     if url.is_http:
-        headers = url.options.get("headers") or url.options.get("client_kwargs", {}).get("headers")
-        quoted = quote(url.whole, "%/:?&=@[]!$'()*+,;", errors="surrogateescape")
-        return Address(quoted, _header_lines(url, headers or {}), False)
+        further = url.options.get("client_kwargs") or {}  # fsspec takes them there too
+        lines = _header_lines(url, url.options.get("headers") or further.get("headers") or {})
+        user, place, query = http_parts(url.whole)
+        if user:  # as a header, it also follows a redirect within its server
+            pair = unquote_to_bytes(user if ":" in user else f"{user}:")
+            lines.append(f"Authorization: Basic {base64.b64encode(pair).decode()}")
+        whole = f"{place}?{query}" if query else place
+        return Address(quote(whole, "%/:?&=@[]!$'()*+,;", errors="surrogateescape"), lines, False)
     with _explaining(url):
         system = _file_system(url)
         if url.scheme == "hf":
