@@ -7,6 +7,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+import torch
 from torch.utils.data import ConcatDataset
 
 import h5feed
@@ -43,6 +44,7 @@ def folder(tmp_path_factory):
     arrays |= {"latin": [b"\xe9"], "flags": np.ones((1, 4), bool), "unsigned": X.astype("u8")}
     arrays |= {"enum": np.array([5, 1], h5py.enum_dtype({"a": 1, "b": 5}, "i1")), "scaled": GRID}
     arrays |= {"g0/v": X[:2], "g1/v": X[2:], "time": [0, 1], "heat": [1.0], "labels": [b"b", b"a"]}
+    arrays |= {"bits": np.array([0x3FC0], "u2").view("V2"), "m0/d": "None", "m1/d": 1.5}
     write_h5(folder / "a.h5", arrays)
     write_h5(folder / "b.h5", {"x": X.astype("i2"), "time": [0, 1], "heat": [2.0]})
     for name, step, unit in (("a.h5", "days", "K"), ("b.h5", "hours", "degC")):
@@ -93,11 +95,16 @@ def joined(key, files, **options):
 FIELD_OPTIONS = [
     ("dtype=bytes", "latin", "a.h5", {}, {"dtype": bytes}, [b"\xe9"]),
     ('dtype="f8"', "large", "a.h5", {"dtype": "u1"}, {"dtype": "f8"}, X * 100.0),
-    ("missing value is NaN", "gaps", "t.npz", {"dtype": "i8"}, {"dtype": "f8"},
+    ("missing number is NaN", "gaps", "t.npz", {"dtype": "i8"}, {"dtype": "f8"},
      np.array([1, np.nan])),
-    ("Cast them to one", "x", BOTH, {}, {"dtype": "f4"}, np.tile(X, 2).astype("f4")),
-    ("dtype='i8'", "t", "t.npz", {}, {"dtype": "i8"}, X),
-    ("or name a unit", "t", "t.npz", {}, {"dtype": "datetime64[s]"}, X * 60),
+    ("to one, as in .*'i8'", "x", BOTH, {}, {"dtype": "i8"}, np.tile(X, 2)),
+    ("drop `dtype` and give", "z", "a.h5", {"dtype": "f4"}, {"dtype": None, "transform": abs},
+     X * 1.0),
+    ("pass `dtype=torch.bfloat16`", "bits", "a.h5", {"dtype": "f4"}, {"dtype": torch.bfloat16},
+     torch.tensor([1.5], dtype=torch.bfloat16)),
+    ("drop `categories`", "x", "a.h5", {"counts": "counts", "categories": [0]},
+     {"categories": None, "decode": False}, ROWS),
+    (r"dtype='datetime64\[s\]'", "t", "t.npz", {}, {"dtype": "datetime64[s]"}, X * 60),
     ("Count them alike", "time", BOTH, {}, {"dtype": "datetime64[s]"}, SECONDS),
     ("Use a complex `dtype`", "z", "a.h5", {"dtype": "f4"}, {"dtype": "c8"}, (X * 1j).astype("c8")),
     ('pad with "edge"', "unsigned", "a.h5", {"dtype": "u1", "shift": 1, "pad": -1},
@@ -125,10 +132,10 @@ FIELD_OPTIONS = [
     ("`axis=0` for samples", "x", "m.mat", {}, {"axis": 0}, GRID),
     ("`axis=-1` along its last", "x", "m.mat", {}, {"axis": -1}, GRID.T),
     ("gives the stored order", "x", "m.mat", {}, {"decode": False}, GRID.T),
-    ("`axis=1` for the width", "images", "a.h5", {"transform": RandomFlip(p=1)},
-     {"transform": RandomFlip(1, p=1)}, IMAGES[:, :, ::-1]),
+    ("`axis=-2` for the width", "images", "a.h5", {"transform": RandomFlip(p=1)},
+     {"transform": RandomFlip(-2, p=1)}, IMAGES[:, :, ::-1]),
     ("Name the `axes`", "images", "a.h5", {"transform": CenterCrop((4, 4))},
-     {"transform": CenterCrop((4, 4), axes=(0, 1))}, IMAGES[:, 1:5, 1:5]),
+     {"transform": CenterCrop((4, 4), axes=(-3, -2))}, IMAGES[:, 1:5, 1:5]),
     ("If they are right as they are", "images", "a.h5",
      {"transform": Normalize([0.5] * 3, [0.5] * 3)}, {"dtype": "f4"}, IMAGES.astype("f4") * 2 - 1),
     ("or cast first", "images", "a.h5", {"transform": Pad(7, fill=-1)}, {"dtype": "i2"},
@@ -142,10 +149,14 @@ FIELD_OPTIONS = [
 WINDOW, PADDED = Field("x", window=[0, 1]), Field("x", window=[0, 1], pad=0)
 # A case has the remedy's words, the call that fails, the call that follows it, and the batch.
 CALLS = [
-    ('pass `lengths="shortest"`', lambda: rows(("x", "short")),
+    ('with `lengths="shortest"`', lambda: rows(("x", "short")),
      lambda: rows(("x", "short"), lengths="shortest"), [X[:5], X[:5]]),
-    ("to leave them out", lambda: rows("unwritten"),
+    ("Leave them out", lambda: rows("unwritten"),
      lambda: rows("unwritten", lengths="shortest"), np.array([1, 1])),
+    ("from a list of its own files", lambda: ItemDataset("a.h5", "d", keys="m*"),
+     lambda: ItemDataset("a.h5", "d", keys=["m1"]), np.array([1.5])),
+    ("into `fields` as they are", lambda: rows(Field(IDS, dtype="i8")), lambda: rows(("x", IDS)),
+     [X, IDS]),
     ("Give it to every sample", lambda: rows(("x", "scalar")),
      lambda: rows(("x", Field("scalar", whole=True))), [X, np.full(6, 7)]),
     ("or use `ItemDataset`", lambda: one("scalar", whole=True),
@@ -162,17 +173,18 @@ CALLS = [
     ("use a tuple such as", lambda: rows(["x", "ids"]), lambda: rows(("x", "ids")), [X, IDS]),
     ("name those in `groups=`", lambda: rows("g*"), lambda: rows("v", groups="g*"), X),
     ("all of them with a glob", lambda: rows("g0"), lambda: rows("g0/*"), {"v": X[:2]}),
-    ("name their groups in `groups=`", lambda: rows("g*/v"), lambda: rows("v", groups="g*"), X),
+    ("their groups in `groups=`", lambda: rows("g*/v"), lambda: rows("v", groups="g*"), X),
     ("pass them as an array", lambda: rows(WINDOW, episodes="ids"),
      lambda: rows(WINDOW, episodes=h5feed.open("a.h5")["ids"][:]), PAIRS),
     ("np.cumsum", lambda: rows(WINDOW, episodes=LAST),
-     lambda: rows(WINDOW, episodes=np.cumsum(LAST) - LAST), PAIRS),
+     lambda: rows(WINDOW, episodes=np.cumsum([0, *LAST[:-1]])), PAIRS),
     ("Say what it has a value for", lambda: rows(("x", [9])),
      lambda: rows(("x", Column([9], per="file"))), [X, np.full(6, 9)]),
     ("Give them the same `dtype`", lambda: rows(Stack(["x", "unsigned"])),
      lambda: rows(Stack([Field(key, dtype="i8") for key in ("x", "unsigned")])),
      np.stack([X, X], 1)),
-    ("`values == 1`", lambda: rows().subset(X % 2), lambda: rows().subset(X % 2 == 1), X[1::2]),
+    ("np.equal", lambda: rows().subset(X % 2),
+     lambda: rows().subset(np.equal(X % 2, 1)), X[1::2]),
     ("Give it a `pad`", lambda: rows().with_fields(Field("x", shift=1)),
      lambda: rows().with_fields(Field("x", shift=1, pad=0)), np.roll(X, -1)),
     ('Pass `by="order"`', lambda: rows(WINDOW).split([0.5, 0.5]),
@@ -237,7 +249,7 @@ FILES = [
      convert_to_csr, GRID),
     ("load_npz", ".", lambda: save_sparse(sparse.coo_matrix(GRID)),
      lambda: save_sparse(sparse.load_npz("f").tocsr()), GRID),
-    ("save each element", "arr_0", lambda: save_npz(np.array(ROWS, object)),
+    ("save its elements", "arr_0", lambda: save_npz(np.array(ROWS, object)),
      lambda: save_npz(*np.load("f", allow_pickle=True)["arr_0"].flat), ROWS[0]),
     ("Save it as a column", "x", lambda: save_cell((2, 2)), lambda: save_cell((4, 1)),
      [each * 1.0 for each in (*ROWS, X)]),
@@ -322,3 +334,28 @@ def test_the_advised_arguments_of_repack_work(case, repack, capsys):
     assert words in capsys.readouterr().err
     assert repack(*after) == 0
     assert_equal(read(rows("x", after[-1])), X)
+
+
+@pytest.mark.parametrize("path", ["layers/n", "obsm/n", "raw/X"])
+def test_the_advised_code_converts_the_matrix_that_is_meant(tmp_path, path):
+    matrix, file = sparse.csc_matrix(GRID), tmp_path / "a.h5ad"
+    adata = ad.AnnData(matrix, layers={"n": matrix}, obsm={"n": matrix})
+    adata.raw = adata.copy()
+    adata.write_h5ad(file)
+    with pytest.raises(h5feed.FormatError) as failure:
+        RowDataset(file, path)
+    for code in str(failure.value).split("`")[1::2]:
+        exec(code, {"adata": adata, "path": file})
+    assert_equal(RowDataset(file, path)[:], GRID)
+
+
+@pytest.mark.parametrize(
+    ("number", "advice"), [(32020, "vbz-h5py-plugin"), (40000, "whoever wrote")]
+)
+def test_hdf5plugin_is_not_advised_for_a_filter_that_it_lacks(tmp_path, number, advice):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        options = {"chunks": (8,), "compression": number, "allow_unknown_filter": True}
+        file.create_dataset("x", (8,), "i2", **options).id.write_direct_chunk((0,), bytes(12))
+    with pytest.raises(h5feed.FormatError, match=advice) as failure:
+        RowDataset(tmp_path / "a.h5", "x")
+    assert "hdf5plugin" not in str(failure.value).rpartition(".h5")[2]

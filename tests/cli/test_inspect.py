@@ -16,8 +16,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::h5feed.FallbackWarning")
 
 
 def paste(text):
-    """Runs the last lines of the output, and returns the dataset."""
-    imports, call = text[text.rindex("from h5feed import") :].split("\n", 1)
+    """Runs the first call at the end of the output, and returns the dataset."""
+    imports, call, *_ = text[text.rindex("from h5feed import") :].split("\n\n")
     names = {}
     exec(imports, names)
     return eval(call, names)
@@ -30,7 +30,7 @@ def test_repeated_groups_are_one_row_and_one_call(cli, tmp_path):
     assert "demo_7" not in text and "num_samples=5" in text
     ds = paste(text)
     assert len(ds) == sum(range(5, 17))
-    assert [each.shape for each in ds[0]] == [(16, 16, 3), (7,)]
+    assert [each.shape for each in ds[0]] == [(16, 16, 3), (7,), (3,)]
     (report,) = json.loads(cli("inspect", "--json", path).out)
     assert len(report["arrays"]) == 37
     assert report["attributes"]["data/demo_7"] == {"num_samples": 12}

@@ -11,7 +11,7 @@ from typing import Any
 
 import h5py
 
-from ..errors import where
+from ..errors import some, where
 from ..formats.detect import Container
 from ..formats.source import Kind, Source, join, parts
 from ..layout.file import named
@@ -176,8 +176,18 @@ class Group(Mapping[str, Any]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _first_keys(self) -> list[str]:
+        """All the names, but without a look at what each leads to, which takes long for many."""
+        with self._index.container.open() as source:
+            names = source.children(self._path)
+        return self._keys if len(names) < 100 else names
+
     def __repr__(self) -> str:
-        return f"<h5feed.Group {where(self._index.container.path, self._path or '/')}>"
+        place = where(self._index.container.path, self._path or "/")
+        try:
+            return f"<h5feed.Group {place}, with {some(self._first_keys())}>"
+        except OSError:  # the file has changed or gone
+            return f"<h5feed.Group {place}>"
 
 
 def open(

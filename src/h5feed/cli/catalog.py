@@ -58,7 +58,12 @@ def catalog(path: str) -> Catalog:
     stored = survey(container)
     notes = conventions(container, stored)
     decoded = stored
-    if notes or any(getattr(layout, "convention_attributes", ()) for layout in stored.values()):
+    has_genes = any(key.startswith(("row_attrs/", "var/")) for key in stored)
+    if (
+        notes
+        or has_genes
+        or any(getattr(layout, "convention_attributes", ()) for layout in stored.values())
+    ):
         try:
             decoded = _decoded(container, stored)
         except FormatError as error:  # the stored arrays can still be listed

@@ -9,6 +9,7 @@ from typing import Any
 
 import h5py
 import numpy as np
+from numpy.typing import NDArray
 
 from ..arrays.array import Array
 from ..layout.dtypes import COUNTS
@@ -19,6 +20,7 @@ from ..storage.store import Store
 from .catalog import Catalog
 
 _TORCH_DTYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()))  # noqa: SIM905
+_MOST_READ_BYTES = 256 << 20
 _NEAREST = {"f": "float64", "c": "complex128", "m": "int64", "M": "int64"}
 
 
@@ -72,15 +74,27 @@ def is_readable(layout: Layout) -> bool:
     return not layout.null and not layout.encoding.problem and all(map(is_readable, parts))
 
 
-def _probe(file: Catalog, key: str) -> list[Any]:
-    """The first, the middle and the last element of a stored array."""
+def _array(file: Catalog, key: str) -> Array | None:
     layout, container = file.stored.get(key), file.container
     if isinstance(layout, Layout) and layout.nbytes and container.file:
-        last = math.prod(layout.shape) - 1
-        with contextlib.suppress(*H5PY_ERRORS):
-            table = table_of(layout, key, Store.of([container.file]))
-            array = Array(container, key, layout, table)
-            return [array[np.unravel_index(at, layout.shape)] for at in (0, last // 2, last)]
+        return Array(container, key, layout, table_of(layout, key, Store.of([container.file])))
+    return None
+
+
+def read_whole(file: Catalog, key: str) -> NDArray[Any]:
+    """A stored array of numbers. One that is large, or cannot be read, gives two zeros."""
+    with contextlib.suppress(*H5PY_ERRORS):
+        if (array := _array(file, key)) and array.nbytes <= _MOST_READ_BYTES:
+            return np.asarray(array)
+    return np.zeros(2)
+
+
+def _probe(file: Catalog, key: str) -> list[Any]:
+    """The first, the middle and the last element of a stored array."""
+    with contextlib.suppress(*H5PY_ERRORS):
+        if array := _array(file, key):
+            last = array.size - 1
+            return [array[np.unravel_index(at, array.shape)] for at in (0, last // 2, last)]
     return []
 
 

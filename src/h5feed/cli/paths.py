@@ -36,6 +36,20 @@ def expand(argument: str) -> list[str]:
     return [argument] if found == [path] else found
 
 
+def expand_deeply(argument: str) -> list[str]:
+    """Like `expand`, but a directory also stands for the files in the folders below it."""
+    from ..layout.file import absolute
+
+    found = []
+    for folder, inner, names in os.walk(root := absolute(argument)):
+        inner[:] = sorted(name for name in inner if not name.startswith("."))
+        with contextlib.suppress(FileNotFoundError):  # it has no data file
+            found += (
+                expand(argument.rstrip("/") + folder.removeprefix(root) or "/") if names else []
+            )
+    return found or expand(argument)
+
+
 def _shared_start(names: Sequence[str]) -> str:
     first, last = min(names), max(names)
     return next((first[:at] for at in range(len(first)) if first[at] != last[at]), first)
@@ -43,6 +57,8 @@ def _shared_start(names: Sequence[str]) -> str:
 
 def wildcard(names: Sequence[str]) -> str:
     """A glob that keeps the start and the end that the names share, without their digits."""
+    if len(names) == 1:
+        return glob.escape(names[0])
     start = _shared_start(names)
     end = _shared_start([name[len(start) :][::-1] for name in names])[::-1]
     digits = "0123456789"
@@ -57,7 +73,13 @@ def shorthand(paths: Sequence[str]) -> str | None:
     if len(paths) == 1:
         return paths[0]
     wanted = sorted(map(absolute, paths))
-    for candidate in (os.path.dirname(paths[0]) or ".", wildcard(paths)):
+    levels = zip(*(path.split("/") for path in paths), strict=False)
+    start, end = os.path.dirname(_shared_start(paths)), wildcard([*{*map(os.path.basename, paths)}])
+    globs = (
+        "/".join(wildcard([*{*each}]) for each in levels),
+        os.path.join(glob.escape(start), "**", end),
+    )
+    for candidate in (os.path.dirname(paths[0]) or ".", *globs):
         with contextlib.suppress(OSError, ValueError):
             if sorted(map(str, find_files(candidate))) == wanted:
                 return candidate

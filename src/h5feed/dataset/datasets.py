@@ -21,7 +21,7 @@ from ..batch.collate import LastCollate, collate_ragged
 from ..batch.program import Program
 from ..batch.shared import shared
 from ..batch.structure import as_sample, build, labels
-from ..errors import add_note, call_user
+from ..errors import add_note, call_user, name_of
 from ..layout.url import Options
 from ..read.reads import explain
 from ..samples.episodes import Episodes
@@ -39,6 +39,7 @@ from .build import Access, build_plan
 from .parts import IndexMap, Part
 from .subsets import SampleSet
 
+_MOST_DESCRIBED = 20
 _Self = TypeVar("_Self", bound="FileDataset")
 SampleTransform = Callable[[Any], Any]
 Lengths = Literal["equal", "shortest"]
@@ -145,7 +146,7 @@ class FileDataset(SampleSet, Lazy, Dataset[Any]):
 
     def explain(self) -> str:
         """Each field's layout and read path, with the remedy for any that is slow."""
-        lines = [repr(self)]
+        lines = [f"<{self._title()}>"]
         for label, field in zip(labels(self._plan.structure), self._plan.fields, strict=True):
             lines.append(f"  {label}: {field.explain()}")
             if not self._program.direct.isdisjoint(field.readings):
@@ -154,9 +155,19 @@ class FileDataset(SampleSet, Lazy, Dataset[Any]):
             lines.append("  The data is read from a server, in many requests for ranges at once.")
         return "\n".join(lines)
 
+    def _title(self) -> str:
+        length, files = self._plan.index.length, len(self.files)
+        counts = f"{length:,} sample{'s' * (length != 1)} in {files:,} file{'s' * (files != 1)}"
+        return f"{type(self).__name__} of {counts}: {self._plan.place}"
+
     def __repr__(self) -> str:
-        length, place = self._plan.index.length, self._plan.place
-        return f"<{type(self).__name__} of {length:,} samples: {place}>"
+        fields = zip(labels(self._plan.structure), self._plan.fields, strict=True)
+        lines = [f"{label}: {field.describe()}" for label, field in fields]
+        if len(lines) > _MOST_DESCRIBED:
+            lines[_MOST_DESCRIBED - 1 :] = [f"and {len(lines) - _MOST_DESCRIBED + 1:,} more fields"]
+        if self.transform is not None:
+            lines.append(f"Each sample then goes through {name_of(self.transform)}.")
+        return "\n  ".join([f"<{self._title()}", *lines]) + ">"
 
     def __len__(self) -> int:
         return self._plan.index.length

@@ -20,8 +20,11 @@ from ..scan.naming import EntryNames
 from .build import Built
 from .finding import find_samples
 from .further_field import with_only
+from .pictures import draw_samples
 from .split import split_indices
 from .statistics import Statistics, find_statistics
+
+_MOST_SHOWN = 64
 
 
 class Whole(Protocol):
@@ -126,6 +129,21 @@ class SampleSet:
         """
         kept = whole_numbers(keep_axes, "keep_axes")
         return find_statistics(with_only(self._whole._built, field), self._chosen, kept)
+
+    def show(self, indices: Any = None) -> Any:
+        """A matplotlib figure of these samples, after their transforms. By default they are four
+        that are spread over the dataset."""
+        length, place = len(self._chosen), self._whole._plan.place
+        if indices is None:
+            indices = sorted({(length - 1) * step // 3 for step in range(4)}) if length else []
+        wanted = as_indices(
+            indices if is_batch(indices) or isinstance(indices, tuple) else [indices], length, place
+        ).tolist()
+        if not 0 < len(wanted) <= _MOST_SHOWN:
+            raise ValueError(
+                f"{place}: `show` draws from 1 to {_MOST_SHOWN} samples, and not {len(wanted):,}."
+            )
+        return draw_samples({each: self._whole[self._number(each)] for each in wanted}, place)
 
     def categories(self, key: str) -> list[Any]:
         """The classes that the codes of a categorical or an enum stand for, in their order."""

@@ -418,6 +418,11 @@ def compile_field(
         is_known = len(built_in) == len(transforms)
         final = one_shape(points[-1]) if is_known else ()
         plan = replace(
-            plan, value_type="transformed", shape=final, ragged=True, shape_is_known=is_known
+            plan,
+            value_type="transformed",
+            shape=final,
+            ragged=True,
+            shape_is_known=is_known,
+            final_dtype=points[-1][0].dtype if is_known else torch.int64 if measures else None,
         )
     return plan if stored.absent is None else _with_default(plan, reading, stored.absent)

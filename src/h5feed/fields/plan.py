@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from ..errors import name_of
+from ..errors import name_of, quoted, some
 from ..read.preload import KeptTable
 from ..read.ragged import flat_table
 from ..read.table import RowReader, Table
@@ -21,10 +22,11 @@ from ..tensors import NUMPY_DTYPES
 from ..transforms.passes import BoundTransform
 from .meaning import ArrayOfField
 from .stacks import Stack
-from .types import Numbers
+from .types import FieldType, Numbers, describe_type
 from .variants import Variant
 
 _MOST_EXPLAINED = 4
+_WORDS: dict[Hashable, str] = {"name": "str", "row": "int64", "mask": "bool"}
 
 
 class Values(abc.ABC):
@@ -192,6 +194,7 @@ class FieldPlan:
     sample_bytes: int = 0  # roughly what is read for one sample, on average
     beside: tuple[Reading, ...] = ()  # further arrays that are read into the same samples
     joining: Joining | None = None  # in place of a reading
+    final_dtype: torch.dtype | None = None  # after built-in transforms that Python applies
 
     @property
     def readings(self) -> list[Reading]:
@@ -212,6 +215,24 @@ class FieldPlan:
             return self
         first, *beside = (replace(each, kept=kept.get(each.stored)) for each in self.readings)
         return replace(self, reading=first, beside=tuple(beside))
+
+    def describe(self) -> str:
+        """Its dtype and its shape in a sample, and its key."""
+        kind, shape, reading = self.value_type, self.shape, self.reading
+        keys = some([quoted(each.array.key) for each in self.readings], 4)
+        origin = f", from {keys}" * bool(self.readings)
+        if not self.shape_is_known:
+            return f"whatever its transform gives{origin}"
+        if reading and reading.is_final:
+            kind, inner = describe_type(reading.variants[0].type)
+            shape = None if shape is None or inner is None else shape + inner
+        elif self.final_dtype:
+            kind = self.final_dtype
+        elif not isinstance(kind, str | torch.dtype | FieldType):
+            kind = "compound"
+        name = describe_type(kind)[0] if isinstance(kind, FieldType) else _WORDS.get(kind, kind)
+        lengths = "of varying shape" if shape is None else str(shape).replace("-1", "varying")
+        return f"{str(name).removeprefix('torch.')} {lengths}{origin}"
 
     def explain(self) -> str:
         if self.joining:

@@ -405,3 +405,18 @@ def numbers_of(kind: FieldType) -> tuple[Numbers | None, bool]:
     sequences = isinstance(kind, Sequences)
     kind = kind.element if isinstance(kind, Sequences) else kind
     return kind if isinstance(kind, Numbers) else None, sequences
+
+
+def describe_type(kind: FieldType) -> tuple[str, tuple[int, ...] | None]:
+    """Its name for people, and the axes that it adds to a sample. Those are None if they vary."""
+    if isinstance(kind, Numbers):
+        added = (*kind.axes, len(kind.columns)) if kind.columns else ()
+        return str(kind.dtype).removeprefix("torch."), added
+    if isinstance(kind, Sequences):
+        return describe_type(kind.element)[0], None
+    if not isinstance(kind, Members):
+        return "str" if isinstance(kind, Text) and kind.decoded else "bytes", ()
+    described = [(name, *describe_type(member)) for name, member in kind.members]
+    if kind.single:
+        return described[0][1], None if described[0][2] is None else kind.shapes[0]
+    return f"dict of {some([f'{name}: {text}' for name, text, _ in described])}, each", ()

@@ -23,8 +23,6 @@ import numpy as np
 from ..errors import UrlUnreachable, amount, where
 from ..layout.file import File, keeps_inodes, local_path
 from ..layout.url import Url
-from ..scan import urls
-from . import copies
 from .copies import SUBFOLDER, Copy, own_files, size_of
 from .fork import PerProcess, generation
 from .remote.objects import remote_of

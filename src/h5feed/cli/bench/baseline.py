@@ -1,4 +1,4 @@
-"""The Dataset that a careful user would write for a plan, with h5py or NumPy."""
+"""The Dataset that a careful user would write for a workload, with h5py or NumPy."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from ...storage.names import encode
 from ...storage.remote.objects import remote_of
 from ...storage.remote.stream import RemoteStream
 from ..field_options import is_text
-from ..plan import Plan
+from .workload import Workload
 
 _MOST_OPEN_FILES = 256
 _MOST_LOADED_BYTES = 1 << 30
@@ -70,9 +70,9 @@ def _dense(array: Any) -> _Reader:
 class Baseline(Dataset[Any]):
     """Each worker opens a file and looks up an array once, as far as descriptors allow."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Workload) -> None:
         self._plan = plan
-        bulk = plan.layouts(plan.series[0])
+        bulk = plan.series[0].layouts
         counts = (1 if plan.items else layout.shape[0] for layout in bulk)
         self._offsets = [0, *itertools.accumulate(counts)]
         self._files: dict[int, tuple[Any, dict[str, list[_Reader]]]] = {}
@@ -82,7 +82,7 @@ class Baseline(Dataset[Any]):
         return self._offsets[-1]
 
     def _open(self, number: int) -> None:
-        container = self._plan.files[number].container
+        container = self._plan.collection.files[number].container
         handles.load_plugins()
         path: Any = container.path
         if is_remote := isinstance(path, Url):
@@ -107,7 +107,8 @@ class Baseline(Dataset[Any]):
         values, offsets, columns = (self._array(number, part) for part, _ in layout.sources)
         return _sparse(values, offsets, columns, layout.shape[1])
 
-    def _readers(self, number: int, name: str) -> list[_Reader]:
+    def _readers(self, entry: int) -> list[_Reader]:
+        number, name = self._plan.collection.entries[entry]
         if number not in self._files:
             while self._files and (
                 len(self._files) >= _MOST_OPEN_FILES
@@ -119,7 +120,7 @@ class Baseline(Dataset[Any]):
         known = self._files[number][1]
         if name not in known:
             known[name] = [
-                self._reader(number, join(name, each.key), each.layouts[number, name])
+                self._reader(number, join(name, each.key), each.layouts[entry])
                 for each in self._plan.series
             ]
         return known[name]
@@ -127,4 +128,4 @@ class Baseline(Dataset[Any]):
     def __getitem__(self, index: int) -> Any:
         entry = bisect.bisect_right(self._offsets, index) - 1
         row = () if self._plan.items else index - self._offsets[entry]
-        return [read(row) for read in self._readers(*self._plan.entries[entry])]
+        return [read(row) for read in self._readers(entry)]

@@ -16,6 +16,7 @@ from ...batch.collate import collate_ragged
 from ...dataset.datasets import ItemDataset, RowDataset
 from ...errors import H5FeedError, where
 from ...fields.options import Field
+from ...formats.source import join
 from ...layout import advice
 from ...layout.dtypes import same_values
 from ...layout.layout import Recipe
@@ -23,10 +24,10 @@ from ...layout.url import Url
 from ...loader.loader import Loader
 from ..catalog import catalog
 from ..field_options import is_text, options_for
-from ..plan import Plan, Series
+from ..series import Series
 from .baseline import Baseline
 from .timing import Shuffle, limited, run, stock, summary
-from .workload import workload
+from .workload import Workload, workload
 
 _ROUNDS = 3
 _SECONDS = 0.8
@@ -45,23 +46,23 @@ def _bytes_from_disk() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512
 
 
-def _field(plan: Plan, series: Series) -> Field:
+def _field(series: Series) -> Field:
     if is_text(series.first.encoding.dtype):
         return Field(series.key, dtype=bytes)
-    return Field(series.key, **(options_for(plan.layouts(series)) or {}))
+    return Field(series.key, **(options_for(series.layouts) or {}))
 
 
-def _dataset(plan: Plan) -> Any:
-    paths = [file.container.path for file in plan.used_files]
-    fields = tuple(_field(plan, each) for each in plan.series)
+def _dataset(plan: Workload) -> Any:
+    paths = [file.container.path for file in plan.collection.used_files]
+    fields = tuple(_field(each) for each in plan.series)
     if plan.items:
-        return ItemDataset(paths, fields, keys=plan.keys, decode=False)
-    return RowDataset(paths, fields, groups=plan.keys, axis=plan.axis, decode=False)
+        return ItemDataset(paths, fields, keys=plan.collection.keys, decode=False)
+    return RowDataset(paths, fields, groups=plan.collection.keys, axis=plan.axis, decode=False)
 
 
-def _is_ragged(plan: Plan, series: Series) -> bool:
+def _is_ragged(plan: Workload, series: Series) -> bool:
     dtype = series.first.encoding.dtype
-    shapes = {each.shape[0 if plan.items else 1 :] for each in plan.layouts(series)}
+    shapes = {each.shape[0 if plan.items else 1 :] for each in series.layouts}
     return len(shapes) > 1 or (dtype.kind == "O" and not is_text(dtype))
 
 
@@ -120,8 +121,8 @@ def bench(
         catalogs.append(catalog(file))
     plan = workload(catalogs, keys)
     ds, oracle = _dataset(plan), Baseline(plan)
-    baseline = "h5py" if plan.files[0].container.format == "hdf5" else "NumPy"
-    row_bytes = max(int(sum(map(plan.nbytes, plan.series))) // len(ds), 1)
+    baseline = "h5py" if catalogs[0].container.format == "hdf5" else "NumPy"
+    row_bytes = max(int(sum(each.nbytes for each in plan.series)) // len(ds), 1)
     size = min(batch_size or _batch_size(oracle, row_bytes), len(ds))
 
     with warnings.catch_warnings():
@@ -160,9 +161,9 @@ def bench(
     is_sparse = plan.series[0].first.encoding.recipe == Recipe.SPARSE
     return {
         "file": path,
-        "files": [file.container.path for file in plan.used_files],
+        "files": [file.container.path for file in plan.collection.used_files],
         "files_found": len(files),
-        "keys": [each.place.pattern for each in plan.series],
+        "keys": [join(plan.collection.pattern or "", each.key) or "." for each in plan.series],
         "sample": "item" if plan.items else "dense row" if is_sparse else "row",
         "rows": len(ds),
         "row_bytes": row_bytes,

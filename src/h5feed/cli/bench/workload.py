@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import h5py
 
@@ -10,12 +11,22 @@ from ...errors import FormatError, where
 from ...formats.conventions.lookup import layout_for
 from ...layout.layout import Layout, Recipe, Storage
 from ...layout.url import Url
-from ..catalog import Arrays, Catalog, sort_alike
+from ..catalog import Arrays, Catalog
 from ..field_options import element_bytes, is_readable, is_text, torch_has
-from ..folding import Folded
-from ..plan import Plan, Series, choose
+from ..plan import plans
+from ..series import Collection, Series, collections
 
 _MOST_KEYS = 4
+
+
+class Workload(NamedTuple):
+    collection: Collection
+    items: bool  # whether each entry is one sample
+    axis: int = 0
+
+    @property
+    def series(self) -> list[Series]:
+        return self.collection.series
 
 
 def _can_time(layout: Layout | FormatError) -> bool:
@@ -51,8 +62,8 @@ def _contents(file: Catalog) -> Arrays:
 
 
 def _named(files: Sequence[Catalog], key: str) -> Series:
-    layouts = {}
-    for number, file in enumerate(files):
+    layouts = []
+    for file in files:
         with file.container.open() as source:
             path = "" if key == "." else key
             layout = layout_for(source, path, source.layout(path), False)
@@ -62,28 +73,32 @@ def _named(files: Sequence[Catalog], key: str) -> Series:
         if not (simple and layout.shape and _can_time(layout)):
             place = where(file.container.path, key)
             raise ValueError(f"{place} has no rows of numbers to time. Name another key.")
-        layouts[number, ""] = layout
-    size = element_bytes(files[0], key, layouts[0, ""]) / layouts[0, ""].encoding.dtype.itemsize
-    total = size * sum(each.nbytes for each in layouts.values())
+        layouts.append(layout)
+    size = element_bytes(files[0], key, layouts[0]) / layouts[0].encoding.dtype.itemsize
+    total = size * sum(each.nbytes for each in layouts)
     if not total:
         raise ValueError(f"{where(files[0].container.path, key)} is empty. Name another key.")
-    return Series(Folded((key,)), key, layouts, total)
+    return Series(key, layouts, total)
 
 
-def workload(files: Sequence[Catalog], keys: Sequence[str]) -> Plan:
+def workload(files: Sequence[Catalog], keys: Sequence[str]) -> Workload:
     """Without keys, the bulk of the data, and a few arrays of numbers that belong with it."""
     if keys:
         series = [_named(files, key) for key in keys]
-        transposed = series[0].first.encoding.axes[0] != 0
-        return Plan(files, list(series[0].layouts), None, series, False, -1 if transposed else 0)
-    plans = [plan for alike in sort_alike(files) if (plan := choose(alike, _contents))]
-    if not plans:
+        entries = [(number, "") for number in range(len(files))]
+        found = Collection(files, entries, None, series)
+        return Workload(found, False, series[0].first.encoding.axes.index(0))
+    if (collection := next(collections(files, _contents), None)) is None:
         raise ValueError(
             f"{where(files[0].container.path)} has no rows of numbers. See `h5feed inspect`."
         )
-    plan = max(plans, key=lambda plan: plan.series[0].nbytes)
-    bulk, *others = plan.series
-    if plan.items and bulk.first.shape and bulk.first.encoding.dtype.kind in "OSU":
-        plan, others = plan._replace(items=False), []  # each of its elements is a sample
-    numbers = [each for each in others if each.first.encoding.dtype.kind not in "OSU"]
-    return plan._replace(series=[bulk, *([] if plan.axis else numbers)][:_MOST_KEYS])
+    bulk, *others = collection.series
+    is_listed = bulk.first.encoding.dtype.kind in "OSU"  # each of its elements is then a sample
+    likeliest = next(plans(collection), None)
+    items = not bulk.shape or (
+        not is_listed and likeliest is not None and likeliest.dataset == "ItemDataset"
+    )
+    axis = 0 if items else bulk.first.encoding.axes.index(0)
+    numbers = [each for each in others if each.first.encoding.dtype.kind not in "OSU" and not axis]
+    beside = [x for x in numbers if items or (x.shape and x.lengths(0) == bulk.lengths(0))]
+    return Workload(collection._replace(series=[bulk, *beside][:_MOST_KEYS]), items, axis)
