@@ -84,6 +84,28 @@ def mesh(folder: Path) -> dict[str, float]:
     return _single_reads(path, [np.ix_(near(4000), near(4000)) for _ in range(3000)], from_box)
 
 
+def reopening(folder: Path) -> dict[str, float]:
+    """A Dataset that opens its file for each sample: one file, and then a new file each time."""
+    one = workloads.contiguous("thumbnail", folder).path
+    write = partial(files.write_folder, count=2_000, shape=(3, 32, 32))
+    many = sorted(files.once(folder / "reopened-files", write).iterdir())
+    time.sleep(0.1)  # a file that has only just been written is opened with more care
+
+    def read(opener: Any, path: Path, keys: tuple[str, ...], row: int) -> None:
+        with opener(path, "r") as file:
+            for key in keys:
+                file[key][row]
+
+    results: dict[str, float] = {}
+    for name, paths, keys in (("same", [one] * len(many), ("x", "y")), ("new", many, ("x",))):
+        for number, path in enumerate(paths):
+            for reader, opener in (("h5feed", h5feed.open), ("h5py", h5py.File)):
+                seconds = _seconds(partial(read, opener, path, keys, number % 3))
+                label = f"{reader}_{name}_file_microseconds"
+                results[label] = results.get(label, 0) + seconds * 1e6 / len(paths)
+    return results
+
+
 def _million(folder: Path) -> Path:
     return files.once(folder / "million.h5", partial(files.write_keys, count=_MILLION, size=16))
 
@@ -241,6 +263,7 @@ def statistics_pass(folder: Path) -> dict[str, float]:
 
 
 COSTS = {
+    "reopening": reopening,
     each.__name__: each
     for each in (
         *(single_row, short_slice, small_array, mesh, new_key),

@@ -155,8 +155,10 @@ Encoding make_encoding(py::handle given) {
       NUMBER(given, "heap_base"),
       make_packing(packing)};
   for (const py::handle text : ATTRIBUTE(given, "terminated")) {
-    const auto [start, size] = encoding.packing.terminated.emplace_back(text.cast<std::pair<int64_t, int64_t>>());
-    require(start >= 0 && size > 0 && size <= encoding.itemsize - start, "a text lies outside its element");
+    const auto [start, size] =
+        encoding.packing.terminated.emplace_back(text.cast<std::pair<int64_t, int64_t>>());
+    require(start >= 0 && size > 0 && size <= encoding.itemsize - start,
+            "a text lies outside its element");
   }
   for (const py::handle filter : ATTRIBUTE(given, "filters")) {
     const auto [id, values] = filter.cast<std::pair<int, Numbers>>();

@@ -65,8 +65,8 @@ Box::Box(const std::vector<Cast>& casts, const Packing& packing, int64_t itemsiz
     elements *= loop->count;
   }
   const Cast& first = casts.front();
-  direct_ = source == Source::block && casts.size() == 1 && first.raw && first.inner.empty() && packing.terminated.empty() &&
-            first.from.size == itemsize && first.pitch == itemsize &&
+  direct_ = source == Source::block && casts.size() == 1 && first.raw && first.inner.empty() &&
+            packing.terminated.empty() && first.from.size == itemsize && first.pitch == itemsize &&
             (loops_.empty() || (loops_.size() == 1 && loops_[0] == Loop{elements, itemsize, 1}));
   cost_ = elements * itemsize + reads_ * 64;
   copies_.reserve(casts.size());

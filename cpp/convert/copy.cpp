@@ -139,7 +139,8 @@ void Copy::end_texts(std::byte* to, const Loop& line, int64_t group) const {
   for (const auto& [start, size] : packing_.terminated) {
     if (start < cast_.member || start + size > cast_.member + cast_.to.size) continue;
     for (int64_t i = 0; i < line.count * group; ++i) {
-      std::byte* const text = to + i / group * line.dst + i % group * cast_.to.size + start - cast_.member;
+      std::byte* const text =
+          to + i / group * line.dst + i % group * cast_.to.size + start - cast_.member;
       std::fill(std::find(text, text + size, std::byte{0}), text + size, std::byte{0});
     }
   }

@@ -120,8 +120,10 @@ bool from_bfloat(const std::byte* from, std::byte* to, int64_t count) {
   bool misfit = false;
   for (int64_t done = 0; done < count; done += kBlock) {
     const int64_t steps = std::min(kBlock, count - done);
-    for (int64_t i = 0; i < steps; ++i) singles[i] = uint32_t{load<uint16_t>(from + 2 * (done + i))} << 16;
-    misfit |= convert_all<To, float>(reinterpret_cast<std::byte*>(singles), to + done * int64_t{sizeof(To)}, steps);
+    for (int64_t i = 0; i < steps; ++i)
+      singles[i] = uint32_t{load<uint16_t>(from + 2 * (done + i))} << 16;
+    misfit |= convert_all<To, float>(reinterpret_cast<std::byte*>(singles),
+                                     to + done * int64_t{sizeof(To)}, steps);
   }
   return misfit;
 }

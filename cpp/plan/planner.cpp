@@ -111,7 +111,9 @@ class Plan::Planner {
   // Unless the cast unpacks, numbers are copied alike, and all arrays share their boxes.
   void use_packing(const Packing& packing) {
     if (key_.packing == &packing) return;
-    if (key_.packing && !planned_.casts[0].unpacked.size && key_.packing->terminated == packing.terminated) return;
+    if (key_.packing && !planned_.casts[0].unpacked.size &&
+        key_.packing->terminated == packing.terminated)
+      return;
     key_.packing = &packing, lines_[0] = lines_[1] = nullptr;
   }
 

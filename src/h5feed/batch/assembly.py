@@ -285,9 +285,8 @@ def _join(
             )
             raise ValueError(
                 f"{place}, {describe_position(entry, position)}: its fields give {given}, which "
-                f"cannot be joined on "
-                f"axis {joining.axis}. Make them tensors that fit, with a transform or a "
-                f"`default` of that shape."
+                f"cannot be joined on axis {joining.axis}. Make them tensors that fit, with a "
+                "transform or a `default` of that shape."
             ) from error
 
 

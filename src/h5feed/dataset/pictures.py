@@ -116,8 +116,8 @@ def _classes(arrays: Sequence[NDArray[Any]]) -> NDArray[Any] | None:
     return found if len(found) <= _MOST_CLASSES else None
 
 
-def draw_samples(samples: Mapping[int, Any], place: str) -> Any:
-    """`samples` has each one under its index."""
+def draw_samples(samples: Mapping[int, Any], keys: Mapping[str, str], place: str) -> Any:
+    """`samples` has each one under its index. `keys` has better names for places such as "[0]"."""
     try:
         pyplot = import_late("matplotlib.pyplot")
     except ImportError:
@@ -129,15 +129,19 @@ def draw_samples(samples: Mapping[int, Any], place: str) -> Any:
     names = list(dict.fromkeys(drawn))[:_MOST_COLUMNS]
     # Samples of one array lie side by side.
     shape = (len(rows), len(names)) if len(names) > 1 else (-(-len(rows) // 4), min(len(rows), 4))
-    size = (_INCHES * shape[1], (_INCHES + 0.3) * shape[0])
-    figure, grid = pyplot.subplots(*shape, figsize=size, squeeze=False, layout="constrained")
+    size = (_INCHES * shape[1], (_INCHES + 0.4) * shape[0])
+    figure, grid = pyplot.subplots(*shape, figsize=size, squeeze=False, layout="tight")
     places = iter(grid.flat)
     classes = {
         name: _classes([row[name] for row in rows.values() if _is_drawn(row.get(name))])
         for name in names
     }
     for index, row in rows.items():
-        facts = [f"{name or 'value'} = {_text(x)}" for name, x in row.items() if not _is_drawn(x)]
+        facts = [
+            f"{keys.get(name, name or 'value')} = {_text(x)}"
+            for name, x in row.items()
+            if not _is_drawn(x)
+        ]
         title = "\n".join([f"sample {index}", *map(printable, facts[:_MOST_COLUMNS])])
         for name, axes in zip(names or [""], places, strict=False):
             axes.set_title(title, fontsize=8, parse_math=False)
@@ -154,7 +158,8 @@ def draw_samples(samples: Mapping[int, Any], place: str) -> Any:
                 if finite.size
                 else ["no finite value"]
             )
-            label = f"{printable(name)} {whole.shape}\n{', '.join([*notes, *span])}".lstrip()
+            label = f"{printable(keys.get(name, name))} {whole.shape}\n".lstrip()
+            label += ", ".join([*notes, *span])
             axes.set_xlabel(label, fontsize=8, parse_math=False)
     for axes in places:
         axes.remove()

@@ -83,10 +83,8 @@ class _Splitter:
         if count < (parts := np.count_nonzero(self._shares)):
             raise ValueError(
                 f"{self._plan.place}: {parts} parts need as many {unit}s with samples, and there "
-                f"are "
-                f"{count}, where any that share an array count as one. Ask for fewer parts, or "
-                f"split "
-                'by something smaller, such as `by="order"`.'
+                f"are {count}, where any that share an array count as one. Ask for fewer parts, "
+                'or split by something smaller, such as `by="order"`.'
             )
 
     def codes(self, labels: Any, argument: str) -> Integers:
@@ -105,8 +103,7 @@ class _Splitter:
             raise ValueError(
                 f"{self._plan.place}: `{argument}` has {len(codes):,} labels, but there are "
                 f"{len(self._chosen):,} samples. Give one for each, or say what they are for, as "
-                f"in "
-                '`Column(labels, per="file")`.'
+                'in `Column(labels, per="file")`.'
             )
         return codes
 
@@ -147,9 +144,8 @@ class _Splitter:
         if self._rows_overlap():
             raise ValueError(
                 f"{self._plan.place}: its ragged rows overlap, so no border keeps them apart. "
-                f"Split "
-                'with `by="group"` or `"file"`, or with `by="sample"` if the parts may share '
-                "values."
+                'Split with `by="group"` or `"file"`, or with `by="sample"` if the parts may '
+                "share values."
             )
 
     def _kept_apart(self, parts: list[Integers]) -> list[Integers]:

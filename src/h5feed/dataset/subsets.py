@@ -11,6 +11,7 @@ from torch.utils.data import Subset
 
 from ..arguments import whole_numbers
 from ..batch.program import DatasetPlan
+from ..batch.structure import labels
 from ..errors import quoted, some
 from ..fields.meaning import category_key
 from ..layout.selection import Integers
@@ -32,6 +33,7 @@ class Whole(Protocol):
 
     _plan: DatasetPlan
     _built: Built
+    transform: Any
 
     @property
     def _names(self) -> EntryNames: ...
@@ -133,7 +135,8 @@ class SampleSet:
     def show(self, indices: Any = None) -> Any:
         """A matplotlib figure of these samples, after their transforms. By default they are four
         that are spread over the dataset."""
-        length, place = len(self._chosen), self._whole._plan.place
+        plan = self._whole._plan
+        length, place = len(self._chosen), plan.place
         if indices is None:
             indices = sorted({(length - 1) * step // 3 for step in range(4)}) if length else []
         wanted = as_indices(
@@ -143,7 +146,10 @@ class SampleSet:
             raise ValueError(
                 f"{place}: `show` draws from 1 to {_MOST_SHOWN} samples, and not {len(wanted):,}."
             )
-        return draw_samples({each: self._whole[self._number(each)] for each in wanted}, place)
+        fields = zip(labels(plan.structure), plan.fields, strict=True)
+        keys = {name.removeprefix("sample"): x.reading.array.key for name, x in fields if x.reading}
+        samples = {each: self._whole[self._number(each)] for each in wanted}
+        return draw_samples(samples, {} if self._whole.transform else keys, place)
 
     def categories(self, key: str) -> list[Any]:
         """The classes that the codes of a categorical or an enum stand for, in their order."""
@@ -202,9 +208,8 @@ class PartDataset(SampleSet, Subset[Any]):
             if index.reads_beyond(own, uses, earlier, reached.uses):
                 raise ValueError(
                     f"{dataset._plan.place}: these windows or shifts reach rows that the split "
-                    f"did not "
-                    "give to this part, so they could read another part's data. Call `with_fields` "
-                    "on the whole dataset, and split that."
+                    "did not give to this part, so they could read another part's data. Call "
+                    "`with_fields` on the whole dataset, and split that."
                 )
         return PartDataset(dataset, self.indices, reached)
 

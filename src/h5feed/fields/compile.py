@@ -83,8 +83,7 @@ def _fill(array: ArrayOfField, pad: Any) -> Any:
     ):
         raise ValueError(
             f"{array.table.place(0)}: `default` stands in for the genes that a file lacks, so it "
-            f"must "
-            "be one number, and the same as any number in `pad`."
+            "must be one number, and the same as any number in `pad`."
         )
     return default.item()
 
@@ -323,8 +322,7 @@ def require_one_turn(sample: SampleType) -> None:
     if any(length is Varies.BY_TURN for length in sample.shape):
         raise ValueError(
             "`RandomRot90` turns two axes that differ in length, so the samples would differ in "
-            "shape. "
-            "Crop or resize them to a square before it, or to any one shape after it"
+            "shape. Crop or resize them to a square before it, or to any one shape after it"
         )
 
 

@@ -142,8 +142,7 @@ class Compiler:
             if not -rank <= part.options.axis < rank:
                 raise ValueError(
                     f"`{name}` cannot have `axis={part.options.axis}` for samples of shape "
-                    f"{shown(first.shape)}. "
-                    "Axes are those of one sample, and `Stack` adds one"
+                    f"{shown(first.shape)}. Axes are those of one sample, and `Stack` adds one"
                 )
         axis = part.options.axis % rank
         for other, sample in zip(part.parts, samples, strict=True):
@@ -165,11 +164,10 @@ class Compiler:
                 )
                 raise ValueError(
                     f"{arrays[0].table.place(entry)} gives samples of shape {shown(ours)}, but "
-                    f"the first field of its "
-                    f"`{name}` ({some([each.key for each in arrays_in(part)])}) gives "
-                    f"{shown(theirs)}. Make them fit with "
-                    "`select` or a transform of their own. `Stack` needs one shape, and "
-                    "`Concat` lets only its axis differ."
+                    f"the first field of its `{name}` "
+                    f"({some([each.key for each in arrays_in(part)])}) gives {shown(theirs)}. "
+                    "Make them fit with `select` or a transform of their own. `Stack` needs one "
+                    "shape, and `Concat` lets only its axis differ."
                 )
         lengths: list[Any] = [1 if stacks else each.known[axis] for each in samples]
         total = Varies.BY_SAMPLE if any(each is None for each in lengths) else sum(lengths)

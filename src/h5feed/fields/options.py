@@ -99,8 +99,7 @@ def _tidy_offsets(offsets: Any, counts: Any) -> Any:
     if len(offsets) != 2 or len({isinstance(each, str) for each in given}) != 1:
         raise TypeError(
             "A pair in `offsets` has the starts and the stops, either as two keys or as two "
-            "arrays of "
-            "your own. One of the two may be None."
+            "arrays of your own. One of the two may be None."
         )
     return tuple(offsets)
 

@@ -185,8 +185,7 @@ def bare_column(values: Any, entries: IndexEntries, index: Index, uses: Sequence
             if (numbering(ends) != other(ends)).any():
                 raise ValueError(
                     f"a column of your own has {count} entries, which could be one for each "
-                    f"{per}, but "
-                    f"also fits another meaning. {advice}"
+                    f"{per}, but also fits another meaning. {advice}"
                 )
     return numbering
 

@@ -163,7 +163,6 @@ def _types(field: Field, fill: Any, table: Table, examples: list[int]) -> dict[i
         with error_context(table, entry):
             if fill is not None and not kind.holds(fill):
                 raise ValueError(
-                    f""
                     f"{wanted} cannot hold "
                     f"`{'default' if field.pad != fill and field.has_default else 'pad'}={fill}`. "
                     'Choose another number or `dtype`, or pad with "edge"'

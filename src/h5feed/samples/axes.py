@@ -66,9 +66,8 @@ class SampleAxes:
             for entry in np.flatnonzero(rests.any(axis=1))[:1].tolist():
                 raise ValueError(
                     f"{self.table.place(entry)} has the shape {self.table.decoded_shape(entry)}, "
-                    f"whose lengths "
-                    f"under the patches are no multiples of its `resolution` of {self.unit}. "
-                    f"Check that number."
+                    "whose lengths under the patches are no multiples of its `resolution` of "
+                    f"{self.unit}. Check that number."
                 )
         if (absent := self.table.absent) is not None:
             extents[absent] = 0 if self.lent is None else self.lent[absent, : self.count]
@@ -114,12 +113,11 @@ def common_extents(fields: Sequence[SampleAxes], shortest: bool) -> Integers:
                 f"{first.place(entry)} has {shared[entry, axis]} rows{on[0]}, but "
                 f"{quoted(table.keys[entry]) if same else table.place(entry)} has "
                 f"{own[entry, axis]}{on[1]}. Fields must be of equal length. For an array whose "
-                "samples lie along other axes, use `Field(key, axis=...)`, and for one that "
-                "every sample shares, `Field(key, whole=True)`. For patches on a finer grid, use "
+                "samples lie along other axes, use `Field(key, axis=...)`, and for one that every "
+                "sample shares, `Field(key, whole=True)`. For patches on a finer grid, use "
                 "`Field(key, resolution=...)`. If the arrays are episodes or subjects, give their "
                 "paths or those of their groups in `groups=`. If one only ends sooner, build the "
-                "dataset with "
-                '`lengths="shortest"` and without `across_files`.'
+                'dataset with `lengths="shortest"` and without `across_files`.'
             )
     return extents
 

@@ -49,13 +49,11 @@ def _flagged(table: Table, lengths: Integers) -> Integers:
         for row in np.flatnonzero((flags != 0) & (flags != 1))[:1].tolist():
             entry = int(starts.searchsorted(first + row, "right")) - 1
             raise ValueError(
-                f"{table.place(entry)} holds {flags[row]:g} in row "
-                f"{first + row - starts[entry]}, but a key "
-                "in `episodes` names flags that are 1 on an episode's last row, and otherwise "
-                "0. If these "
-                f"are IDs, pass them as an array: "
-                f"`episodes=h5feed.open(path)[{quoted(table.keys[entry])}][:]`. For several "
-                f"files or groups, join their IDs with `np.concatenate`."
+                f"{table.place(entry)} holds {flags[row]:g} in row {first + row - starts[entry]}, "
+                "but a key in `episodes` names flags that are 1 on an episode's last row, and "
+                "otherwise 0. If these are IDs, pass them as an array: "
+                f"`episodes=h5feed.open(path)[{quoted(table.keys[entry])}][:]`. For several files "
+                "or groups, join their IDs with `np.concatenate`."
             )
         found.append(first + np.flatnonzero(flags))
     return np.concatenate(found)
@@ -154,11 +152,10 @@ class EpisodeIndex(RowIndex):
         if len(short := np.flatnonzero(rows < self.span)):
             entry, first, _ = self._pieces[self._episodes.searchsorted(short[0])]
             message = (
-                f"{len(short):,} of {len(rows):,} episodes are too short for a sample, which spans "
-                f"{self.span:,} rows. The first starts at row {first:,} of "
-                f"{entries.place(entry)}, and has "
-                f"{rows[short[0]]:,}. To use such rows too, give the fields a `pad`, or shorten "
-                f"`window` or `shift`."
+                f"{len(short):,} of {len(rows):,} episodes are too short for a sample, which "
+                f"spans {self.span:,} rows. The first starts at row {first:,} of "
+                f"{entries.place(entry)}, and has {rows[short[0]]:,}. To use such rows too, give "
+                "the fields a `pad`, or shorten `window` or `shift`."
             )
             if not self.length:
                 raise ValueError(message)

@@ -103,8 +103,7 @@ def narrowed(chosen: Chosen, which: Any, place: str) -> Chosen:
     if array.dtype != bool and len(places) == length > 2 and places.max() == 1:
         raise ValueError(
             f"{place}: there is a 0 or a 1 for each sample, which would choose only the first "
-            f"two. For "
-            "a mask, pass `np.equal(values, 1)`."
+            "two. For a mask, pass `np.equal(values, 1)`."
         )
     return take(chosen, places)
 

@@ -165,8 +165,7 @@ class PatchIndex(Index):
         for entry in used[(use.axes.extents()[used] < self.extents[used]).any(axis=1)][:1]:
             raise ValueError(
                 f"{use.axes.table.place(entry)} is smaller than the arrays that the patches were "
-                f"laid "
-                "on. Make it one of the dataset's own `fields`."
+                "laid on. Make it one of the dataset's own `fields`."
             )
 
     def footprint(self, use: Use) -> Footprint:

@@ -41,8 +41,7 @@ class Tail(NamedTuple):
             f"{first.table.place(self.entry)}: the last {length - self.start:,} of its {length:,} "
             f"rows were never written{also}, and would be read as zeros. Its writer may have "
             'stopped early. Leave them out with `lengths="shortest"`, which rules out '
-            "`across_files`, or accept them with "
-            "`Field(key, default=0)`."
+            "`across_files`, or accept them with `Field(key, default=0)`."
         )
 
 

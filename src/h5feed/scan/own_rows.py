@@ -23,8 +23,8 @@ def _for_each_entry(values: Any, argument: str, table: Table) -> list[Integers]:
     if len(listed) != len(table) or any(each.ndim != 1 for each in listed):
         raise ValueError(
             f"{table.place(0)}: `{argument}` has {len(listed):,} arrays, of the shape "
-            f"{listed[0].shape}, but "
-            f"needs one flat array for each of {len(table):,} files or groups. {OTHER_FORMS}"
+            f"{listed[0].shape}, but needs one flat array for each of {len(table):,} files or "
+            f"groups. {OTHER_FORMS}"
         )
     return listed
 
@@ -71,9 +71,9 @@ def _ranges(table: Table, starts: Any, stops: Any) -> list[tuple[Integers, Integ
             )
         for row in np.flatnonzero((firsts < 0) | (ends < firsts) | (ends > length))[:1].tolist():
             raise ValueError(
-                f"{table.place(entry)}: `offsets` says that row {row:,} runs from "
-                f"{firsts[row]:,} to "
-                f"{ends[row]:,}, but a row must run forwards, within the array's {length:,} values."
+                f"{table.place(entry)}: `offsets` says that row {row:,} runs from {firsts[row]:,} "
+                f"to {ends[row]:,}, but a row must run forwards, within the array's {length:,} "
+                "values."
             )
         found.append((firsts, ends))
     return found

@@ -82,10 +82,9 @@ class Store(Lazy):
             return FormatError(f"{place} {detail}")
         if kind == 5:
             return FileChangedError(
-                f"{where(self.copies[number].path)}, the staged copy of {place}, changed while "
-                f"it was in use. "
-                "It will not be read again. Keep other programs out of the staging folder, "
-                "and go on or start again."
+                f"{where(self.copies[number].path)}, the staged copy of {place}, changed while it "
+                "was in use. It will not be read again. Keep other programs out of the staging "
+                "folder, and go on or start again."
             )
         if kind == 1:
             return changed(place, detail)

@@ -99,8 +99,7 @@ class Transform(abc.ABC):
         if any(np.any(each % self._unit) for each in lengths):
             raise ValueError(
                 f"{self!r} gets a sample of shape {shown(shape)}, whose lengths are no multiples "
-                f"of "
-                f"its `resolution` of {self._unit}. Cut it to such lengths with `select`"
+                f"of its `resolution` of {self._unit}. Cut it to such lengths with `select`"
             )
         return [each // self._unit for each in lengths]
 
@@ -140,9 +139,7 @@ def refuse_channels(transform: Transform, lengths: Sequence[Any]) -> None:
     """For a transform whose axes were left out, and so are the last ones."""
     if ends_in_channels(lengths):
         raise ValueError(
-            f"{transform!r} works on the last axes of a sample of shape {shown(lengths)}, and "
-            f"the last "
-            "looks like its channels. Name the `axes`, such as `axes=(-3, -2)` for an image "
-            "with its "
-            "channels last"
+            f"{transform!r} works on the last axes of a sample of shape {shown(lengths)}, and the "
+            "last looks like its channels. Name the `axes`, such as `axes=(-3, -2)` for an image "
+            "with its channels last"
         )

@@ -48,8 +48,7 @@ class Resampling(Transform):
             raise ValueError(
                 f"{self!r} needs to know what lies between two elements. Give the field "
                 '`interpolation="linear"` for an image or a signal, or `interpolation="nearest"` '
-                "for a "
-                "mask, in which a blend of two labels would be a third"
+                "for a mask, in which a blend of two labels would be a third"
             )
         return self._changed(_linear=interpolation == "linear")
 
@@ -103,8 +102,8 @@ class Resize(Resampling):
         if not 1 <= len(self._size) == len(self._axes) <= 3 or not all(self._size):
             raise ValueError(
                 f"`size` is {size!r} and `axes` is {axes!r}, but there must be a length of at "
-                f"least 1 for "
-                "each of one to three axes. A square image has a size such as (224, 224)."
+                "least 1 for each of one to three axes. A square image has a size such as (224, "
+                "224)."
             )
 
     def _in_field(self, interpolation: str | None, resolution: int, is_common: bool) -> Transform:
@@ -117,9 +116,8 @@ class Resize(Resampling):
     def _check_axes(self, lengths: Sequence[Any], alone: bool = False) -> None:
         if not self._has_axes and self._size_is_int and len(lengths) > 2:
             raise ValueError(
-                f"{self!r} would resize only the last axis of a sample of shape "
-                f"{shown(lengths)}. A "
-                f"square has a size such as {self._size * 2}. For one axis, name it in `axes`"
+                f"{self!r} would resize only the last axis of a sample of shape {shown(lengths)}. "
+                f"A square has a size such as {self._size * 2}. For one axis, name it in `axes`"
             )
         super()._check_axes(lengths, alone)
 
@@ -243,8 +241,7 @@ class RandomAffine(Resampling):
         if not holds(sample.dtype, self._fill):
             raise ValueError(
                 f"{self!r} fills with {self._fill}, which {sample.dtype} cannot hold. Choose "
-                f"another "
-                "`fill`, or cast first with `Field(dtype=...)`"
+                "another `fill`, or cast first with `Field(dtype=...)`"
             )
         return sample
 

@@ -137,8 +137,7 @@ def _summarise(arguments: list[str]) -> bool:
         if rest:
             say_wrapped(
                 f"{argument}: this summary rests on {len(found):,} of its "
-                f"{len(found) + len(rest):,} "
-                "files. --json lists them all."
+                f"{len(found) + len(rest):,} files. --json lists them all."
             )
     files = [each for each in results if not isinstance(each, dict)]
     kinds = sort_alike(files)
