@@ -50,7 +50,7 @@ def packed(attribute_type: Any, folder: Path) -> Workload:
     path = files.once(folder / f"packed-{attribute_type.__name__}.h5", write)
     plain = partial(Unpacked, str(path), [f"{year}/x" for year in range(YEARS)], count)
     fields = Field("x", dtype="f4"), range(count)
-    dataset = partial(RowDataset, path, fields, groups="*", decode=True)
+    dataset = partial(RowDataset, path, fields, groups="*")
     return Workload(path, 64, plain, dataset, matches=partial(np.array_equal, equal_nan=True))
 
 

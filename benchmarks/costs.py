@@ -263,10 +263,9 @@ def statistics_pass(folder: Path) -> dict[str, float]:
 
 
 COSTS = {
-    "reopening": reopening,
     each.__name__: each
     for each in (
-        *(single_row, short_slice, small_array, mesh, new_key),
+        *(single_row, short_slice, small_array, mesh, new_key, reopening),
         *(indexing, attributes, memory, training, overlap, mixing),
         *(statistics_pass, pipelines, training_thread, concatenation, parts),
     )

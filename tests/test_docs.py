@@ -8,6 +8,7 @@ from pathlib import Path
 import anndata
 import h5py
 import hdf5storage
+import matplotlib
 import numpy as np
 import pytest
 import scipy.sparse
@@ -16,6 +17,8 @@ from PIL import Image
 
 from builders import ragged
 from oracle import numbers, write_h5
+
+matplotlib.use("Agg")
 
 ROOT = Path(__file__).parent.parent
 PAGES = [
@@ -96,8 +99,12 @@ def test_the_code_of_a_page_runs(files, web, page):
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
-            assert (page.parent / target).exists(), (page.name, target)
+        for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), (page.name, name)
+            headings = re.findall("^#+ (.*)", target.read_text().lower(), re.M) if anchor else [""]
+            slugs = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+            assert anchor in slugs, (page.name, name, anchor)
 
 
 @pytest.fixture

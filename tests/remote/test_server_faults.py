@@ -240,7 +240,8 @@ def test_forks_during_transfers_neither_hang_nor_mix_replies(secure, served, tmp
 
 def test_an_interrupt_ends_each_kind_of_wait_and_the_program(web, served):
     script = """if True:
-        import sys, warnings, h5feed
+        import signal, sys, warnings, h5feed
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         warnings.simplefilter("ignore")
         url = sys.argv[1]
         native, other = (h5feed.RowDataset(url, "x", native=each) for each in (True, False))
@@ -274,9 +275,11 @@ def test_a_loader_goes_on_after_an_interrupt(web, served):
     loader, release = Loader(RowDataset(served.url, "x"), 100), threading.Event()
     web.intercept = lambda _: not release.wait()
     batches = iter(loader)
-    threading.Timer(0.3, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    threading.Timer(0.3, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1]).start()
     with pytest.raises(KeyboardInterrupt):
         next(batches)
+    signal.signal(signal.SIGUSR1, before)
     release.set()
     assert_same(np.concatenate(list(batches)), served.x)
 
