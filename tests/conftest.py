@@ -15,6 +15,7 @@ from web import Web
 
 patient = settings(deadline=None, suppress_health_check=list(HealthCheck), database=None)
 settings.register_profile("quick", patient, max_examples=200, derandomize=True)
+settings.register_profile("brief", settings.get_profile("quick"), max_examples=50)
 # Shrinking a failure can take minutes.
 settings.register_profile("unshrunk", settings.get_profile("quick"), phases=[Phase.generate])
 settings.register_profile("long", patient, max_examples=17_000, derandomize=False)

@@ -211,3 +211,11 @@ def corpus(*patterns):
     """Those files in the folder H5FEED_TEST_DATA that fit a pattern."""
     folder = os.environ.get("H5FEED_TEST_DATA")
     return sorted(p for pattern in patterns for p in Path(folder).rglob(pattern)) if folder else []
+
+
+def count_descriptors():
+    """Sockets are left out, because a test of URLs may have left some that are still in use."""
+    names = (f"/dev/fd/{number}" for number in os.listdir("/dev/fd"))
+    return sum(
+        not os.path.realpath(each).rpartition("/")[2].startswith("socket:") for each in names
+    )

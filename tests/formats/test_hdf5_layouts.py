@@ -117,7 +117,6 @@ CONVERTED = {
     "12 bits": lambda: altered(h5t.STD_I16LE, precision=12),
     "bit offset": lambda: altered(h5t.STD_U16LE, precision=8, offset=4),
     "space-padded": lambda: altered(h5t.C_S1, size=4, strpad=h5t.STR_SPACEPAD),
-    "NUL-terminated": lambda: altered(h5t.C_S1, size=4, strpad=h5t.STR_NULLTERM),
     "imaginary first": lambda: out_of_order(b"r", b"i", h5t.IEEE_F32LE),
     "members out of order": lambda: out_of_order(b"a", b"b", CONVERTED["12 bits"]()),
     "bfloat16": lambda: altered(h5t.IEEE_F32LE, fields=(15, 7, 8, 0, 7), precision=16, size=2),

@@ -25,7 +25,7 @@ from torch.utils.data import (
 import h5feed
 from h5feed import BlockShuffleSampler, Field, Loader, Origin, RowDataset
 from h5feed.storage import limits
-from oracle import assert_equal, numbers, patch, run_python, write_h5
+from oracle import assert_equal, count_descriptors, numbers, patch, run_python, write_h5
 
 
 def seeded(seed=5):
@@ -196,7 +196,7 @@ def test_an_error_arrives_at_its_own_batch(tmp_path, native, cast):
 
 
 def resources():
-    return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
+    return len(os.listdir("/proc/self/task")), count_descriptors()
 
 
 def test_breaking_out_of_an_epoch_leaks_nothing(images, native):

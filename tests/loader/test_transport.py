@@ -16,7 +16,7 @@ import torch
 
 from h5feed import Field, ItemDataset, Loader, RowDataset
 from h5feed.transforms import RandomFlip
-from oracle import assert_equal, numbers, run_python, write_h5
+from oracle import assert_equal, count_descriptors, numbers, run_python, write_h5
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these read /proc")
 
@@ -70,10 +70,10 @@ def test_a_few_idle_blocks_are_kept_and_the_rest_are_freed(path, held, made_agai
 @pytest.mark.parametrize("keep", [lambda b: b, lambda b: b[1, 5:], lambda b: b.numpy()[::2].T])
 def test_a_kept_batch_never_changes_and_holds_no_descriptor(path, keep):
     gc.collect()
-    mapped, descriptors = len(blocks()), len(os.listdir("/proc/self/fd"))
+    mapped, descriptors = len(blocks()), count_descriptors()
     loader = Loader(RowDataset(path), 4, num_workers=1, persistent_workers=True)
     kept = [keep(batch) for batch in loader]
-    assert len(os.listdir("/proc/self/fd")) < descriptors + 30
+    assert count_descriptors() < descriptors + 30
     assert len(list(loader)) == 100
     del loader
     for i, view in enumerate(kept):

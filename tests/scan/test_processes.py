@@ -1,5 +1,4 @@
 import multiprocessing
-import os
 import pickle
 import threading
 
@@ -11,7 +10,7 @@ from h5feed import Attr, FormatError, ItemDataset, Origin, RowDataset
 from h5feed.formats.detect import Container
 from h5feed.scan import processes
 from h5feed.storage import waiting
-from oracle import assert_equal, numbers, write_h5
+from oracle import assert_equal, count_descriptors, numbers, write_h5
 
 
 @pytest.fixture
@@ -44,11 +43,11 @@ def read(files):
 
 
 def test_other_processes_find_the_same_and_are_gone_afterwards(files, request):
-    expected, before = read(files), set(os.listdir("/dev/fd"))
+    expected, before = read(files), count_descriptors()
     opened = request.getfixturevalue("opened")
     assert_equal(read(files), expected)
     assert opened == [str(files[0])]
-    assert len(os.listdir("/dev/fd")) <= len(before)
+    assert count_descriptors() <= before
     for path in files:
         h5py.File(path, "a").close()  # so no lock is left
 

@@ -143,6 +143,8 @@ def _access_apart() -> Any:
     access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
     access.set_fapl_log(b"", 0, 0)
     access.set_file_locking(False, True)
+    # After a read has failed, HDF5 would serve later ones from this buffer, which it never filled.
+    access.set_sieve_buf_size(0)
     return access
 
 

@@ -32,7 +32,7 @@ from .waiting import map_requests
 
 _FILES_AT_A_TIME = 4
 _PAUSE = 0.1  # seconds between looks at what other processes are copying
-_LONG_PAUSE = 10  # seconds before a server that has failed is asked again
+_MOST_RETRIES = 3  # of copies whose server has failed for as long as a request is tried
 _MOST_SPARED = 1 << 30
 
 # The copies that a thread of this process is making. File locks only keep other processes out.
@@ -112,7 +112,7 @@ class Staging:
         `first_job` is done in the folder before any copying, if it can be."""
         self._files, self._folder, self._first_job = files, folder, first_job
         self._started: int | None = None  # in which process
-        self._problem, self._warned = "", False
+        self._problem, self._warned, self._retries = "", False, 0
         self._wanted: list[int] = []
         self._keeps_inodes = {
             each: keeps_inodes(each) for each in {*map(os.path.dirname, files.paths)}
@@ -183,10 +183,10 @@ class Staging:
             return False
         try:
             whole: File | None = copy.whole() or copy.make(copy.leftovers(own))
-        except UrlUnreachable:  # the reads report it if it lasts
-            time.sleep(_LONG_PAUSE)
-            return False
         except OSError as error:
+            if isinstance(error, UrlUnreachable) and self._retries < _MOST_RETRIES:
+                self._retries += 1
+                return False
             self._problem = f"copying {where(copy.source.path)} failed ({error.strerror or error})"
             return True
         finally:
