@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -139,6 +139,13 @@ class _Request(NamedTuple):
     parts: tuple[Any, ...] = ()
 
 
+# This and the other recursive functions here are no closures. One that refers to itself would keep
+# a dropped dataset's files open until the garbage collector ran.
+def _request(leaf: Any, wanted: IndexFields) -> _Request:
+    needed, inner = wanted.add(leaf), leaf.fields if isinstance(leaf, Joined) else ()
+    return _Request(leaf, needed, tuple(_request(each, wanted) for each in inner))
+
+
 def _requests(fields: Any, sampling: Sampling, wanted: IndexFields) -> list[_Request]:
     if is_column(fields):
         raise TypeError(
@@ -147,15 +154,8 @@ def _requests(fields: Any, sampling: Sampling, wanted: IndexFields) -> list[_Req
         )
     found: list[_Request] = []
 
-    def request(leaf: Any) -> _Request:
-        return _Request(
-            leaf,
-            wanted.add(leaf),
-            tuple(map(request, leaf.fields)) if isinstance(leaf, Joined) else (),
-        )
-
     def find(leaf: Any) -> int:
-        found.append(request(tidy_leaf(leaf, sampling)))
+        found.append(_request(tidy_leaf(leaf, sampling), wanted))
         return 0
 
     parse(fields, find)
@@ -168,6 +168,20 @@ class _Leaf(NamedTuple):
     field: Any
     array: int | None = None  # its number among the dataset's arrays, if it reads one
     parts: tuple[Any, ...] = ()
+
+
+def _expand(request: _Request, find: Callable[[Any, IndexField], list[_Leaf]]) -> list[_Leaf]:
+    leaf, needed, parts = request
+    if needed is None:
+        return [_Leaf(leaf, None, tuple(each for part in parts for each in _expand(part, find)))]
+    return find(leaf, needed)
+
+
+def _part_of(leaf: _Leaf, single: Callable[[_Leaf], Any], transforms: Iterator[Any]) -> Any:
+    if not leaf.parts:
+        return single(leaf)
+    parts = [_part_of(each, single, transforms) for each in leaf.parts]
+    return Several(leaf.field, parts, next(transforms))
 
 
 def _bind(
@@ -186,16 +200,13 @@ def _bind(
         arrays.append(ArrayOfField(field, name, needed, table, {}))
         return _Leaf(field, len(arrays) - 1)
 
-    def expand(request: _Request) -> list[_Leaf]:
+    def of_request(leaf: Any, needed: IndexField) -> list[_Leaf]:
         """A glob has a leaf for each match."""
-        leaf, needed, parts = request
-        if needed is None:
-            return [_Leaf(leaf, None, tuple(each for part in parts for each in expand(part)))]
         return [of_table(leaf, needed, name) for name in scan.tables[needed]]
 
     def bind(_: Any) -> Structure:
         request, first = next(pending), len(leaves)
-        leaves.extend(expand(request))
+        leaves.extend(_expand(request, of_request))
         names = request.needed and glob_names(request.leaf, scan.tables[request.needed])
         return first if names is None else Branch(dict, names, tuple(range(first, len(leaves))))
 
@@ -289,15 +300,15 @@ def _compile(
     index = earlier.index if earlier else sampling.index(scan.entries, uses)
     transforms = iter(bind_transforms(list(_with_transforms(leaves)), columns := DrawColumns()))
 
-    def part_of(leaf: _Leaf) -> Any:
-        if leaf.parts:
-            return Several(leaf.field, list(map(part_of, leaf.parts)), next(transforms))
+    def single(leaf: _Leaf) -> Any:
         if leaf.array is not None:
             return Single(arrays[leaf.array], own_uses[leaf.array], next(transforms))
         all_uses = uses + (earlier.uses if earlier else [])
         return FieldPlan.in_memory(_values(leaf.field, scan.entries, index, all_uses, part))
 
-    plans = [Compiler(index, columns).compile(part_of(leaf)) for leaf in leaves]
+    plans = [
+        Compiler(index, columns).compile(_part_of(leaf, single, transforms)) for leaf in leaves
+    ]
     kept = keep_in_memory(arrays, bool(sampling.axes), earlier)  # last, because it can take long
     plans = [each.keeping(kept) for each in plans]
     place = _describe_files(scan.entries)

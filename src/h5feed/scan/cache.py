@@ -19,6 +19,7 @@ import stat
 import sys
 import time
 import uuid
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
@@ -175,6 +176,23 @@ def _urls_of(paths: Names, query: IndexQuery) -> dict[int, Url]:
     return {n: url for n, name in enumerate(paths if given else ()) if (url := find(name))}
 
 
+def _decode_table(
+    described: dict[str, Any], take: Callable[[], Any], files: Store, entries: IndexEntries | None
+) -> Table:
+    """`take` gives the next array. A table of sources has no `entries`."""
+    names, encodings = Names(take(), take()), map(_encoding_from_json, described["encodings"])
+    return Table(
+        files,
+        names if entries is None else Paths(entries, names),
+        tuple(encodings),
+        take(),
+        take(),
+        take(),
+        take(),
+        described["sources"] and _decode_table(described["sources"], take, files, None),
+    )
+
+
 def _decode(content: memoryview, fingerprint: str, query: IndexQuery) -> FileIndex:
     """Raises ValueError, among others, unless the content is whole, current and for this query."""
     body, checksum = content[: -len(_SIGNATURE) - 4], content[-len(_SIGNATURE) - 4 :][:4]
@@ -198,20 +216,10 @@ def _decode(content: memoryview, fingerprint: str, query: IndexQuery) -> FileInd
     paths = Names(take(), take())
     files = Store(paths, identities, _urls_of(paths, query))
 
-    def table(described: dict[str, Any], of_sources: bool = False) -> Table:
-        names, encodings = Names(take(), take()), map(_encoding_from_json, described["encodings"])
-        return Table(
-            files,
-            names if of_sources else Paths(entries, names),
-            tuple(encodings),
-            take(),
-            take(),
-            take(),
-            take(),
-            described["sources"] and table(described["sources"], of_sources=True),
-        )
-
-    tables = [{name: table(one) for name, one in each.items()} for each in header["tables"]]
+    tables = [
+        {name: _decode_table(one, take, files, entries) for name, one in each.items()}
+        for each in header["tables"]
+    ]
     index = FileIndex(entries, files, tables)
     if header["codecs"] != _codecs_at_hand(index):
         raise ValueError("made with other codecs")
