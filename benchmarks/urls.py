@@ -53,7 +53,7 @@ class OverFsspec(Dataset[Any]):
 def _zarr(store: str, **more: Any) -> Any:
     import tensorstore  # it cannot be forked once it has run
 
-    context = {"http_request_concurrency": {"limit": 256}}
+    context = {"http_request_concurrency": {"limit": 384}}  # as many as h5feed opens
     return tensorstore.open({"driver": "zarr", "kvstore": store, "context": context}, **more)
 
 

@@ -13,7 +13,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
-ROOTS = tuple(filter(None, [tempfile.gettempdir(), os.environ.get("H5FEED_TEST_DATA")]))
+# A client takes each ".." out of a URL before it asks, so the server's paths must hold none.
+_FOLDERS = filter(None, [tempfile.gettempdir(), os.environ.get("H5FEED_TEST_DATA")])
+ROOTS = tuple(map(os.path.abspath, _FOLDERS))
 
 
 class Request(NamedTuple):
@@ -104,7 +106,7 @@ class Web(ThreadingHTTPServer):
 
     def url(self, path):
         gc.collect(0)
-        return self.base + quote(str(path))
+        return self.base + quote(os.path.abspath(path))
 
     def finish_request(self, request, address):
         with contextlib.suppress(OSError):  # a client may hang up at any time
