@@ -84,12 +84,14 @@ def test_other_transforms_run_ahead_although_the_loop_draws(train):
     assert threads.count(threading.current_thread()) == 2 * 8  # the first batch of each epoch
 
 
-def test_a_transform_that_draws_only_later_is_moved_to_the_loop(train):
+@pytest.mark.parametrize("draw", [reseeded, np.random.rand, np.random.randn, random.random])
+def test_a_transform_that_draws_only_later_is_moved_to_the_loop(train, draw):
     threads = {}
 
     def late(y):
         threads[int(y)] = threading.current_thread()
-        return y + slowly(reseeded) if y >= 40 else y
+        change = slowly(draw) if y >= 40 else 0
+        return y + change if draw is reseeded else y  # its two draws cancel if they are aligned
 
     batches = list(Loader(RowDataset(train.path, Field("y", transform=late)), 8, num_threads=2))
     assert torch.cat(batches).tolist() == list(range(103))

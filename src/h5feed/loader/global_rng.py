@@ -6,6 +6,7 @@ thread that iterates, as it would in a `DataLoader`.
 
 from __future__ import annotations
 
+import ctypes
 import random
 import sys
 from collections.abc import Callable
@@ -20,12 +21,24 @@ _SETTERS = {
     each.__code__ for each in (torch.manual_seed, torch.set_rng_state, torch.cuda.set_rng_state)
 }
 _RANDOM_SETTERS = (random.Random.seed.__code__, random.Random.setstate.__code__)
+_MT19937_BYTES = 625 * 4  # its 624 words, and its position among them
 
 
-def global_states() -> list[Any]:
-    """The result is equal for as long as nothing moves any of the generators."""
-    numpy = np.random.get_state(legacy=False)
-    numpy = {**numpy, "state": [np.asarray(each).tobytes() for each in numpy["state"].values()]}
+def _numpy_state(quickly: bool) -> Any:
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if quickly and type(bits) is np.random.MT19937:
+        return ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+    state = np.random.get_state(legacy=False)
+    return {**state, "state": [np.asarray(each).tobytes() for each in state["state"].values()]}
+
+
+def global_states(quickly: bool = False) -> list[Any]:
+    """The result is equal for as long as nothing moves any of the generators.
+
+    `quickly` is for a check on every batch. NumPy makes normal values in pairs, and the quick
+    check does not see the second of a pair being taken.
+    """
+    numpy = _numpy_state(quickly)
     # A device's generator starts at the offset 0, and has none before CUDA is first used.
     offsets = [each.get_offset() for each in torch.cuda.default_generators]
     cuda = offsets if any(offsets) else None

@@ -126,9 +126,9 @@ class ThreadExecutor:
 
     def _drew_while_waiting(self, future: Future) -> bool:
         """A transform may draw for only some samples. The loop cannot while it waits here."""
-        before = global_states()
+        before = global_states(quickly=True)
         future.wait()
-        return global_states() != before
+        return global_states(quickly=True) != before
 
     def _hold_back(self) -> None:
         """What the helpers have made is dropped, since their draws were in no fixed order."""
