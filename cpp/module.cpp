@@ -514,7 +514,7 @@ struct BoundMap : IndexMap {
     } else {
       return py::none();
     }
-    for (int64_t& index : each) index = (*this)(index);
+    replace_with_numbers(each);
     return array_of(each);
   }
 

@@ -73,4 +73,12 @@ int64_t IndexMap::operator()(int64_t index) const {
   return first_numbers[nth] + (*inners[nth])(index - first_indices[nth]);
 }
 
+void IndexMap::replace_with_numbers(Numbers& indices) const {
+  // Shuffled indices miss the CPU's cache, so all their entries are asked for at once.
+  for (const int64_t index : indices) {
+    if (index >= 0 && index < chosen.size) __builtin_prefetch(&chosen[index]);
+  }
+  for (int64_t& index : indices) index = (*this)(index);
+}
+
 }  // namespace h5feed

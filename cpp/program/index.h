@@ -51,6 +51,7 @@ struct IndexMap {
 
   // A negative index counts from the end. Throws `out_of_range`.
   int64_t operator()(int64_t index) const;
+  void replace_with_numbers(Numbers& indices) const;
 };
 
 }  // namespace h5feed
