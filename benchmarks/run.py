@@ -69,7 +69,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(known)}")
     folder = Path(tempfile.gettempdir(), "h5feed-benchmarks")
     parser.add_argument(
-        "--folder", type=Path, default=folder, help="keeps 20 GB of files, on a disk"
+        "--folder", type=Path, default=folder, help="keeps 30 GB of files, on a disk"
     )
     parser.add_argument("--output", type=Path, help="a JSON file, in which to update these results")
     parser.add_argument(
