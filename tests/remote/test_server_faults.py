@@ -1,6 +1,7 @@
 """A fault that passes is retried. Any other is an error, and none gives a wrong byte."""
 
 import base64
+import itertools
 import os
 import random
 import signal
@@ -42,13 +43,18 @@ def test_every_sample_is_right_when_one_request_in_twenty_fails(web, tmp_path):
     with Web() as store:
         signer = Signer(web, store)
         ds = RowDataset(web.url(path), ("x", "y"))
+        accepted, failed = itertools.count(1), []
 
         def intercept(handler):
-            if draws.random() < 0.001:
+            if signer.refuses(handler):
+                failed.append(handler.seen)
+                return True
+            if next(accepted) % 1000 == 0:
                 signer.expire()
-            return signer.refuses(handler) or (
-                draws.random() < 0.05 and draws.choice(faults)(handler)
-            )
+            if draws.random() >= 0.05:
+                return False
+            failed.append(handler.seen)
+            return draws.choice(faults)(handler)
 
         store.intercept = intercept
         loader, retries = Loader(ds, 32, shuffle=True), 0
@@ -56,7 +62,8 @@ def test_every_sample_is_right_when_one_request_in_twenty_fails(web, tmp_path):
             for got, rows in loader:
                 assert_equal(got, x[rows])
             retries += loader.stats().retries
-    assert 100 < retries < len(store.requests) / 2
+    # An expiry fails all the requests in flight, so only the server knows how many failed.
+    assert 100 < retries < 2 * len(failed)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
