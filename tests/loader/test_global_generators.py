@@ -93,9 +93,9 @@ def test_a_transform_that_draws_only_later_is_moved_to_the_loop(train, draw):
         change = slowly(draw) if y >= 40 else 0
         return y + change if draw is reseeded else y  # its two draws cancel if they are aligned
 
-    batches = list(Loader(RowDataset(train.path, Field("y", transform=late)), 8, num_threads=2))
+    batches = list(Loader(RowDataset(train.path, Field("y", transform=late)), 4, num_threads=2))
     assert torch.cat(batches).tolist() == list(range(103))
-    assert threads[102] is threading.current_thread() is not threads[8]
+    assert threads[102] is threading.current_thread() is not threads[4]
 
 
 def test_the_threads_use_the_loops_device(train, monkeypatch):
