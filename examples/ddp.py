@@ -13,8 +13,7 @@ from torch.utils.data import DistributedSampler
 import h5feed
 
 
-def main(path: str) -> None:
-    distributed.init_process_group("gloo")  # "nccl" on GPUs
+def train(path: str) -> None:
     ds = h5feed.RowDataset(path, (h5feed.Field("x", dtype="f4"), h5feed.Field("y", dtype="f4")))
     sampler = DistributedSampler(ds)  # or h5feed.BlockShuffleSampler(ds), for compressed chunks
     loader = h5feed.Loader(ds, batch_size=32, sampler=sampler)
@@ -33,8 +32,10 @@ def main(path: str) -> None:
         distributed.all_reduce(total)
         if distributed.get_rank() == 0:
             print(f"epoch {epoch}: loss {total:.4f}")
-    distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    distributed.init_process_group("gloo")  # "nccl" on GPUs
+    train(sys.argv[1])  # gloo can hang if the model outlives the process group
+    distributed.barrier()
+    distributed.destroy_process_group()

@@ -22,7 +22,7 @@ def torchrun(*arguments):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    launch += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    launch += ["--master-addr=127.0.0.1", f"--master-port={port}", HERE / "run_and_exit.py"]
     loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     result = subprocess.run(
         [*launch, *arguments], capture_output=True, text=True, env={**os.environ, **loopback}
