@@ -12,6 +12,7 @@
 #include <deque>
 #include <map>
 #include <optional>
+#include <system_error>
 #include <unordered_map>
 
 #include "http/curl.h"

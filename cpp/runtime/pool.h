@@ -6,6 +6,7 @@
 #pragma once
 
 #include <memory>
+#include <system_error>
 
 #include "runtime/tasks.h"
 
