@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from ..errors import is_interrupt
 from ..storage.fork import generation
 from .order.order import NoBatch, Order
-from .stats import NO_COST, Cost, Meter, count_samples, size_of
+from .stats import NO_COST, Cost, Meter, cost_outside_the_core, count_samples, size_of
 
 
 class Executor(Protocol):
@@ -85,18 +85,6 @@ class MeteredIterator:
     def __next__(self) -> Any:
         start = perf_counter()
         batch = next(self._batches)
-        cost = (
-            count_samples(batch),
-            0,
-            size_of(batch),
-            0.0,
-            perf_counter() - start,
-            0.0,
-            0.0,
-            0.0,
-            0,
-            0,
-            0,
-        )
+        cost = cost_outside_the_core(count_samples(batch), size_of(batch), perf_counter() - start)
         self._meter.add(start, 0.0, cost)
         return batch

@@ -21,7 +21,7 @@ from ..storage.threads import Future
 from ..transforms.draws import with_generator
 from .frameworks import CollateAndTransform, CollateRagged
 from .seeds import Job
-from .stats import Cost, size_of
+from .stats import Cost, cost_outside_the_core, size_of
 
 
 class Work(Batch):
@@ -172,4 +172,4 @@ class Stages:
 
         result, last = self._transformed(job, result, call)
         count = len(job.indices) if self._batched and hasattr(job.indices, "__len__") else 1
-        return result, (count, 0, size_of(result), 0.0, reading, 0.0, collating, last, 0, 0, 0)
+        return result, cost_outside_the_core(count, size_of(result), reading, collating, last)

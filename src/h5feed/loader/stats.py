@@ -22,6 +22,13 @@ _SLOW_READING = 300e6  # bytes a second on one thread, which cached plain data f
 Cost = tuple[int, int, int, float, float, float, float, float, int, int, int]
 
 
+def cost_outside_the_core(
+    samples: int, size: int, reading: float, collating: float = 0.0, last: float = 0.0
+) -> Cost:
+    """Of a batch that h5feed did not read itself, so that its bytes and requests are unknown."""
+    return samples, 0, size, 0.0, reading, 0.0, collating, last, 0, 0, 0
+
+
 NO_COST: Cost = (0, 0, 0, 0.0, 0.0, 0.0, 0.0, 0.0, 0, 0, 0)
 
 
